@@ -1,0 +1,1 @@
+"""NATS as the services use it: connection, life cycle, large payloads and tracing."""

@@ -1,0 +1,157 @@
+"""Typed messages between services, of any size, over core NATS alone.
+
+A body too big for one message goes as its first chunk, with a header that says where the rest
+is. The receiver pulls the other chunks one at a time, so it can never be flooded.
+"""
+
+import asyncio
+import logging
+import secrets
+import time
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any
+
+import msgspec
+from nats.aio.client import Client as Nats
+from nats.aio.msg import Msg
+from nats.aio.subscription import Subscription
+from nats.errors import Error as NatsError
+from nats.errors import NoRespondersError
+from opentelemetry import context
+
+from mutoscope.bus.connection import room_bytes
+from mutoscope.bus.tracing import trace_context, trace_headers
+from mutoscope.protocol.internal import ChunkRequest
+from mutoscope.protocol.subjects import CHUNK, SERVICE_INBOX, Answer, Channel, Sent
+from mutoscope.traffic.liveness import PROBE_EVERY_S, Liveness, Probed
+
+log = logging.getLogger(__name__)
+
+REST_HEADER = "Mutoscope-Rest"
+CHUNK_BYTES = 1_000_000
+CHUNK_TIMEOUT_S = 5.0
+KEEP_BODY_S = 60.0
+
+
+class Link:
+    """One process's end of the bus. `address` is unique to the process."""
+
+    def __init__(self, nats: Nats, address: str) -> None:
+        self.nats = nats
+        self.address = address
+        self._bodies: dict[str, bytes] = {}
+        self._tasks: set[asyncio.Task[Any]] = set()
+
+    async def open(self) -> None:
+        await self.serve(CHUNK, self.address, self._next_chunk)
+
+    def spawn(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._finished)
+        return task
+
+    async def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await self.nats.close()
+
+    async def listen(
+        self, subject: str, handle: Callable[[Msg], Awaitable[None]], queue: str = ""
+    ) -> Subscription:
+        """Handles each message in a task of its own, within the trace that it came with."""
+
+        async def traced(message: Msg) -> None:
+            context.attach(trace_context(message.headers))
+            await handle(message)
+
+        async def on_message(message: Msg) -> None:
+            self.spawn(traced(message))
+
+        return await self.nats.subscribe(subject, queue, on_message)
+
+    async def serve(
+        self,
+        channel: Channel[Sent, Answer],
+        address: str,
+        handle: Callable[[Sent], Awaitable[Answer]],
+        queue: str = "",
+    ) -> Subscription:
+        async def answer(message: Msg) -> None:
+            result = await handle(await self._unpack(message, channel.sent))
+            if message.reply.startswith(f"{SERVICE_INBOX}."):
+                body, headers = self._pack(result)
+                await self.nats.publish(message.reply, body, headers=headers)
+
+        return await self.listen(channel.subject(address), answer, queue)
+
+    async def tell(self, channel: Channel[Sent, None], address: str, message: Sent) -> None:
+        """Sends what may be lost. While the bus is away it is dropped, as it would arrive stale."""
+        if self.nats.is_connected:
+            body, headers = self._pack(message)
+            await self.nats.publish(channel.subject(address), body, headers=headers)
+
+    async def ask(
+        self, channel: Channel[Sent, Answer], address: str, message: Sent, timeout_s: float = 1.0
+    ) -> Answer:
+        """Raises NoRespondersError if nobody listens, and another NatsError if nobody answers."""
+        body, headers = self._pack(message)
+        reply = await self.nats.request(channel.subject(address), body, timeout_s, headers=headers)
+        answer: Answer = await self._unpack(reply, channel.answer)
+        return answer
+
+    async def probe(self, channel: Channel[Sent, bool], address: str, about: Sent) -> Probed:
+        reconnects = self.nats.stats["reconnects"]
+        try:
+            return Probed.HOLDS if await self.ask(channel, address, about) else Probed.GONE
+        except NoRespondersError:
+            # When the server has just come back, the other process may not have found it yet.
+            return Probed.GONE if reconnects == self.nats.stats["reconnects"] else Probed.SILENT
+        except NatsError:
+            return Probed.SILENT
+
+    async def until_lost(self, channel: Channel[Sent, bool], address: str, about: Sent) -> None:
+        """Returns once the process at `address` has died, frozen or let go."""
+        liveness = Liveness(time.monotonic())
+        while True:
+            await asyncio.sleep(PROBE_EVERY_S)
+            if liveness.is_lost(await self.probe(channel, address, about), time.monotonic()):
+                return
+
+    @property
+    def _chunk_bytes(self) -> int:
+        return min(CHUNK_BYTES, room_bytes(self.nats))
+
+    def _pack(self, message: object) -> tuple[bytes, dict[str, str] | None]:
+        body, headers = msgspec.msgpack.encode(message), trace_headers()
+        if len(body) > self._chunk_bytes:
+            key = secrets.token_hex(8)
+            self._bodies[key] = body
+            asyncio.get_running_loop().call_later(KEEP_BODY_S, self._bodies.pop, key, None)
+            headers[REST_HEADER] = f"{self.address} {key} {len(body)}"
+        return body[: self._chunk_bytes], headers or None
+
+    async def _next_chunk(self, request: ChunkRequest) -> bytes:
+        body = self._bodies.get(request.key, b"")
+        end = request.offset + self._chunk_bytes - 16  # leaves room for MessagePack's own framing
+        if end >= len(body):
+            self._bodies.pop(request.key, None)
+        return body[request.offset : end]
+
+    async def _unpack(self, message: Msg, kind: Any) -> Any:
+        body = bytearray(message.data)
+        if rest := (message.headers or {}).get(REST_HEADER):
+            address, key, size_bytes = rest.split()
+            while len(body) < int(size_bytes):
+                chunk = await self.ask(CHUNK, address, ChunkRequest(key, len(body)), CHUNK_TIMEOUT_S)
+                if not chunk:
+                    raise NatsError(f"{address} no longer has the rest of its message")
+                body += chunk
+        return msgspec.msgpack.decode(body, type=kind)
+
+    def _finished(self, task: asyncio.Task[Any]) -> None:
+        self._tasks.discard(task)
+        if not task.cancelled() and (error := task.exception()):
+            expected = isinstance(error, NatsError | msgspec.DecodeError)
+            log.error("Dropped a message: %r", error, exc_info=None if expected else error)

@@ -1,0 +1,1 @@
+"""Diffusion techniques that work on any denoiser. Nothing here knows about motion."""

@@ -1,0 +1,85 @@
+"""Precision and compilation, chosen for each component of a model by itself."""
+
+import hashlib
+import logging
+import os
+import platform
+import shutil
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+import torch._inductor.config
+
+log = logging.getLogger(__name__)
+
+BFLOAT16_MUST_GAIN = 1.15  # it costs accuracy, so a near tie goes to float32
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "mutoscope"
+
+
+def default_device() -> str:
+    return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
+    return torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16)
+
+
+def faster_dtype(
+    stage: str, device: torch.device, prepare: Callable[[torch.dtype], Callable[[], object]]
+) -> torch.dtype:
+    """Times the call that `prepare` returns for float32 and for bfloat16.
+
+    The first verdict on a machine is kept. Timing is noisy, and two workers that disagreed would
+    make different videos from one seed.
+    """
+    hardware = (
+        torch.cuda.get_device_name(device)
+        if device.type == "cuda"
+        else f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
+    )
+    machine = hashlib.sha256(f"{hardware} {torch.__version__}".encode()).hexdigest()[:12]
+    verdict = cache_folder() / "precision" / f"{machine}-{stage}"
+    if not verdict.exists():
+        calls = [prepare(torch.float32), prepare(torch.bfloat16)]
+        rounds = [[_seconds(call, device) for call in calls] for _ in range(5)]
+        full_s, half_s = map(min, zip(*rounds, strict=True))
+        verdict.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile("w", dir=verdict.parent) as draft:
+            draft.write("bfloat16" if half_s * BFLOAT16_MUST_GAIN < full_s else "float32")
+            draft.flush()
+            with suppress(FileExistsError):
+                os.link(draft.name, verdict)
+    return torch.bfloat16 if verdict.read_text() == "bfloat16" else torch.float32
+
+
+def _seconds(call: Callable[[], object], device: torch.device) -> float:
+    start = time.perf_counter()
+    call()
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return time.perf_counter() - start
+
+
+def prepare_compiler() -> bool:
+    """Points torch.compile at a cache that outlives a reboot. False if it cannot compile here."""
+    compiler = os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++")
+    if shutil.which(compiler) is None:
+        log.warning("No C++ compiler (%s) was found, so the model runs eagerly.", compiler)
+        return False
+    # Importing parts of torch fills this variable with a temporary folder, which is no choice.
+    if os.environ.get("TORCHINDUCTOR_CACHE_DIR", "").startswith(
+        str(Path(tempfile.gettempdir()) / "torchinductor_")
+    ):
+        del os.environ["TORCHINDUCTOR_CACHE_DIR"]
+    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache_folder() / "inductor"))
+    # A pool of compiler processes would sit in memory, idle, for as long as the worker lives.
+    torch._inductor.config.compile_threads = 1
+    return True

@@ -1,0 +1,20 @@
+"""The errors that are meant for people: each has a message that names the cause."""
+
+from typing import Literal
+
+ErrorCode = Literal["invalid", "too_large", "overloaded", "timeout", "cancelled", "failed"]
+
+
+class MutoscopeError(Exception):
+    """Something that the user or the operator can put right."""
+
+
+class JobError(MutoscopeError):
+    """A job ended without a video. `retry_after_s` is set when trying again may work."""
+
+    def __init__(self, code: ErrorCode, message: str, retry_after_s: float | None = None) -> None:
+        super().__init__(message)
+        self.code = code
+        self.message = message
+        self.retry_after_s = retry_after_s
+        self.job_id: str | None = None

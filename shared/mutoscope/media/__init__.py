@@ -1,0 +1,1 @@
+"""Reads a picture, renders frames, writes a video."""

@@ -1,0 +1,126 @@
+"""The three stages of training: the reader, the teacher on its contexts, then the student."""
+
+import logging
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+
+from mutoscope.diffusion.acceleration import prepare_compiler
+from mutoscope.diffusion.distillation import student_targets
+from mutoscope.diffusion.guidance import Network, drop_conditions
+from mutoscope.diffusion.schedule import add_noise
+from mutoscope.models.builtin.field import GRID, KEY_FRAMES
+from mutoscope.models.builtin.reader import Reader
+from mutoscope.models.builtin.sampling import CLEANEST, NOISIEST, REFERENCE, STUDENT
+from mutoscope.models.builtin.training.corpus import encode_corpus, read_corpus
+from mutoscope.models.builtin.training.loop import Run, fit
+from mutoscope.models.builtin.training.motions import generate, random_layouts
+from mutoscope.models.builtin.unet import MotionUNet
+from mutoscope.models.builtin.weights import load_weights, weights_path
+
+log = logging.getLogger(__name__)
+
+BATCH = 32
+MAX_CONTEXTS = 8000
+CONTEXT_NOISE = 0.3  # real prompts land further from their motion's centre than templates do
+
+
+def train_reader(run: Run, steps: int) -> None:
+    if _finished(run, "reader"):
+        return
+    batches = encode_corpus(run, 20 * steps, run.seed)
+    torch.manual_seed(run.seed)
+    reader = Reader().to(run.device)
+
+    def loss_at(step: int) -> Tensor:
+        losses = []
+        for index in torch.randint(len(batches), (2,)).tolist():
+            tokens, labels = batches[index]
+            context = reader(tokens)
+            for i, (head, weight) in enumerate(zip(reader.heads, (1, 0.4, 0.4), strict=True)):
+                logits = head(context[:, i])
+                losses.append(weight * cross_entropy(logits, labels[:, i], label_smoothing=0.05))
+        return torch.stack(losses).sum() / 2
+
+    fit(run, "reader", reader, loss_at, steps, rate=3e-3)
+
+
+def train_teacher(run: Run, steps: int) -> None:
+    if _finished(run, "teacher"):
+        return
+    contexts, labels = _contexts(run, steps)
+    torch.manual_seed(run.seed)
+    teacher = MotionUNet().to(run.device)
+    network = _compiled(run, teacher)
+
+    def loss_at(step: int) -> Tensor:
+        chosen = torch.randint(len(labels), (BATCH,))
+        with torch.autocast("cpu", enabled=False):
+            layouts = random_layouts(BATCH)
+            clean = generate(*labels[chosen].T, layouts).to(run.device)
+        text = contexts[chosen] + CONTEXT_NOISE * torch.randn_like(contexts[chosen])
+        picture, text = drop_conditions(layouts.to(run.device), text, 0.08)
+        logsnr = torch.empty(BATCH, device=run.device).uniform_(NOISIEST - 0.5, CLEANEST)
+        predicted = network(add_noise(clean, torch.randn_like(clean), logsnr), logsnr, picture, text)
+        # The last steps set the finish, and a pass without text is mostly irreducible error.
+        weight = (0.2 + (logsnr + 4).sigmoid()) * torch.where(text.flatten(1).any(1), 1.0, 0.3)
+        return (weight * _error(predicted, clean, softness=0.7)).mean()
+
+    fit(run, "teacher", teacher, loss_at, steps, rate=3e-3)
+
+
+def distill_student(run: Run, steps: int) -> None:
+    if _finished(run, "student"):
+        return
+    teacher = _compiled(run, load_weights(MotionUNet(), run.folder, "teacher").to(run.device))
+    student = load_weights(MotionUNet(), run.folder, "teacher").to(run.device)
+    network = _compiled(run, student)
+    contexts, _ = _contexts(run, steps)
+
+    @lru_cache(maxsize=1)
+    def lesson(index: int) -> tuple[Tensor, ...]:
+        """Fresh teacher trajectories, good for as many batches as the student has steps."""
+        with torch.random.fork_rng(), torch.autocast(run.device.type, enabled=False):
+            torch.manual_seed(run.seed * 1_000_003 + steps + index)
+            text = contexts[torch.randint(len(contexts), (BATCH,))]
+            text = text + CONTEXT_NOISE * torch.rand(()) * torch.randn_like(text)
+            layouts = random_layouts(BATCH).to(run.device)
+            noise = torch.randn(BATCH, KEY_FRAMES, 2, GRID, GRID, device=run.device)
+            denoise = REFERENCE.denoiser(teacher, layouts, text)
+            stride = REFERENCE.steps // STUDENT.steps
+            targets = student_targets(denoise, noise, REFERENCE.logsnrs(run.device), stride)
+            return *targets, layouts, text
+
+    def loss_at(step: int) -> Tensor:
+        noisy, logsnr, clean, layouts, text = lesson(step // STUDENT.steps)
+        # Each batch takes every trajectory at another step, so that no target is used twice.
+        rows = torch.arange(BATCH)
+        at = ((rows + step) % STUDENT.steps, rows)
+        predicted = network(noisy[at], logsnr[at], layouts, text)
+        return _error(predicted, clean[at], softness=0.5).mean()
+
+    fit(run, "student", student, loss_at, steps, rate=4e-4)
+
+
+def _error(predicted: Tensor, clean: Tensor, softness: float) -> Tensor:
+    """Each sample's squared error, over a power of its energy so that small motions count too."""
+    energy = clean.square().flatten(1).mean(1)
+    return (predicted - clean).square().flatten(1).mean(1) / (energy + 0.03) ** softness
+
+
+def _contexts(run: Run, steps: int) -> tuple[Tensor, Tensor]:
+    reader = load_weights(Reader(), run.folder, "reader").to(run.device)
+    return read_corpus(run, reader, min(MAX_CONTEXTS, steps * BATCH))
+
+
+def _compiled(run: Run, network: MotionUNet) -> Network:
+    return torch.compile(network, dynamic=False) if run.compile and prepare_compiler() else network
+
+
+def _finished(run: Run, part: str) -> bool:
+    path = weights_path(run.folder, part)
+    if path.exists():
+        log.info("Keeping %s. Delete it to train it again.", path)
+    return path.exists()

@@ -1,0 +1,57 @@
+"""A folder of built-in weights: `reader`, `teacher` and `student`, each a safetensors file."""
+
+from pathlib import Path
+from typing import TypeVar
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+from torch import Tensor, nn
+
+from mutoscope.errors import MutoscopeError
+
+SHIPPED = Path(__file__).parent / "shipped"
+FORMAT = "1"
+
+M = TypeVar("M", bound=nn.Module)
+
+
+def write_tensors(path: Path, tensors: dict[str, Tensor], **facts: str) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_suffix(".partial")
+    on_cpu = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    draft.write_bytes(save(on_cpu, {"mutoscope_format": FORMAT, **facts}))
+    draft.replace(path)
+
+
+def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
+    try:
+        with safe_open(path, "pt") as file:
+            facts = file.metadata() or {}
+            if (found := facts.get("mutoscope_format")) != FORMAT:
+                raise MutoscopeError(
+                    f"{path} has weights format {found}, and this release reads format {FORMAT}."
+                )
+            return {name: file.get_tensor(name) for name in file.keys()}, facts  # noqa: SIM118
+    except (OSError, SafetensorError) as error:
+        raise MutoscopeError(
+            f"Cannot read {path}: {error}. `mutoscope model train` makes the reader and the "
+            "teacher, and `mutoscope model distill` the student."
+        ) from error
+
+
+def weights_path(folder: Path, part: str) -> Path:
+    return folder / f"{part}.safetensors"
+
+
+def save_weights(module: nn.Module, folder: Path, part: str) -> None:
+    halved = {name: tensor.half() for name, tensor in module.state_dict().items()}
+    write_tensors(weights_path(folder, part), halved)
+
+
+def load_weights(module: M, folder: Path, part: str) -> M:
+    path = weights_path(folder, part)
+    try:
+        module.load_state_dict(read_tensors(path)[0])
+    except RuntimeError as error:
+        raise MutoscopeError(f"{path} does not hold the built-in model's {part}.") from error
+    return module.eval().requires_grad_(False)

@@ -1,0 +1,1 @@
+"""The messages on the bus, their subjects and their limits."""

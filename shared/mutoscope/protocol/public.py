@@ -1,0 +1,161 @@
+"""What callers send and receive, as JSON. Bytes travel as base64."""
+
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from mutoscope.errors import ErrorCode, JobError
+from mutoscope.protocol import limits
+
+VideoFormat = Literal["mp4", "webm", "webp", "gif"]
+Priority = Literal["high", "normal", "low"]
+JobId = Annotated[str, Meta(min_length=1, max_length=128)]
+Ref = Annotated[
+    str, Meta(min_length=1, max_length=256, description="An object's name in the region's files.")
+]
+
+PROGRESS_HEADER = "Mutoscope-Progress-To"
+
+
+def _at_most(keyword: str, limit: float) -> Meta:
+    # In the schema alone: `check` enforces these, as they are `too_large` and not `invalid`.
+    return Meta(extra_json_schema={keyword: limit})
+
+
+class AnimateRequest(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
+    """A photo and a prompt. Give either `image` or `image_ref`."""
+
+    prompt: Annotated[str, _at_most("maxLength", limits.MAX_PROMPT_CHARACTERS)]
+    image: bytes | None = None
+    image_ref: Ref | None = None
+    seed: Annotated[int, Meta(ge=0, le=limits.MAX_SEED)] | None = None
+    size: Annotated[int, Meta(ge=limits.MIN_SIZE), _at_most("maximum", limits.MAX_SIZE)] = 512
+    frames: Annotated[int, Meta(ge=limits.MIN_FRAMES), _at_most("maximum", limits.MAX_FRAMES)] = 48
+    format: VideoFormat = "mp4"
+    model: Annotated[str, Meta(max_length=1024)] | None = None
+    params: dict[str, Any] = {}
+    priority: Priority = "normal"
+    user: Annotated[str, Meta(max_length=256)] | int | None = None
+    job_id: JobId | None = None
+    timeout_s: Annotated[float, Meta(gt=0, le=limits.MAX_TIMEOUT_S)] = limits.DEFAULT_TIMEOUT_S
+
+    def check(self) -> None:
+        """Raises JobError for what the types cannot say."""
+        if (self.image is None) == (self.image_ref is None):
+            raise JobError("invalid", "Give exactly one of the fields `image` and `image_ref`.")
+        check_picture_bytes(len(self.image or b""))
+        for what, found, limit in (
+            ("`size`", self.size, limits.MAX_SIZE),
+            ("`frames`", self.frames, limits.MAX_FRAMES),
+            ("`size` x `size` x `frames`", self.size**2 * self.frames, limits.MAX_CLIP_PIXELS),
+            ("The length of `prompt`", len(self.prompt), limits.MAX_PROMPT_CHARACTERS),
+            ("`params`, in bytes,", len(msgspec.json.encode(self.params)), limits.MAX_PARAMS_BYTES),
+        ):
+            if found > limit:
+                raise JobError("too_large", f"{what} is {found:,}, and the limit is {limit:,}.")
+
+
+def check_picture_bytes(size_bytes: int) -> None:
+    if size_bytes > limits.MAX_PICTURE_BYTES:
+        raise JobError(
+            "too_large",
+            f"The picture has {size_bytes:,} bytes, and the limit is {limits.MAX_PICTURE_BYTES:,}.",
+        )
+
+
+def parse_request(source: bytes | dict[str, Any]) -> AnimateRequest:
+    """A checked request, from JSON or from its fields."""
+    try:
+        if isinstance(source, bytes):
+            request = msgspec.json.decode(source, type=AnimateRequest)
+        else:
+            request = msgspec.convert(source, AnimateRequest)
+        request.check()
+    except msgspec.ValidationError as error:
+        raise JobError("invalid", f"The request is not valid: {error}"[:500]) from error
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise JobError("invalid", f"The request is not valid JSON: {error}") from error
+    except RecursionError as error:
+        raise JobError("too_large", "The request is nested too deeply.") from error
+    return request
+
+
+class AnimateResult(Struct, kw_only=True, omit_defaults=True):
+    """A finished job. It has either `video` or `video_ref`. Timings are in seconds."""
+
+    job_id: str
+    region: str
+    worker: str
+    video: bytes | None = None
+    video_ref: Ref | None = None
+    format: VideoFormat
+    seed: int
+    warnings: list[str]
+    timings: dict[str, float]
+
+
+class Problem(Struct):
+    """Why a job has no video. `retry_after_s` is null unless trying again may work."""
+
+    code: ErrorCode
+    message: str
+    retry_after_s: float | None
+
+    @classmethod
+    def of(cls, error: JobError) -> "Problem":
+        return cls(error.code, error.message, error.retry_after_s)
+
+    def error(self) -> JobError:
+        return JobError(self.code, self.message, self.retry_after_s)
+
+
+class AnimateFailure(Struct):
+    """A job that ended without a video."""
+
+    job_id: str
+    error: Problem
+
+
+class Progress(Struct):
+    """Where a job stands. Sent on each change, and at least once a second."""
+
+    job_id: str
+    stage: str
+    fraction: Annotated[float, Meta(description="How much of this stage is done, from 0 to 1.")]
+
+
+class CancelRequest(Struct):
+    """Ends a job. Its caller gets the error `cancelled`."""
+
+    job_id: JobId
+
+
+class CancelReply(Struct):
+    """`cancelled` is false if no such job was waiting or running."""
+
+    cancelled: bool
+
+
+class ModelStatus(Struct):
+    """One model's workers and jobs, as one router sees them."""
+
+    model: str
+    idle: int
+    busy: int
+    waiting: int
+    job_s: float
+    max_wait_s: float
+
+
+class ServiceStatus(Struct, kw_only=True):
+    """One process's answer to a status request. Every process answers."""
+
+    service: str
+    id: str
+    region: str
+    pid: int
+    state: Literal["starting", "ready", "idle", "busy", "stopping"]
+    models: list[str] = []
+    jobs: Annotated[int, Meta(description="Jobs that it holds now.")] = 0
+    load: list[ModelStatus] = []

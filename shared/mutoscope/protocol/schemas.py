@@ -1,0 +1,96 @@
+"""Writes JSON Schema and AsyncAPI from the message types: `python -m ...schemas FOLDER`."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from mutoscope.protocol import public, subjects
+
+JSON, MSGPACK = "application/json", "application/msgpack"
+PUBLIC = (
+    public.AnimateRequest,
+    public.AnimateResult,
+    public.AnimateFailure,
+    public.Progress,
+    public.CancelRequest,
+    public.CancelReply,
+    public.ServiceStatus,
+)
+PARAMETERS = {"region": "The name of a region.", "process": "The id of one service's process."}
+
+
+def documents() -> dict[str, str]:
+    """The text of each file in `schemas/`, by its name."""
+    dialect = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
+    files = {f"{kind.__name__}.json": dialect | msgspec.json.schema(kind) for kind in PUBLIC}
+    files["asyncapi.json"] = _asyncapi()
+    return {name: json.dumps(document, indent=2) + "\n" for name, document in files.items()}
+
+
+def _asyncapi() -> dict[str, Any]:
+    channels: dict[str, Any] = {}
+    operations: dict[str, Any] = {}
+    schemas: dict[str, Any] = {}
+
+    def channel(name: str, address: str | None, content: str, kinds: list[Any]) -> dict[str, str]:
+        payloads, components = msgspec.json.schema_components(
+            kinds, ref_template="#/components/schemas/{name}"
+        )
+        schemas.update(components)
+        channels[name] = {
+            "address": address,
+            "parameters": {
+                key: {"description": text}
+                for key, text in PARAMETERS.items()
+                if f"{{{key}}}" in (address or "")
+            },
+            "messages": {
+                getattr(kind, "__name__", "answer"): {"contentType": content, "payload": payload}
+                for kind, payload in zip(kinds, payloads, strict=True)
+            },
+        }
+        return {"$ref": f"#/channels/{name}"}
+
+    def operation(
+        name: str, address: str, summary: str, content: str, sent: Any, *answers: Any
+    ) -> None:
+        target = channel(name, address, content, [sent])
+        operations[name] = {"action": "receive", "summary": summary, "channel": target}
+        if answers:
+            operations[name]["reply"] = {
+                "channel": channel(f"{name}Reply", None, content, list(answers))
+            }
+
+    operation(
+        "animate", subjects.animate("{region}"), "Runs one job, and answers once.", JSON,
+        public.AnimateRequest, public.AnimateResult, public.AnimateFailure,
+    )  # fmt: skip
+    operation(
+        "cancel", subjects.cancel("{region}"), "Cancels a job.", JSON,
+        public.CancelRequest, public.CancelReply,
+    )  # fmt: skip
+    operation("status", subjects.STATUS, "Every process answers.", JSON, Any, public.ServiceStatus)
+    operations["progress"] = {
+        "action": "send",
+        "summary": f"Goes to the inbox that the request's {public.PROGRESS_HEADER} header names.",
+        "channel": channel("progress", None, JSON, [public.Progress]),
+    }
+    for each in subjects.CHANNELS:
+        answers = [] if each.answer is None else [each.answer]
+        address = each.subject(f"{{{each.to}}}")
+        operation(each.name, address, f"Internal. {each.purpose}", MSGPACK, each.sent, *answers)
+    return {
+        "asyncapi": "3.0.0",
+        "info": {"title": "Mutoscope", "version": "1"},
+        "channels": channels,
+        "operations": operations,
+        "components": {"schemas": schemas},
+    }
+
+
+if __name__ == "__main__":
+    for file_name, text in documents().items():
+        Path(sys.argv[1], file_name).write_text(text)

@@ -1,0 +1,96 @@
+"""Subjects and buckets. Only a checked region name or a generated id ever goes into one."""
+
+import re
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from mutoscope.errors import JobError
+from mutoscope.protocol import internal
+
+DEFAULT_REGION = "local"
+CLIENT_INBOX = "_INBOX."
+SERVICE_INBOX = "_MUTOSCOPE"
+STATUS = "mutoscope.v1.status"
+
+
+def check_region(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", name):
+        raise JobError(
+            "invalid", f"{name!r} is no region name: use up to 64 letters, digits, - and _."
+        )
+    return name
+
+
+def animate(region: str) -> str:
+    return f"mutoscope.v1.animate.{region}"
+
+
+def cancel(region: str) -> str:
+    return f"mutoscope.v1.cancel.{region}"
+
+
+def jobs_bucket(region: str) -> str:
+    return f"mutoscope-jobs-{region}"
+
+
+def files_bucket(region: str) -> str:
+    return f"mutoscope-files-{region}"
+
+
+Sent = TypeVar("Sent")
+Answer = TypeVar("Answer")
+
+
+@dataclass(frozen=True)
+class Channel(Generic[Sent, Answer]):
+    """A subject between services. `to` says what its last token names."""
+
+    name: str
+    to: str
+    sent: Any
+    answer: Any
+    purpose: str
+
+    def subject(self, address: str) -> str:
+        return f"mutoscope.v1.internal.{self.name}.{address}"
+
+
+HELLO = Channel[internal.Hello, None](
+    "hello", "region", internal.Hello, None, "Asks workers to report and to name their models."
+)
+MODELS = Channel[internal.ModelInfo, None](
+    "models", "region", internal.ModelInfo, None, "Tells gateways of a warm model."
+)
+REPORT = Channel[internal.Report, None](
+    "report", "region", internal.Report, None, "Claims and heartbeats, to every router."
+)
+OFFER = Channel[internal.Offer, internal.Receipt](
+    "offer", "region", internal.Offer, internal.Receipt, "Offers a job to one router."
+)
+ASSIGN = Channel[internal.Assignment, bool](
+    "assign", "process", internal.Assignment, bool, "Hands a worker an attempt. True if taken."
+)
+START = Channel[internal.Start, internal.JobInput | None](
+    "start", "process", internal.Start, internal.JobInput | None, "The input, or null if denied."
+)
+ADVANCE = Channel[internal.Advance, None](
+    "advance", "process", internal.Advance, None, "Progress, to the gateway."
+)
+OUTCOME = Channel[internal.Outcome, bool](
+    "outcome", "process", internal.Outcome, bool, "Ends an attempt. True if it counted."
+)
+PROBE = Channel[internal.Attempt, bool](
+    "probe", "process", internal.Attempt, bool, "True while the process holds the attempt."
+)
+OWNS = Channel[str, bool](
+    "owns", "process", str, bool, "True while a gateway works on the job of this name."
+)
+DROP = Channel[internal.Attempt, bool](
+    "drop", "process", internal.Attempt, bool, "Lets an attempt go. Answered once it has."
+)
+CHUNK = Channel[internal.ChunkRequest, bytes](
+    "chunk", "process", internal.ChunkRequest, bytes, "The rest of a large body."
+)
+CHANNELS: tuple[Channel[Any, Any], ...] = (
+    HELLO, MODELS, REPORT, OFFER, ASSIGN, START, ADVANCE, OUTCOME, PROBE, OWNS, DROP, CHUNK,
+)  # fmt: skip

@@ -1,0 +1,1 @@
+"""Decisions about traffic. They are handed the time and do no I/O, so they can be simulated."""
