@@ -1,0 +1,5 @@
+"""The region router: pairs the gateways' offers with the workers' claims."""
+
+from mutoscope_router.router import Router
+
+serve = Router.run

@@ -12,6 +12,7 @@ from mutoscope.errors import MutoscopeError
 log = logging.getLogger(__name__)
 
 HEADER_ROOM_BYTES = 4096
+OTHER_FIELDS_BYTES = 80_000  # a prompt and parameters at their limits
 
 
 async def open_connection(url: str, name: str, **options: Any) -> Nats:
@@ -58,6 +59,11 @@ async def open_connection(url: str, name: str, **options: Any) -> Nats:
 def room_bytes(nats: Nats) -> int:
     """The largest safe body. nats-py ignores headers in its check, and the server does not."""
     return nats.max_payload - HEADER_ROOM_BYTES
+
+
+def fits_as_json(nats: Nats, size_bytes: int) -> bool:
+    """Whether a file of this size fits in one message as base64, beside the other fields."""
+    return size_bytes * 4 / 3 + OTHER_FIELDS_BYTES <= room_bytes(nats)
 
 
 def _without_secrets(url: str) -> str:

@@ -27,6 +27,8 @@ class Settings:
     region: str
     model: str
     max_wait_s: float | None
+    device: str | None
+    compile: bool
 
 
 def is_client_inbox(subject: str) -> bool:

@@ -13,7 +13,9 @@ from contextlib import suppress
 from pathlib import Path
 
 import torch
-import torch._inductor.config
+from torch import Tensor
+
+from mutoscope.errors import MutoscopeError
 
 log = logging.getLogger(__name__)
 
@@ -24,8 +26,14 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "mutoscope"
 
 
-def default_device() -> str:
-    return "cuda" if torch.cuda.is_available() else "cpu"
+def choose_device(name: str | None) -> torch.device:
+    """The named device, or else CUDA where there is one."""
+    try:
+        device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+        torch.empty(1, device=device)
+    except (RuntimeError, AssertionError) as error:
+        raise MutoscopeError(f"Cannot use the device {name!r}: {str(error).splitlines()[0]}") from error
+    return device
 
 
 def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
@@ -70,6 +78,8 @@ def _seconds(call: Callable[[], object], device: torch.device) -> float:
 
 def prepare_compiler() -> bool:
     """Points torch.compile at a cache that outlives a reboot. False if it cannot compile here."""
+    import torch._inductor.config
+
     compiler = os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++")
     if shutil.which(compiler) is None:
         log.warning("No C++ compiler (%s) was found, so the model runs eagerly.", compiler)
@@ -83,3 +93,13 @@ def prepare_compiler() -> bool:
     # A pool of compiler processes would sit in memory, idle, for as long as the worker lives.
     torch._inductor.config.compile_threads = 1
     return True
+
+
+def compiled(component: Callable[..., Tensor], device: torch.device) -> Callable[..., Tensor]:
+    """For inference at one fixed shape. On CUDA the calls are replayed as CUDA graphs."""
+    if not prepare_compiler():
+        return component
+    if device.type != "cuda":
+        return torch.compile(component, dynamic=False, fullgraph=True)
+    graphed = torch.compile(component, dynamic=False, fullgraph=True, mode="reduce-overhead")
+    return lambda *inputs: graphed(*inputs).clone()  # the next replay overwrites the output

@@ -81,6 +81,14 @@ def parse_request(source: bytes | dict[str, Any]) -> AnimateRequest:
     return request
 
 
+def job_id_in(source: bytes) -> str | None:
+    """The id in a request that is otherwise invalid, so that its refusal can carry it."""
+    try:
+        return msgspec.json.decode(source, type=CancelRequest).job_id
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
+        return None
+
+
 class AnimateResult(Struct, kw_only=True, omit_defaults=True):
     """A finished job. It has either `video` or `video_ref`. Timings are in seconds."""
 

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from mutoscope.errors import MutoscopeError
 
-SHIPPED = Path(__file__).parent / "shipped"
 FORMAT = "1"
 
 M = TypeVar("M", bound=nn.Module)

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.functional import interpolate
 
 from mutoscope.models.builtin.field import GRID, KEY_FRAMES, UNIT, feather, layout, nodes
 
@@ -149,11 +150,15 @@ def generate(motion: Tensor, speed: Tensor, strength: Tensor, layouts: Tensor) -
 
 
 def random_layouts(count: int) -> Tensor:
-    """Subjects of one to three ellipses, from small to nearly the whole frame."""
+    """Half are one to three ellipses, and half ragged shapes, as skylines and crowds give."""
     centre = torch.randn(count, 1, 2, 1, 1) * 0.25 + torch.randn(count, 3, 2, 1, 1) * 0.3
     radius = torch.empty(count, 1, 1, 1, 1).uniform_(0.2, 0.8)
     radius = radius * torch.empty(count, 3, 2, 1, 1).uniform_(0.55, 1.45)
     inside = ((nodes() - centre) / radius).square().sum(2) < 1
     inside[:, 1:] &= torch.rand(count, 2, 1, 1) < 0.6
+    hills = interpolate(torch.randn(count, 1, 4, 4), size=GRID, mode="bicubic")[:, 0]
+    hills += torch.rand(count, 1, 1) * 2 * (Y - X**2)
+    ragged = hills > hills.mean((1, 2), keepdim=True) + 0.3
+    subject = torch.where(torch.rand(count, 1, 1) < 0.5, inside.any(1), ragged)
     aspect = (torch.randn(count) * 0.5 + 0.1).exp()
-    return layout(feather(inside.any(1).float()), aspect)
+    return layout(feather(subject.float()), aspect)

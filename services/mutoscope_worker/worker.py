@@ -1,0 +1,184 @@
+"""Claim, run, reply."""
+
+import asyncio
+import logging
+import secrets
+import time
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from nats.errors import Error as NatsError
+from nats.errors import NoRespondersError
+
+from mutoscope.bus.link import Link
+from mutoscope.bus.service import Service, Settings
+from mutoscope.bus.tracing import tracer
+from mutoscope.errors import JobError
+from mutoscope.models.job import params_schema
+from mutoscope.models.reporter import Reporter
+from mutoscope.models.spec import find_model
+from mutoscope.protocol import subjects
+from mutoscope.protocol.internal import (
+    Advance,
+    Assignment,
+    Attempt,
+    Hello,
+    ModelInfo,
+    Outcome,
+    Report,
+    Start,
+)
+from mutoscope.protocol.public import Problem, ServiceStatus
+from mutoscope_worker.engine import Engine, abandon
+
+log = logging.getLogger(__name__)
+
+REPORT_EVERY_S = 1.0
+START_TIMEOUT_S = 5.0
+DELIVERY_TIMEOUT_S = 30.0
+GRACE_S = 30.0
+
+
+@dataclass
+class Held:
+    """An attempt, from its assignment until the gateway has its outcome."""
+
+    reporter: Reporter
+    done: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class Worker(Service):
+    name = "worker"
+
+    def __init__(self, link: Link, settings: Settings) -> None:
+        super().__init__(link, settings)
+        self._engine = Engine(find_model(settings.model, settings.compile))
+        self._held: dict[Attempt, Held] = {}
+        self._token: str | None = None
+        self._busy_since_s = 0.0
+        self._last_job_s: float | None = None
+        self._stopping = False
+
+    async def start(self) -> None:
+        link = self.link
+        log.info("Loading and warming up the model %s.", self.settings.model)
+        await self._engine.warm_up(self.settings.device)
+        await link.serve(subjects.ASSIGN, link.address, self._on_assignment)
+        await link.serve(subjects.PROBE, link.address, self._on_probe)
+        await link.serve(subjects.DROP, link.address, self._on_drop)
+        await link.serve(subjects.HELLO, self.region, self._announce)
+        self._token = secrets.token_hex(8)
+        await self._announce(Hello())
+        link.spawn(self._keep_reporting())
+
+    async def stop(self) -> None:
+        """Withdraws the claim, and lets the job in hand finish."""
+        self._stopping, self._token = True, None
+        with suppress(TimeoutError):
+            async with asyncio.timeout(GRACE_S):
+                for held in list(self._held.values()):
+                    await held.done.wait()
+        if self._engine.running:
+            abandon(0)
+
+    def status(self) -> ServiceStatus:
+        status = super().status()
+        status.models = [self.settings.model]
+        if self.ready:
+            status.state = "stopping" if self._stopping else "idle" if self._token else "busy"
+        status.jobs = len(self._held)
+        return status
+
+    async def _announce(self, _: Hello) -> None:
+        info = ModelInfo(self.settings.model, params_schema(self._engine.model))
+        await self.link.tell(subjects.MODELS, self.region, info)
+        await self._report()
+
+    async def _keep_reporting(self) -> None:
+        while True:
+            await asyncio.sleep(REPORT_EVERY_S)
+            await self._announce(Hello())
+
+    async def _report(self) -> None:
+        report = Report(
+            worker=self.link.address,
+            model=self.settings.model,
+            token=self._token,
+            expected_s=self._engine.model.expected_s,
+            busy_s=0.0 if self._token else time.monotonic() - self._busy_since_s,
+            last_job_s=self._last_job_s,
+        )
+        await self.link.tell(subjects.REPORT, self.region, report)
+
+    async def _on_assignment(self, assignment: Assignment) -> bool:
+        if assignment.token != self._token:
+            return False
+        attempt, loop = assignment.attempt, asyncio.get_running_loop()
+
+        def on_progress(stage: str, fraction: float) -> None:
+            telling = self.link.tell(subjects.ADVANCE, attempt.gateway, Advance(attempt, stage, fraction))
+            loop.call_soon_threadsafe(self.link.spawn, telling)
+
+        self._token, self._busy_since_s = None, time.monotonic()
+        self._held[attempt] = Held(Reporter(on_progress))
+        self.link.spawn(self._work(attempt))
+        return True
+
+    async def _on_probe(self, attempt: Attempt) -> bool:
+        return attempt in self._held
+
+    async def _on_drop(self, attempt: Attempt) -> bool:
+        if held := self._held.get(attempt):
+            held.reporter.cancelled.set()
+            await held.done.wait()
+        return True
+
+    async def _work(self, attempt: Attempt) -> None:
+        held, outcome = self._held[attempt], None
+        watching = self.link.spawn(self._cancel_if_unwanted(attempt, held.reporter))
+        try:
+            with tracer.start_as_current_span("run", attributes={"worker": self.link.address}):
+                try:
+                    outcome = await self._run(attempt, held.reporter)
+                finally:
+                    # Claim first: the caller's next job must not find this worker still busy.
+                    await self._claim(measured=bool(outcome and outcome.output))
+                if outcome and not held.reporter.cancelled.is_set():
+                    with suppress(NoRespondersError):
+                        await self.link.ask(
+                            subjects.OUTCOME, attempt.gateway, outcome, DELIVERY_TIMEOUT_S
+                        )
+        finally:
+            watching.cancel()
+            self._held.pop(attempt).done.set()
+
+    async def _run(self, attempt: Attempt, reporter: Reporter) -> Outcome | None:
+        """None if the gateway did not grant the start."""
+        me = self.link.address
+        await self._report()  # so that other routers, too, know that the claim is spent
+        try:
+            job = await self.link.ask(
+                subjects.START, attempt.gateway, Start(attempt, me), START_TIMEOUT_S
+            )
+        except NatsError:
+            job = None
+        if job is None:
+            return None
+        try:
+            output = await self._engine.run(job, reporter)
+        except JobError as error:
+            log.info("Job %r ended as %s.", job.job_id, error.code)
+            return Outcome(attempt, me, problem=Problem.of(error))
+        log.info("Job %r took %.3f s.", job.job_id, output.timings["work_s"])
+        return Outcome(attempt, me, output=output)
+
+    async def _claim(self, measured: bool) -> None:
+        if not self._stopping:
+            self._token = secrets.token_hex(8)
+            self._last_job_s = time.monotonic() - self._busy_since_s if measured else None
+            await self._report()
+
+    async def _cancel_if_unwanted(self, attempt: Attempt, reporter: Reporter) -> None:
+        """The gateway may die, or give the job to another, without a word reaching us."""
+        await self.link.until_lost(subjects.PROBE, attempt.gateway, attempt)
+        reporter.cancelled.set()

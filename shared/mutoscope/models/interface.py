@@ -1,0 +1,53 @@
+"""The small interface between a worker and a model."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from msgspec import Struct
+from PIL import Image
+
+from mutoscope.media.video import Frame
+from mutoscope.models.reporter import Reporter
+
+
+class Params(Struct, forbid_unknown_fields=True, kw_only=True):
+    """The base of a model's parameters. A request's `params` must fit the subclass's fields."""
+
+
+@dataclass(frozen=True)
+class Task:
+    """One job, as a model sees it. `picture` is upright sRGB, in the video's proportions."""
+
+    picture: Image.Image
+    prompt: str
+    seed: int
+    width: int
+    height: int
+    frames: int
+    params: Any
+
+
+@dataclass(frozen=True)
+class Clip:
+    """Frames are encoded as they are drawn from `frames`, so a generator saves memory."""
+
+    frames: Iterable[Frame]
+    fps: float = 24
+
+
+class Model:
+    """A worker calls every method from one thread, and runs one job at a time."""
+
+    params: ClassVar[type[Params]] = Params
+    expected_s: float = 1.0
+    """About how long a job takes. Routers go by it until they have measured one."""
+
+    def load(self, device: str | None) -> None:
+        """`device` is a torch device's name, or None for the best at hand."""
+
+    def warm_up(self) -> None:
+        """Does whatever would otherwise slow the first job."""
+
+    def animate(self, task: Task, reporter: Reporter) -> Clip:
+        raise NotImplementedError
