@@ -51,7 +51,9 @@ class Gateway(Service):
         await link.tell(subjects.HELLO, self.region, Hello())
         await asyncio.gather(self._desk.records.open(), asyncio.sleep(ROLL_CALL_S))
         await link.listen(subjects.cancel(self.region), self._on_cancel)
-        self._requests = await link.listen(subjects.animate(self.region), self._on_request, "gateways")
+        self._requests = await link.listen(
+            subjects.animate(self.region), self._on_request, "gateways"
+        )
 
     async def stop(self) -> None:
         """Takes no more jobs, lets quick ones finish, and tells the others to come again."""

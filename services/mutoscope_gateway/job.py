@@ -40,7 +40,11 @@ class Desk:
 
 class Job:
     def __init__(
-        self, desk: Desk, request: AnimateRequest, job_id: str, on_progress: Callable[[str, float], None]
+        self,
+        desk: Desk,
+        request: AnimateRequest,
+        job_id: str,
+        on_progress: Callable[[str, float], None],
     ) -> None:
         self.id = job_id
         self.name = secrets.token_hex(8)
@@ -54,7 +58,7 @@ class Job:
 
     async def see_through(self) -> Ending:
         request = self._request
-        late = JobError("timeout", f"The job did not finish within {request.timeout_s:g} s.")
+        late = JobError.timed_out(request.timeout_s)
         deadline = asyncio.get_running_loop().call_later(request.timeout_s, self.stop, late)
         try:
             self._image = request.image if request.image is not None else await self._fetch()
@@ -82,7 +86,8 @@ class Job:
             raise JobError("invalid", "`image_ref` names no file in the object store.") from error
         except NatsError as error:
             raise JobError(
-                "failed", "`image_ref` needs JetStream, which is unavailable. Send a smaller picture."
+                "failed",
+                "`image_ref` needs JetStream, which is unavailable. Send a smaller picture.",
             ) from error
 
     def _examine(self) -> str:
@@ -113,10 +118,7 @@ class Job:
             raise self._stopped.result()
         model = desk.catalogue.choose(request.model, request.params)
         attempts = Attempts(desk.link.address, self.name, model, time.monotonic())
-        job = JobInput(
-            self.id, self._image, request.prompt, seed,
-            request.size, request.frames, request.format, request.params,
-        )  # fmt: skip
+        job = JobInput.of(request, self.id, self._image, seed)
         self.placement = Placement(desk.link, desk.region, attempts, job, self._on_progress)
         inspecting = desk.link.spawn(self._inspect_if_waiting(self.placement))
         try:
@@ -144,7 +146,9 @@ class Job:
         await asyncio.sleep(INSPECT_AFTER_S)
         if placement.attempts.worker is None:
             try:
-                await asyncio.wrap_future(INSPECTOR.submit(read_picture, self._image, limits.MIN_SIZE))
+                await asyncio.wrap_future(
+                    INSPECTOR.submit(read_picture, self._image, limits.MIN_SIZE)
+                )
             except JobError as error:
                 placement.end(error)
 

@@ -10,6 +10,7 @@ import hashlib
 import logging
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 
 import msgspec
 from nats.errors import Error as NatsError
@@ -48,7 +49,9 @@ class Record(msgspec.Struct):
 def fingerprint(request: AnimateRequest, image: bytes) -> str:
     """Covers what decides the video. A repeat may have less time left, or another priority."""
     asked = [getattr(request, name) for name in ("prompt", "seed", "size", "frames", "format")]
-    fields = msgspec.json.encode([*asked, request.model, request.params, request.user], order="sorted")
+    fields = msgspec.json.encode(
+        [*asked, request.model, request.params, request.user], order="sorted"
+    )
     return hashlib.sha256(fields + image).hexdigest()
 
 
@@ -88,13 +91,13 @@ class Records:
         ending, revision, lost = None, 0, None
         try:
             while bucket := await self.open():
-                try:
-                    revision = await bucket.update(key, msgspec.msgpack.encode(mine), revision)
-                    ending = await run(mine.seed)
+                # A clash means that another gateway got there first, or that the record expired.
+                with suppress(KeyWrongLastSequenceError):
+                    if ending is None:
+                        revision = await bucket.update(key, msgspec.msgpack.encode(mine), revision)
+                        ending = await run(mine.seed)
                     await bucket.update(key, _closed(mine, ending), revision)
                     return ending
-                except KeyWrongLastSequenceError:
-                    ending = None  # another gateway got there first, and its ending counts
                 while True:
                     revision, theirs = await _read(bucket, key)
                     if theirs is None:

@@ -116,7 +116,9 @@ class Worker(Service):
         attempt, loop = assignment.attempt, asyncio.get_running_loop()
 
         def on_progress(stage: str, fraction: float) -> None:
-            telling = self.link.tell(subjects.ADVANCE, attempt.gateway, Advance(attempt, stage, fraction))
+            telling = self.link.tell(
+                subjects.ADVANCE, attempt.gateway, Advance(attempt, stage, fraction)
+            )
             loop.call_soon_threadsafe(self.link.spawn, telling)
 
         self._token, self._busy_since_s = None, time.monotonic()

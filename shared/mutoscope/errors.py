@@ -18,3 +18,7 @@ class JobError(MutoscopeError):
         self.message = message
         self.retry_after_s = retry_after_s
         self.job_id: str | None = None
+
+    @classmethod
+    def timed_out(cls, timeout_s: float) -> "JobError":
+        return cls("timeout", f"The job did not finish within {timeout_s:.3g} s.")

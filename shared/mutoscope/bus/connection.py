@@ -11,6 +11,8 @@ from mutoscope.errors import MutoscopeError
 
 log = logging.getLogger(__name__)
 
+DEFAULT_PORT = 4222
+DEFAULT_URL = f"nats://127.0.0.1:{DEFAULT_PORT}"
 HEADER_ROOM_BYTES = 4096
 OTHER_FIELDS_BYTES = 80_000  # a prompt and parameters at their limits
 
@@ -34,7 +36,7 @@ async def open_connection(url: str, name: str, **options: Any) -> Nats:
             name=name,
             error_cb=on_error,
             max_reconnect_attempts=-1,
-            reconnect_time_wait=0.25,
+            reconnect_time_wait=0.25,  # type: ignore[arg-type]
             ping_interval=5,
             **options,
         )

@@ -144,7 +144,9 @@ class Link:
         if rest := (message.headers or {}).get(REST_HEADER):
             address, key, size_bytes = rest.split()
             while len(body) < int(size_bytes):
-                chunk = await self.ask(CHUNK, address, ChunkRequest(key, len(body)), CHUNK_TIMEOUT_S)
+                chunk = await self.ask(
+                    CHUNK, address, ChunkRequest(key, len(body)), CHUNK_TIMEOUT_S
+                )
                 if not chunk:
                     raise NatsError(f"{address} no longer has the rest of its message")
                 body += chunk

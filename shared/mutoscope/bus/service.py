@@ -78,7 +78,9 @@ class Service:
     @classmethod
     async def _live(cls, settings: Settings) -> None:
         address = f"{cls.name}-{secrets.token_hex(4)}"
-        nats = await open_connection(settings.nats_url, address, inbox_prefix=subjects.SERVICE_INBOX)
+        nats = await open_connection(
+            settings.nats_url, address, inbox_prefix=subjects.SERVICE_INBOX
+        )
         link = Link(nats, address)
         service = cls(link, settings)
 

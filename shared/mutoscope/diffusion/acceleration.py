@@ -32,7 +32,9 @@ def choose_device(name: str | None) -> torch.device:
         device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
         torch.empty(1, device=device)
     except (RuntimeError, AssertionError) as error:
-        raise MutoscopeError(f"Cannot use the device {name!r}: {str(error).splitlines()[0]}") from error
+        raise MutoscopeError(
+            f"Cannot use the device {name!r}: {str(error).splitlines()[0]}"
+        ) from error
     return device
 
 

@@ -45,5 +45,7 @@ class TemporalCrossAttention(nn.Module):
         else:
             projected = self.to_kv(context.unsqueeze(1).repeat(1, frames, 1, 1))
         keys, values = projected.flatten(0, 1).chunk(2, dim=-1)  # [batch * frames, tokens, width]
-        mixed: Tensor = self.to_out(attend(self.to_query(x).flatten(0, 1), keys, values, self.heads))
+        mixed: Tensor = self.to_out(
+            attend(self.to_query(x).flatten(0, 1), keys, values, self.heads)
+        )
         return mixed.reshape(x.shape)

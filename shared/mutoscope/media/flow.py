@@ -51,7 +51,7 @@ class Flow:
         keys, _, self.grid, _ = displacement.shape
         moves = np.tensordot(spline(np.linspace(-1, 1, frames), keys), displacement, 1)
         line = np.linspace(-1, 1, self.grid, dtype=np.float32)
-        for self.damping in 0.8 ** np.arange(40):  # noqa: B020
+        for self.damping in 0.8 ** np.arange(40):
             self.positions = np.stack(np.meshgrid(line, line)) + np.float32(self.damping) * moves
             if self.least_area() >= MIN_AREA and self._fits(0.5):
                 break

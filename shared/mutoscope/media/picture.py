@@ -87,7 +87,9 @@ def _to_eight_bits(picture: Image.Image) -> Image.Image:
         return Image.fromarray((levels * (255 / white)).clip(0, 255).round().astype(np.uint8))
     if picture.has_transparency_data:
         return picture.convert("LA" if picture.mode in ("1", "L", "LA") else "RGBA")
-    return picture.convert({"1": "L", "P": "RGB"}[picture.mode]) if picture.mode in "1P" else picture
+    return (
+        picture.convert({"1": "L", "P": "RGB"}[picture.mode]) if picture.mode in "1P" else picture
+    )
 
 
 def _to_srgb(picture: Image.Image, profile: bytes | None) -> Image.Image:
@@ -101,4 +103,8 @@ def _to_srgb(picture: Image.Image, profile: bytes | None) -> Image.Image:
     except (OSError, ImageCms.PyCMSError):
         pass  # browsers, too, show a picture with an unusable profile as sRGB
     picture = picture.convert("RGB")
-    return Image.composite(picture, Image.new("RGB", picture.size, "white"), alpha) if alpha else picture
+    return (
+        Image.composite(picture, Image.new("RGB", picture.size, "white"), alpha)
+        if alpha
+        else picture
+    )

@@ -21,7 +21,11 @@ Frame = NDArray[np.uint8] | Image.Image | VideoFrame
 
 # BT.709 in limited range, which is what players assume of HD video and are told of ours.
 RGB_TO_YUV = np.array(
-    [[0.18259, 0.61423, 0.06201, 16], [-0.10064, -0.33857, 0.43922, 128], [0.43922, -0.39894, -0.04027, 128]]
+    [
+        [0.18259, 0.61423, 0.06201, 16],
+        [-0.10064, -0.33857, 0.43922, 128],
+        [0.43922, -0.39894, -0.04027, 128],
+    ]
 )
 BT709, SRGB_TRANSFER = 1, 13
 # An encoder's output depends on its thread count, so that is fixed and not the machine's.
@@ -40,7 +44,10 @@ class Encoding:
 ENCODINGS: dict[VideoFormat, Encoding] = {
     "mp4": Encoding("mp4", "libx264", "yuv420p", {"preset": "superfast", "crf": "21"}),
     "webm": Encoding(
-        "webm", "libvpx-vp9", "yuv420p", {"deadline": "realtime", "cpu-used": "8", "crf": "28", "b": "0"}
+        "webm",
+        "libvpx-vp9",
+        "yuv420p",
+        {"deadline": "realtime", "cpu-used": "8", "crf": "28", "b": "0"},
     ),
     "webp": Encoding("webp", "libwebp", "bgra", {"quality": "80", "compression_level": "1"}),
     "gif": Encoding("gif", "gif", "pal8", {}),
@@ -63,7 +70,9 @@ def write_video(frames: Iterable[Frame], fps: float, encoding: Encoding) -> byte
     # A player can start an MP4 before all of it has come only if its index is at the front, and
     # FFmpeg can move the index only within a real file.
     with NamedTemporaryFile() as file:
-        muxing = {"mp4": {"movflags": "+faststart"}, "webp": {"loop": "0"}}.get(encoding.container, {})
+        muxing = {"mp4": {"movflags": "+faststart"}, "webp": {"loop": "0"}}.get(
+            encoding.container, {}
+        )
         with av.open(file.name, "w", encoding.container, {"fflags": "+bitexact", **muxing}) as out:
             rate = Fraction(fps).limit_denominator(1001)
             stream = cast(VideoStream, out.add_stream(encoding.codec, rate, encoding.options))
@@ -85,7 +94,8 @@ def _wrap(frame: Frame) -> VideoFrame:
     if isinstance(frame, VideoFrame):
         return frame
     return VideoFrame.from_ndarray(
-        np.asarray(frame.convert("RGB")) if isinstance(frame, Image.Image) else frame, format="rgb24"
+        np.asarray(frame.convert("RGB")) if isinstance(frame, Image.Image) else frame,
+        format="rgb24",
     )
 
 
@@ -116,5 +126,9 @@ class _Converter:
         if pixels != "yuv420p":
             return self._reformatter.reformat(frame, *self.size, pixels, interpolation=EXACT)
         return self._reformatter.reformat(
-            frame, *self.size, pixels, dst_colorspace=Colorspace.ITU709, dst_color_range=ColorRange.MPEG
+            frame,
+            *self.size,
+            pixels,
+            dst_colorspace=Colorspace.ITU709,
+            dst_color_range=ColorRange.MPEG,
         )

@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from mutoscope.protocol.public import Problem, VideoFormat
+from mutoscope.protocol.public import AnimateRequest, Problem, VideoFormat
 
 
 class Attempt(Struct, frozen=True):
@@ -82,6 +82,11 @@ class JobInput(Struct):
     frames: int
     format: VideoFormat
     params: dict[str, Any]
+
+    @classmethod
+    def of(cls, request: AnimateRequest, job_id: str, image: bytes, seed: int) -> "JobInput":
+        shape = (request.size, request.frames, request.format)
+        return cls(job_id, image, request.prompt, seed, *shape, request.params)
 
 
 class Advance(Struct):

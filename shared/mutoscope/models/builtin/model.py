@@ -54,6 +54,9 @@ class BuiltinModel(Model):
             self.expected_s = time.perf_counter() - start_s
 
     def animate(self, task: Task, reporter: Reporter) -> Clip:
+        return Clip(warp(task.picture, self.move(task, reporter), task.width, task.height))
+
+    def move(self, task: Task, reporter: Reporter) -> Flow:
         pipeline = self.pipeline
         with reporter.stage("text"):
             text, performable = pipeline.read(task.prompt)
@@ -68,4 +71,4 @@ class BuiltinModel(Model):
             flow = Flow(displacement, task.frames)
         if flow.damping < 0.6:
             reporter.warn("The motion was weakened, as it would have folded the picture.")
-        return Clip(warp(task.picture, flow, task.width, task.height))
+        return flow

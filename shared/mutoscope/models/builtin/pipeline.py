@@ -20,10 +20,11 @@ from mutoscope.models.builtin import pretrained, subject
 from mutoscope.models.builtin.field import GRID, UNIT, layout
 from mutoscope.models.builtin.reader import CHOICES, Reader, encode_prompts
 from mutoscope.models.builtin.sampling import STUDENT, TEACHER, Recipe, seeded_noise
+from mutoscope.models.builtin.speller import Speller
 from mutoscope.models.builtin.unet import CONTEXT_WIDTH, MotionUNet
-from mutoscope.models.builtin.weights import load_weights, weights_path
+from mutoscope.models.builtin.weights import load_weights, read_tensors, weights_path
 
-MIN_CONFIDENCE = 0.5  # chosen on the validation prompts
+MIN_CONFIDENCE = 0.7  # chosen on the validation prompts
 
 
 class Pipeline:
@@ -43,6 +44,8 @@ class Pipeline:
         if weights_path(folder, "student").exists():
             self.student = load_weights(MotionUNet(), folder, "student").to(self.device)
         self.tokenizer = pretrained.load_tokenizer()
+        vocabulary = read_tensors(weights_path(folder, "reader"))[1]["vocabulary"]
+        self._speller = Speller(vocabulary.split(), self.tokenizer.get_vocab())
         self.text_encoder = pretrained.load_encoder(pretrained.TEXT_ENCODER).to(self.device)
         self.picture_encoder = pretrained.load_encoder(pretrained.PICTURE_ENCODER).to(self.device)
         subject.fix_resolution(self.picture_encoder)
@@ -53,7 +56,9 @@ class Pipeline:
         }
         self.text_encoder.to(self.dtypes["text"])
         self.picture_encoder.to(self.dtypes["picture"])
-        self._features: Callable[..., Tensor] = partial(subject.patch_features, self.picture_encoder)
+        self._features: Callable[..., Tensor] = partial(
+            subject.patch_features, self.picture_encoder
+        )
         if compile:
             self.compile()
 
@@ -67,6 +72,7 @@ class Pipeline:
     @torch.inference_mode()
     def read(self, prompt: str) -> tuple[Tensor, bool]:
         """The prompt's context, and whether it asks for a motion that the model knows."""
+        prompt = self._speller.mend(prompt)
         text = self.reader(encode_prompts(self.tokenizer, self.text_encoder, [prompt]))
         return text, bool(prompt.strip() and self.reader.confidence(text) >= MIN_CONFIDENCE)
 
@@ -116,7 +122,9 @@ class Pipeline:
 
         def sample(dtype: torch.dtype) -> Callable[[], object]:
             inputs = [seeded_noise(0), torch.zeros(1), torch.zeros(1, 2, GRID, GRID)]
-            inputs = [x.to(self.device) for x in (*inputs, torch.zeros(1, len(CHOICES), CONTEXT_WIDTH))]
+            inputs = [
+                x.to(self.device) for x in (*inputs, torch.zeros(1, len(CHOICES), CONTEXT_WIDTH))
+            ]
             call: Callable[..., Tensor] = autocast(self.device, dtype)(self.teacher)
             return lambda: call(*inputs)
 

@@ -44,4 +44,4 @@ def _folder(name: str) -> Path:
                 f"be downloaded from huggingface.co. Connect once, or run `hf download {name}` "
                 "elsewhere and point HF_HOME at a copy of that machine's Hugging Face cache."
             ) from error
-    return Path(paths[0]).parent
+    return Path(str(paths[0])).parent

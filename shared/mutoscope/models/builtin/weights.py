@@ -42,9 +42,9 @@ def weights_path(folder: Path, part: str) -> Path:
     return folder / f"{part}.safetensors"
 
 
-def save_weights(module: nn.Module, folder: Path, part: str) -> None:
+def save_weights(module: nn.Module, folder: Path, part: str, **facts: str) -> None:
     halved = {name: tensor.half() for name, tensor in module.state_dict().items()}
-    write_tensors(weights_path(folder, part), halved)
+    write_tensors(weights_path(folder, part), halved, **facts)
 
 
 def load_weights(module: M, folder: Path, part: str) -> M:

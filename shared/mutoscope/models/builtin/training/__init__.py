@@ -1,1 +1,1 @@
-"""Makes and scores the built-in weights. Serving imports none of it."""
+"""Makes the built-in weights. Serving imports none of it."""

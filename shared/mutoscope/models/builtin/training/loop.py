@@ -14,14 +14,17 @@ from mutoscope.models.builtin.weights import read_tensors, save_weights, write_t
 
 log = logging.getLogger(__name__)
 
+Report = Callable[[str, int, int, str], None]
+"""Gets the stage, the steps done, their total and a note."""
+
 
 @dataclass(frozen=True)
 class Run:
-    """Where and how to train. `report` gets the stage, the steps done, their total and a note."""
+    """Where and how to train."""
 
     folder: Path
     device: torch.device
-    report: Callable[[str, int, int, str], None]
+    report: Report
     seed: int = 0
     dtype: torch.dtype | None = None  # None: whichever measures faster
     compile: bool = True
@@ -29,7 +32,13 @@ class Run:
 
 
 def fit(
-    run: Run, part: str, module: nn.Module, loss_at: Callable[[int], Tensor], steps: int, rate: float
+    run: Run,
+    part: str,
+    module: nn.Module,
+    loss_at: Callable[[int], Tensor],
+    steps: int,
+    rate: float,
+    **facts: str,
 ) -> None:
     """Trains `module` on `loss_at(step)`, and saves it in the run's folder as `part`.
 
@@ -67,15 +76,18 @@ def fit(
                 for index, slots in optimizer.state_dict()["state"].items():
                     state |= {f"{i}/{index}/{slot}": value for slot, value in slots.items()}
             write_tensors(checkpoint, state, step=str(step + 1), plan=plan)
-    save_weights(module, run.folder, part)
+    save_weights(module, run.folder, part, **facts)
     checkpoint.unlink(missing_ok=True)
 
 
 def _optimizers(module: nn.Module) -> list[torch.optim.Optimizer]:
     """Muon for the hidden matrices, and AdamW for embeddings, heads, biases and norms."""
-    hidden, others = [], []
+    hidden: list[nn.Parameter] = []
+    others: list[nn.Parameter] = []
     for parameter in module.parameters():
-        is_hidden = parameter.ndim == 2 and 32 <= min(parameter.shape) <= max(parameter.shape) < 2048
+        is_hidden = (
+            parameter.ndim == 2 and 32 <= min(parameter.shape) <= max(parameter.shape) < 2048
+        )
         (hidden if is_hidden else others).append(parameter)
     return [
         torch.optim.Muon(hidden, weight_decay=0.02, adjust_lr_fn="match_rms_adamw"),

@@ -9,27 +9,41 @@ itself implies. Leftward and anticlockwise motions are mirror images of their tw
 import random
 import re
 import tomllib
+from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
+from mutoscope.models.builtin.speller import WORD
 from mutoscope.models.builtin.training.motions import MOTIONS, SPEEDS, STRENGTHS
 
 FOLDER = Path(__file__).parent
 UNSUPPORTED = "unsupported"
 LABELS = (*MOTIONS, UNSUPPORTED)
 
-TWINS = {"pan_left": "pan_right", "drift_left": "drift_right", "roll_anticlockwise": "roll_clockwise"}
-OPPOSITES = {"left": "right", "right": "left", "east": "west", "west": "east", "cw": "ccw", "ccw": "cw"}
+TWINS = {
+    "pan_left": "pan_right",
+    "drift_left": "drift_right",
+    "roll_anticlockwise": "roll_clockwise",
+}
+OPPOSITES = {
+    "left": "right",
+    "right": "left",
+    "east": "west",
+    "west": "east",
+    "cw": "ccw",
+    "ccw": "cw",
+}
 ANTICLOCKWISE = (
-    "(anticlockwise|counterclockwise|counter-clockwise|anti-clockwise|counter clockwise|anti clockwise)"
+    "(anticlockwise|counterclockwise|counter-clockwise|anti-clockwise|counter clockwise"
+    "|anti clockwise)"
 )
 SIDES = re.compile(r"\b(left|right|east|west|c?cw\b|(?:anti|counter)?-?clockwise)")
 PLACES = "(on the left|on the right|at the top|at the bottom|in the middle|in the back|in front)"
 KEYBOARD = ("qwertyuiop", "asdfghjkl", "zxcvbnm")
 SOUNDS = (
     ("ph", "f"), ("ck", "k"), ("c", "k"), ("ce", "se"), ("s", "z"), ("ea", "ee"), ("ou", "ow"),
-    ("le", "el"), ("ght", "te"), ("ing", "in"), ("y", "ie"), ("ir", "ur"), ("wh", "w"), ("x", "cks"),
-    ("a", "e"), ("e", "a"), ("i", "e"), ("o", "a"), ("ay", "ey"), ("oo", "u"), ("er", "a"),
+    ("le", "el"), ("ght", "te"), ("ing", "in"), ("y", "ie"), ("ir", "ur"), ("wh", "w"),
+    ("x", "cks"), ("a", "e"), ("e", "a"), ("i", "e"), ("o", "a"), ("ay", "ey"), ("oo", "u"), ("er", "a"),
 )  # fmt: skip
 
 
@@ -44,6 +58,14 @@ def fixed_prompts(name: str) -> list[Prompt]:
     """`held_out` or `validation`."""
     sets = tomllib.loads((FOLDER / f"{name}.toml").read_text(encoding="utf-8"))
     return [Prompt(text, motion) for motion, texts in sets.items() for text in texts]
+
+
+def vocabulary() -> list[str]:
+    """The words of the training templates, commonest first."""
+    files = [*sorted((FOLDER / "phrases").glob("*.txt")), FOLDER / "slots.toml"]
+    text = " ".join([ANTICLOCKWISE, *(file.read_text(encoding="utf-8") for file in files)])
+    text = re.sub(r"\{\w+\}|#.*", " ", text.lower())
+    return [word for word, _ in Counter(WORD.findall(text)).most_common()]
 
 
 def words(text: str) -> str:
@@ -79,7 +101,9 @@ class PromptWriter:
             for label in LABELS
         }
         self._reserved = {
-            words(prompt.text) for name in ("held_out", "validation") for prompt in fixed_prompts(name)
+            words(prompt.text)
+            for name in ("held_out", "validation")
+            for prompt in fixed_prompts(name)
         }
 
     def write(self, count: int) -> list[Prompt]:
@@ -89,7 +113,9 @@ class PromptWriter:
             if draw < 0.03:
                 prompt = self._two_motions()
             else:
-                prompt = self._plain(UNSUPPORTED if draw < 0.26 else self._rng.choice(list(MOTIONS)))
+                prompt = self._plain(
+                    UNSUPPORTED if draw < 0.26 else self._rng.choice(list(MOTIONS))
+                )
             text = self._as_typed(prompt.text)
             if words(text) not in self._reserved:
                 prompts.append(prompt._replace(text=text))
@@ -133,20 +159,28 @@ class PromptWriter:
         return Prompt(self._choose(f"{first} (and|while|then|and then) {second}"), UNSUPPORTED)
 
     def _choose(self, template: str) -> str:
-        return re.sub(r"\(([^()]*)\)", lambda found: self._rng.choice(found[1].split("|")), template)
+        return re.sub(
+            r"\(([^()]*)\)", lambda found: self._rng.choice(found[1].split("|")), template
+        )
 
     def _as_typed(self, text: str) -> str:
         rng = self._rng
         if rng.random() < 0.1:
             setting = rng.choice(self._slots[rng.choice(["subject", "scene"])])
-            text = self._choose(rng.choice([f"(photo of|this is|) {setting}, {text}", f"{text} (on|with|for|in) {setting}"]))
+            text = self._choose(
+                rng.choice(
+                    [f"(photo of|this is|) {setting}, {text}", f"{text} (on|with|for|in) {setting}"]
+                )
+            )
         if rng.random() < 0.2:
             text = f"{rng.choice(self._slots['before'])} {text}"
         if rng.random() < 0.2:
             text = f"{text} {rng.choice(self._slots['after'])}"
         if rng.random() < 0.35:
             text = re.sub(
-                r"[a-z]{3,}", lambda word: misspell(word[0], rng) if rng.random() < 0.35 else word[0], text
+                r"[a-z]{3,}",
+                lambda word: misspell(word[0], rng) if rng.random() < 0.35 else word[0],
+                text,
             )
         return " ".join(text.split()) + rng.choice(["", "", "", "", ".", "!"])
 

@@ -17,6 +17,7 @@ from mutoscope.models.builtin.sampling import CLEANEST, NOISIEST, REFERENCE, STU
 from mutoscope.models.builtin.training.corpus import encode_corpus, read_corpus
 from mutoscope.models.builtin.training.loop import Run, fit
 from mutoscope.models.builtin.training.motions import generate, random_layouts
+from mutoscope.models.builtin.training.prompts import vocabulary
 from mutoscope.models.builtin.unet import MotionUNet
 from mutoscope.models.builtin.weights import load_weights, weights_path
 
@@ -44,7 +45,7 @@ def train_reader(run: Run, steps: int) -> None:
                 losses.append(weight * cross_entropy(logits, labels[:, i], label_smoothing=0.05))
         return torch.stack(losses).sum() / 2
 
-    fit(run, "reader", reader, loss_at, steps, rate=3e-3)
+    fit(run, "reader", reader, loss_at, steps, rate=3e-3, vocabulary=" ".join(vocabulary()))
 
 
 def train_teacher(run: Run, steps: int) -> None:
@@ -59,11 +60,14 @@ def train_teacher(run: Run, steps: int) -> None:
         chosen = torch.randint(len(labels), (BATCH,))
         with torch.autocast("cpu", enabled=False):
             layouts = random_layouts(BATCH)
-            clean = generate(*labels[chosen].T, layouts).to(run.device)
+            motion, speed, strength = labels[chosen].T
+            clean = generate(motion, speed, strength, layouts).to(run.device)
         text = contexts[chosen] + CONTEXT_NOISE * torch.randn_like(contexts[chosen])
         picture, text = drop_conditions(layouts.to(run.device), text, 0.08)
         logsnr = torch.empty(BATCH, device=run.device).uniform_(NOISIEST - 0.5, CLEANEST)
-        predicted = network(add_noise(clean, torch.randn_like(clean), logsnr), logsnr, picture, text)
+        predicted = network(
+            add_noise(clean, torch.randn_like(clean), logsnr), logsnr, picture, text
+        )
         # The last steps set the finish, and a pass without text is mostly irreducible error.
         weight = (0.2 + (logsnr + 4).sigmoid()) * torch.where(text.flatten(1).any(1), 1.0, 0.3)
         return (weight * _error(predicted, clean, softness=0.7)).mean()

@@ -1,0 +1,35 @@
+"""The `mutoscope` command. Each command imports its heavy libraries only when it runs."""
+
+import sys
+
+import typer
+
+from mutoscope.cli import animate, model, serve, status
+from mutoscope.errors import JobError, MutoscopeError
+
+app = typer.Typer(
+    help="Turns a photo and a prompt into a short video, on a fleet of GPUs.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command()(serve.up)
+app.command()(serve.run)
+app.command()(animate.animate)
+app.command()(status.status)
+app.add_typer(model.app, name="model")
+
+
+def main() -> None:
+    try:
+        app(prog_name="mutoscope")
+    except JobError as error:
+        retry = f" Try again in {error.retry_after_s:g} s." if error.retry_after_s else ""
+        sys.exit(f"Error ({error.code}): {error}{retry}")
+    except MutoscopeError as error:
+        sys.exit(f"Error: {error}")
+    except OSError as error:
+        sys.exit(
+            f"Error: {error.filename}: {error.strerror}." if error.filename else f"Error: {error}"
+        )

@@ -1,0 +1,55 @@
+"""`mutoscope animate --local`: a worker's job, in this process."""
+
+import secrets
+import threading
+
+from mutoscope.bus.tracing import tracer
+from mutoscope.cli.output import Show
+from mutoscope.client import Animation
+from mutoscope.errors import JobError
+from mutoscope.media.picture import read_picture
+from mutoscope.models.job import model_failure, read_params, run_job
+from mutoscope.models.reporter import Reporter
+from mutoscope.models.spec import find_model
+from mutoscope.protocol.internal import JobInput
+from mutoscope.protocol.limits import MIN_SIZE
+from mutoscope.protocol.public import AnimateRequest
+
+
+def animate_locally(
+    request: AnimateRequest, device: str | None, compile: bool, show: Show
+) -> Animation:
+    seed = secrets.randbits(31) if request.seed is None else request.seed
+    job = JobInput.of(request, request.job_id or "", request.image or b"", seed)
+    model = find_model(request.model or "builtin", compile)
+    # Bad input should not have to wait for the model to load.
+    read_params(model, job.params)
+    read_picture(job.image, MIN_SIZE)
+    show("load", None)
+    model.load(device)
+    show("warm up", None)
+    model.warm_up()
+
+    reporter = Reporter(show)
+    deadline = threading.Timer(request.timeout_s, reporter.cancelled.set)
+    deadline.start()
+    try:
+        with tracer.start_as_current_span("animate"):
+            output = run_job(model, job, reporter)
+    except Exception as error:
+        if reporter.cancelled.is_set():
+            raise JobError.timed_out(request.timeout_s) from error
+        raise model_failure(error) from error
+    finally:
+        deadline.cancel()
+    timings = {"wait_s": 0.0, **output.timings, "total_s": output.timings["work_s"]}
+    return Animation(
+        video=output.video,
+        job_id=job.job_id,
+        region="local",
+        worker="local",
+        format=job.format,
+        seed=seed,
+        warnings=output.warnings,
+        timings={name: round(seconds, 6) for name, seconds in timings.items()},
+    )

@@ -1,0 +1,55 @@
+"""Flags that several commands share."""
+
+import math
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from mutoscope.bus.connection import DEFAULT_URL
+from mutoscope.stack.stack_file import StackFile
+
+MODEL_HELP = "builtin, a folder of built-in weights, package.module:Class or sleep:SECONDS."
+
+
+def _finite(value: float | None) -> float | None:
+    if value is not None and not math.isfinite(value):
+        raise typer.BadParameter("give a number of seconds.")
+    return value
+
+
+Data = Annotated[
+    Path | None,
+    typer.Option(metavar="DIR", help="A running stack's folder. Default: use MUTOSCOPE_NATS_URL."),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON alone on standard output.")]
+Model = Annotated[str, typer.Option(metavar="SPEC", envvar="MUTOSCOPE_MODEL", help=MODEL_HELP)]
+MaxWait = Annotated[
+    float | None,
+    typer.Option(
+        metavar="SECONDS",
+        min=0,
+        callback=_finite,
+        envvar="MUTOSCOPE_MAX_WAIT",
+        help="How long a job may wait for a worker. Default: two job times. 0: nothing waits.",
+    ),
+]
+Device = Annotated[
+    str | None,
+    typer.Option(
+        metavar="NAME", envvar="MUTOSCOPE_DEVICE", help="A torch device. Default: cuda, else cpu."
+    ),
+]
+Compile = Annotated[
+    bool,
+    typer.Option(
+        envvar="MUTOSCOPE_COMPILE", help="Use torch.compile: a slower start, faster work."
+    ),
+]
+
+
+def nats_url(data: Path | None) -> str:
+    if data:
+        return StackFile.read(data).nats_url
+    return os.environ.get("MUTOSCOPE_NATS_URL") or DEFAULT_URL

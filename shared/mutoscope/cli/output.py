@@ -1,0 +1,42 @@
+"""Results go to standard output, and everything else to standard error."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import msgspec
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+from rich.table import Table
+
+Show = Callable[[str, float | None], None]
+
+
+def print_json(value: object) -> None:
+    print(msgspec.json.encode(value).decode())
+
+
+def print_table(headings: list[str], rows: list[list[object]]) -> None:
+    table = Table(*headings, box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*map(str, row))
+    console = Console(markup=False, emoji=False, highlight=False)
+    console.width = console.width if console.is_terminal else 1000
+    console.print(table)
+
+
+@contextmanager
+def progress_bar() -> Iterator[Show]:
+    """Yields `show(label, fraction)`, which draws only on a terminal. None means no known end."""
+    console = Console(stderr=True)
+    label = TextColumn("{task.description}", markup=False)
+    with Progress(
+        label, BarColumn(), TaskProgressColumn(), TimeElapsedColumn(),
+        console=console, transient=True, redirect_stdout=False, disable=not console.is_terminal,
+    ) as bar:  # fmt: skip
+        task = bar.add_task("", total=None)
+
+        def show(text: str, fraction: float | None) -> None:
+            bar.tasks[task].total = None if fraction is None else 1
+            bar.update(task, description=text, completed=min(fraction or 0, 0.999))
+
+        yield show

@@ -1,0 +1,169 @@
+"""The client itself."""
+
+import asyncio
+import os
+import uuid
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from typing import Any, TypedDict, Unpack
+
+import msgspec
+from nats.aio.client import Client as Nats
+from nats.errors import Error as NatsError
+from nats.errors import NoRespondersError
+from opentelemetry.trace import SpanKind
+
+from mutoscope.bus.connection import DEFAULT_URL, fits_as_json, open_connection
+from mutoscope.bus.files import Files
+from mutoscope.bus.tracing import tracer
+from mutoscope.client.animation import Animation, Picture, picture_bytes
+from mutoscope.client.exchange import OnProgress, exchange
+from mutoscope.errors import JobError
+from mutoscope.protocol import public, subjects
+
+STATUS_WINDOW_S = 0.25
+
+
+class Options(TypedDict, total=False):
+    """The optional fields of a request. docs/animating.md gives their defaults and limits."""
+
+    seed: int | None
+    size: int
+    frames: int
+    format: public.VideoFormat
+    model: str | None
+    params: dict[str, Any]
+    priority: public.Priority
+    user: str | int | None
+    job_id: str | None
+    timeout_s: float
+
+
+def make_request(image: Picture, prompt: str, options: Options) -> public.AnimateRequest:
+    """Always with an id, which is what makes it safe to send again."""
+    job_id = uuid.uuid4().hex if options.get("job_id") is None else options["job_id"]
+    fields = {"image": picture_bytes(image), "prompt": prompt, **options, "job_id": job_id}
+    return public.parse_request(fields)
+
+
+class Client:
+    """Made by `connect`. One client can run any number of jobs at once."""
+
+    def __init__(self, nats: Nats, region: str | None) -> None:
+        self._nats = nats
+        self._region = region
+
+    async def animate(
+        self,
+        image: Picture,
+        prompt: str,
+        *,
+        region: str | None = None,
+        on_progress: OnProgress | None = None,
+        **options: Unpack[Options],
+    ) -> Animation:
+        """Runs one job. Raises JobError if it ends without a video.
+
+        `image` is a path or a file's bytes. Cancelling the calling task cancels the job.
+        """
+        request = make_request(image, prompt, options)
+        with tracer.start_as_current_span("animate", kind=SpanKind.CLIENT):
+            try:
+                region = await self._choose(region)
+                try:
+                    return await self._run(request, region, on_progress)
+                except JobError:
+                    raise
+                except BaseException:
+                    await self._abandon(request.job_id or "", region)
+                    raise
+            except JobError as error:
+                error.job_id = request.job_id
+                raise
+
+    async def cancel(self, job_id: str, *, region: str | None = None) -> bool:
+        """False if no such job was waiting or running."""
+        region = await self._choose(region)
+        body = msgspec.json.encode(public.CancelRequest(job_id))
+        try:
+            reply = await self._nats.request(subjects.cancel(region), body, timeout=2)
+        except NatsError as error:
+            raise _no_gateway(region) from error
+        return msgspec.json.decode(reply.data, type=public.CancelReply).cancelled
+
+    async def status(self) -> list[public.ServiceStatus]:
+        """Every process that answers within a quarter of a second."""
+        found = []
+        inbox = self._nats.new_inbox()
+        answers = await self._nats.subscribe(inbox)
+        await self._nats.publish(subjects.STATUS, reply=inbox)
+        await asyncio.sleep(STATUS_WINDOW_S)
+        while answers.pending_msgs:
+            if data := (await answers.next_msg()).data:
+                found.append(msgspec.json.decode(data, type=public.ServiceStatus))
+        await answers.unsubscribe()
+        return sorted(found, key=lambda process: (process.region, process.id))
+
+    async def _choose(self, region: str | None) -> str:
+        """The given region, the client's, `local` if it has a gateway, or the first that has."""
+        if region is None and self._region is None:
+            with suppress(NatsError):  # any gateway answers at once to a cancellation of nothing
+                await self._nats.request(subjects.cancel(subjects.DEFAULT_REGION), b"{}")
+                self._region = subjects.DEFAULT_REGION
+        if region is None and self._region is None:
+            gateways = [found for found in await self.status() if found.service == "gateway"]
+            self._region = gateways[0].region if gateways else None
+        return subjects.check_region(region or self._region or subjects.DEFAULT_REGION)
+
+    async def _run(
+        self, request: public.AnimateRequest, region: str, on_progress: OnProgress | None
+    ) -> Animation:
+        files = Files(self._nats, region)
+        try:
+            if request.image and not fits_as_json(self._nats, len(request.image)):
+                request.image_ref = await files.put(request.image)
+                request.image = None
+        except NatsError as error:
+            raise JobError(
+                "too_large",
+                f"The picture is too big for one message, and the region {region} has no object "
+                "store: that needs a gateway, and JetStream.",
+            ) from error
+        try:
+            result = await exchange(self._nats, region, request, on_progress)
+            video = await files.get(result.video_ref) if result.video_ref else result.video
+        except NoRespondersError as error:
+            raise _no_gateway(region) from error
+        except NatsError as error:
+            raise JobError("failed", f"The bus failed: {error}.", 1.0) from error
+        fields: dict[str, Any] = msgspec.structs.asdict(result) | {"video": video}
+        del fields["video_ref"]
+        return Animation(**fields)
+
+    async def _abandon(self, job_id: str, region: str) -> None:
+        with suppress(NatsError):
+            body = msgspec.json.encode(public.CancelRequest(job_id))
+            await self._nats.publish(subjects.cancel(region), body)
+            await self._nats.flush(timeout=1)
+
+
+def _no_gateway(region: str) -> JobError:
+    return JobError(
+        "overloaded",
+        f"No gateway answers in the region {region}. `mutoscope status` shows what is running, "
+        "and `mutoscope up --data DIR` starts a stack.",
+        retry_after_s=1.0,
+    )
+
+
+@asynccontextmanager
+async def connect(
+    nats_url: str | None = None, *, region: str | None = None
+) -> AsyncIterator[Client]:
+    """Connects to `nats_url`, or else to MUTOSCOPE_NATS_URL, or else to 127.0.0.1:4222."""
+    url = nats_url or os.environ.get("MUTOSCOPE_NATS_URL") or DEFAULT_URL
+    nats = await open_connection(url, "mutoscope-client")
+    try:
+        yield Client(nats, region)
+    finally:
+        await nats.close()

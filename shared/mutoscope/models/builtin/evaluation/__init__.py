@@ -1,0 +1,1 @@
+"""Scores built-in weights by what their videos show."""

@@ -1,0 +1,173 @@
+"""What `mutoscope model evaluate` measures."""
+
+from collections import defaultdict
+from itertools import groupby, islice
+from statistics import mean, median
+from typing import NamedTuple
+
+import torch
+from msgspec import Struct
+
+from mutoscope.diffusion.distillation import relative_l2
+from mutoscope.media.flow import Flow
+from mutoscope.media.picture import read_picture
+from mutoscope.media.warp import warp
+from mutoscope.models.builtin.evaluation.judge import Watched
+from mutoscope.models.builtin.field import KEY_FRAMES
+from mutoscope.models.builtin.model import EXAMPLE_PHOTOS, BuiltinModel, BuiltinParams
+from mutoscope.models.builtin.sampling import REFERENCE, STUDENT, TEACHER, UNDISTILLED
+from mutoscope.models.builtin.training.loop import Report
+from mutoscope.models.builtin.training.prompts import UNSUPPORTED, Prompt, fixed_prompts
+from mutoscope.models.interface import Task
+from mutoscope.models.reporter import Reporter
+
+SIZE = 192
+DISTANCE_STRIDE = 4  # every fourth prompt is also sampled in the three slower ways
+PLAIN_PROMPTS = (
+    "zoom in", "zoom out", "pan left", "pan right", "tilt up", "tilt down", "roll clockwise",
+    "roll anticlockwise", "parallax", "dolly zoom", "shake the camera", "breathe", "sway",
+    "bounce", "ripple", "the background drifts left", "the background drifts right", "swirl",
+)  # fmt: skip
+MANNERS = {"speed": ("slowly", "quickly"), "strength": ("subtly", "strongly")}
+
+
+class Effect(Struct):
+    """What a pair of words does to the distance that the picture travels."""
+
+    median_ratio: float
+    ordered: float  # the share of motions where the plain prompt lies between the two
+
+
+class Scores(Struct):
+    """Shares run from 0 to 1. Distances are relative L2 from the teacher at 32 steps of 3."""
+
+    prompts: str
+    supported: int
+    right: float
+    warned: float
+    silently_wrong: float
+    by_motion: dict[str, float]
+    unsupported: int
+    unsupported_warned: float
+    effects: dict[str, Effect]
+    distances: dict[str, float]
+    least_area: float
+    least_crop: float
+    weakened: int
+
+    def summary(self) -> list[tuple[str, str]]:
+        lines = [
+            (f"right motion, of {self.supported} {self.prompts} prompts", f"{self.right:.1%}"),
+            ("  warned, which counts as wrong", f"{self.warned:.1%}"),
+            ("  wrong, with no warning", f"{self.silently_wrong:.1%}"),
+            (
+                f"warned, of {self.unsupported} that it cannot perform",
+                f"{self.unsupported_warned:.1%}",
+            ),
+        ]
+        for name, effect in self.effects.items():
+            result = f"{effect.median_ratio:.2f} x the travel, in order for {effect.ordered:.0%}"
+            lines.append((" against ".join(reversed(MANNERS[name])), result))
+        for name, distance in self.distances.items():
+            lines.append((f"distance from the 32 x 3 teacher: {name}", f"{distance:.3f}"))
+        return [
+            *lines,
+            ("least area of a patch (0 would be a fold)", f"{self.least_area:.2f}"),
+            ("least share of a side that the crop keeps", f"{self.least_crop:.2f}"),
+            ("clips weakened to avoid a fold", str(self.weakened)),
+        ]
+
+
+class Take(NamedTuple):
+    warned: bool
+    flow: Flow
+    watched: Watched
+    layout: torch.Tensor
+
+
+class Studio:
+    """Films prompts as the worker would, on the example photos in turn."""
+
+    def __init__(self, model: BuiltinModel) -> None:
+        self._model = model
+        photos = sorted(EXAMPLE_PHOTOS.glob("*.jpg"))
+        self._photos = [read_picture(photo.read_bytes(), SIZE) for photo in photos]
+        self._layouts = [model.pipeline.see(picture) for picture, _ in self._photos]
+
+    def film(self, prompt: str, number: int) -> Take:
+        picture, size = self._photos[number % len(self._photos)]
+        reporter = Reporter()
+        task = Task(picture, prompt, number, *size, KEY_FRAMES, BuiltinParams())
+        flow = self._model.move(task, reporter)
+        watched = Watched(warp(picture, flow, *size))
+        return Take(bool(reporter.warnings), flow, watched, self._layout(number).cpu())
+
+    def distances(self, prompt: str, number: int) -> dict[str, float]:
+        pipeline = self._model.pipeline
+        recipes = {"teacher_15x3": TEACHER, "undistilled_8x1": UNDISTILLED}
+        recipes |= {"student_8x1": STUDENT} if pipeline.student else {}
+        text, _ = pipeline.read(prompt)
+        reference, *fields = (
+            torch.from_numpy(pipeline.sample(self._layout(number), text, number, recipe))[None]
+            for recipe in (REFERENCE, *recipes.values())
+        )
+        return {k: float(relative_l2(v, reference)) for k, v in zip(recipes, fields, strict=True)}
+
+    def effect(self, less: str, more: str) -> Effect:
+        travels = [
+            [self.film(f"{prompt} {word}", number).watched.travel for word in (less, "", more)]
+            for number, prompt in enumerate(PLAIN_PROMPTS)
+        ]
+        return Effect(
+            median(high / low for low, _, high in travels),
+            mean(low < plain < high for low, plain, high in travels),
+        )
+
+    def _layout(self, number: int) -> torch.Tensor:
+        return self._layouts[number % len(self._layouts)]
+
+
+def score(model: BuiltinModel, prompt_set: str, limit: int | None, report: Report) -> Scores:
+    studio = Studio(model)
+    prompts: list[Prompt] = []
+    for _, group in groupby(fixed_prompts(prompt_set), lambda prompt: prompt.motion):
+        prompts += islice(group, limit)
+    supported = [prompt for prompt in prompts if prompt.motion != UNSUPPORTED]
+
+    takes, right = [], defaultdict(list)
+    for number, prompt in enumerate(prompts):
+        take = studio.film(prompt.text, number)
+        takes.append((prompt.motion != UNSUPPORTED, take.warned, take.flow))
+        if prompt.motion != UNSUPPORTED:
+            seen = take.watched.motion(take.layout)
+            right[prompt.motion].append(seen == prompt.motion and not take.warned)
+        report("prompts", number + 1, len(prompts), "")
+
+    distances, sampled = [], supported[::DISTANCE_STRIDE]
+    for number, prompt in enumerate(sampled):
+        distances.append(studio.distances(prompt.text, number))
+        report("distances", number + 1, len(sampled), "")
+
+    effects = {}
+    for name, words in MANNERS.items():
+        effects[name] = studio.effect(*words)
+        report("words", len(effects), len(MANNERS), "")
+
+    right_share = mean(verdict for verdicts in right.values() for verdict in verdicts)
+    warned_share = mean(warned for performable, warned, _ in takes if performable)
+    flows = [flow for _, _, flow in takes]
+    return Scores(
+        prompts=prompt_set,
+        supported=len(supported),
+        right=right_share,
+        warned=warned_share,
+        silently_wrong=max(1 - right_share - warned_share, 0.0),
+        by_motion={motion: mean(verdicts) for motion, verdicts in right.items()},
+        unsupported=len(prompts) - len(supported),
+        unsupported_warned=mean(warned for performable, warned, _ in takes if not performable),
+        effects=effects,
+        distances={name: mean(each[name] for each in distances) for name in distances[0]},
+        least_area=min(flow.least_area() for flow in flows),
+        least_crop=min(flow.crop for flow in flows),
+        weakened=sum(bool(flow.damping < 1) for flow in flows),
+    )
