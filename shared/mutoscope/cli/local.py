@@ -3,7 +3,7 @@
 import secrets
 import threading
 
-from mutoscope.bus.tracing import tracer
+from mutoscope.bus.tracing import start_logging, tracer
 from mutoscope.cli.output import Show
 from mutoscope.client import Animation
 from mutoscope.errors import JobError
@@ -19,6 +19,7 @@ from mutoscope.protocol.public import AnimateRequest
 def animate_locally(
     request: AnimateRequest, device: str | None, compile: bool, show: Show
 ) -> Animation:
+    start_logging("local")
     seed = secrets.randbits(31) if request.seed is None else request.seed
     job = JobInput.of(request, request.job_id or "", request.image or b"", seed)
     model = find_model(request.model or "builtin", compile)

@@ -101,7 +101,18 @@ def compiled(component: Callable[..., Tensor], device: torch.device) -> Callable
     """For inference at one fixed shape. On CUDA the calls are replayed as CUDA graphs."""
     if not prepare_compiler():
         return component
-    if device.type != "cuda":
-        return torch.compile(component, dynamic=False, fullgraph=True)
-    graphed = torch.compile(component, dynamic=False, fullgraph=True, mode="reduce-overhead")
-    return lambda *inputs: graphed(*inputs).clone()  # the next replay overwrites the output
+    log.info("Compiling: about a minute at first, and seconds once cached. --no-compile skips it.")
+    mode = "reduce-overhead" if device.type == "cuda" else None
+    current = torch.compile(component, dynamic=False, mode=mode)
+
+    def call(*inputs: Tensor) -> Tensor:
+        nonlocal current
+        try:
+            output = current(*inputs)
+        except torch._dynamo.exc.TorchDynamoException as error:  # such as no Python headers
+            log.warning("torch.compile failed, so the model runs eagerly: %.300s", error)
+            current = component
+            return component(*inputs)
+        return output.clone() if mode else output  # a graph's next replay overwrites its output
+
+    return call

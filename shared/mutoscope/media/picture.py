@@ -21,6 +21,7 @@ SRGB = ImageCms.createProfile("sRGB")
 
 pi_heif.register_heif_opener()
 warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # our own limit is lower
+warnings.filterwarnings("ignore", category=UserWarning, module="PIL")  # damage gets our message
 
 
 @contextmanager

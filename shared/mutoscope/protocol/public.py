@@ -45,15 +45,28 @@ class AnimateRequest(Struct, kw_only=True, forbid_unknown_fields=True, omit_defa
         if (self.image is None) == (self.image_ref is None):
             raise JobError("invalid", "Give exactly one of the fields `image` and `image_ref`.")
         check_picture_bytes(len(self.image or b""))
+        try:
+            msgspec.msgpack.encode([self.prompt, self.model, self.params, self.user, self.job_id])
+        except (TypeError, OverflowError, UnicodeError) as error:
+            raise JobError(
+                "invalid", f"The request has a value that cannot be sent: {error}"
+            ) from error
         for what, found, limit in (
             ("`size`", self.size, limits.MAX_SIZE),
             ("`frames`", self.frames, limits.MAX_FRAMES),
             ("`size` x `size` x `frames`", self.size**2 * self.frames, limits.MAX_CLIP_PIXELS),
             ("The length of `prompt`", len(self.prompt), limits.MAX_PROMPT_CHARACTERS),
             ("`params`, in bytes,", len(msgspec.json.encode(self.params)), limits.MAX_PARAMS_BYTES),
+            ("The nesting of `params`", _depth(self.params), limits.MAX_PARAMS_DEPTH),
         ):
             if found > limit:
                 raise JobError("too_large", f"{what} is {found:,}, and the limit is {limit:,}.")
+
+
+def _depth(value: object) -> int:
+    if not isinstance(value, dict | list):
+        return 0
+    return 1 + max(map(_depth, value.values() if isinstance(value, dict) else value), default=0)
 
 
 def check_picture_bytes(size_bytes: int) -> None:

@@ -40,8 +40,9 @@ class Pipeline:
         self.device = choose_device(device)
         self.reader = load_weights(Reader(), folder, "reader").to(self.device)
         self.teacher: Network = load_weights(MotionUNet(), folder, "teacher").to(self.device)
-        self.student: Network | None = None
-        if weights_path(folder, "student").exists():
+        self.student = self.teacher
+        self.is_distilled = weights_path(folder, "student").exists()
+        if self.is_distilled:
             self.student = load_weights(MotionUNet(), folder, "student").to(self.device)
         self.tokenizer = pretrained.load_tokenizer()
         vocabulary = read_tensors(weights_path(folder, "reader"))[1]["vocabulary"]
@@ -64,7 +65,9 @@ class Pipeline:
 
     def compile(self) -> None:
         """Every input has one fixed shape, so each component compiles once, on its first call."""
-        if self.student:
+        if self.device.type == "cuda":  # on a CPU it is all matrix products, and gains nothing
+            self._features = compiled(self._features, self.device)
+        if self.is_distilled:
             self.student = compiled(self.student, self.device)
         else:
             self.teacher = compiled(self.teacher, self.device)
@@ -84,7 +87,7 @@ class Pipeline:
 
     def recipe(self, params: msgspec.Struct) -> Recipe:
         given = {k: v for k, v in msgspec.structs.asdict(params).items() if v is not None}
-        return STUDENT if self.student and not given else dataclasses.replace(TEACHER, **given)
+        return STUDENT if self.is_distilled and not given else dataclasses.replace(TEACHER, **given)
 
     @torch.inference_mode()
     def sample(
@@ -96,7 +99,7 @@ class Pipeline:
         progress: Callable[[float], None] = lambda fraction: None,
     ) -> Floats:
         """The key frames of displacement, in halves of the picture's sides."""
-        network = self.student if recipe.distilled and self.student else self.teacher
+        network = self.student if recipe.distilled else self.teacher
         denoise = recipe.denoiser(network, layout, text)
         field, logsnrs = seeded_noise(seed).to(self.device), recipe.logsnrs(self.device)
         with autocast(self.device, self.dtypes["sample"]):

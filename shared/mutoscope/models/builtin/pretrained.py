@@ -25,14 +25,14 @@ FILES = {
 
 def load_encoder(name: str) -> Any:
     transformers_logging.disable_progress_bar()
-    return AutoModel.from_pretrained(_folder(name)).eval().requires_grad_(False)
+    return AutoModel.from_pretrained(fetch(name)).eval().requires_grad_(False)
 
 
 def load_tokenizer() -> Any:
-    return AutoTokenizer.from_pretrained(_folder(TEXT_ENCODER))
+    return AutoTokenizer.from_pretrained(fetch(TEXT_ENCODER))
 
 
-def _folder(name: str) -> Path:
+def fetch(name: str) -> Path:
     paths = [try_to_load_from_cache(name, file) for file in FILES[name]]
     if not all(isinstance(path, str) for path in paths):
         log.warning("Downloading %s from huggingface.co (about 90 MB, once).", name)

@@ -105,7 +105,7 @@ class Studio:
     def distances(self, prompt: str, number: int) -> dict[str, float]:
         pipeline = self._model.pipeline
         recipes = {"teacher_15x3": TEACHER, "undistilled_8x1": UNDISTILLED}
-        recipes |= {"student_8x1": STUDENT} if pipeline.student else {}
+        recipes |= {"student_8x1": STUDENT} if pipeline.is_distilled else {}
         text, _ = pipeline.read(prompt)
         reference, *fields = (
             torch.from_numpy(pipeline.sample(self._layout(number), text, number, recipe))[None]

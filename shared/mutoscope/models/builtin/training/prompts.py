@@ -43,7 +43,8 @@ KEYBOARD = ("qwertyuiop", "asdfghjkl", "zxcvbnm")
 SOUNDS = (
     ("ph", "f"), ("ck", "k"), ("c", "k"), ("ce", "se"), ("s", "z"), ("ea", "ee"), ("ou", "ow"),
     ("le", "el"), ("ght", "te"), ("ing", "in"), ("y", "ie"), ("ir", "ur"), ("wh", "w"),
-    ("x", "cks"), ("a", "e"), ("e", "a"), ("i", "e"), ("o", "a"), ("ay", "ey"), ("oo", "u"), ("er", "a"),
+    ("x", "cks"), ("a", "e"), ("e", "a"), ("i", "e"), ("o", "a"), ("ay", "ey"), ("oo", "u"),
+    ("er", "a"),
 )  # fmt: skip
 
 

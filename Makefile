@@ -1,0 +1,49 @@
+PYTHON ?= python3
+TORCH = torch==2.13.0
+BIN = .venv/bin
+
+.PHONY: demo test lint schemas bench bench-model bench-gpu
+
+demo: .venv/.runtime
+	@infra/ensure nats-server || true
+	@$(BIN)/python examples/demo.py
+
+test: .venv/.dev
+	@infra/ensure nats-server chromium
+	$(BIN)/pytest
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	@fresh=$$(mktemp -d) && trap 'rm -r "$$fresh"' EXIT && \
+	$(BIN)/python -m mutoscope.protocol.schemas "$$fresh" && diff -r "$$fresh" schemas || \
+	{ echo "schemas/ is out of date. Run: make schemas"; exit 1; }
+
+schemas: .venv/.runtime
+	rm -f schemas/*.json
+	$(BIN)/python -m mutoscope.protocol.schemas schemas
+
+bench: bench-model
+
+bench-model: .venv/.dev
+	@infra/ensure nats-server
+	$(BIN)/python -m benchmarks.model --device cpu --chart docs/ladder.svg
+	$(BIN)/python -m benchmarks.worker
+
+bench-gpu: .venv/.dev
+	$(BIN)/python -m benchmarks.model --device cuda
+	$(BIN)/pytest -m gpu
+
+.venv/.runtime: pyproject.toml
+	@echo "Installing Mutoscope and its libraries into .venv. Torch makes this a large download."
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet $(TORCH)
+	$(BIN)/pip install --quiet --editable .
+	@touch $@
+
+.venv/.dev: .venv/.runtime
+	@echo "Installing the development tools into .venv."
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	@touch $@

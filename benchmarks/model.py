@@ -1,0 +1,103 @@
+"""The ladder from the plain path to the served one, a technique a rung, in interleaved rounds."""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+from contextlib import ExitStack
+from statistics import mean, median, quantiles
+from typing import Any
+
+import torch
+
+from benchmarks.rung import FRAMES, JOBS, RUNGS, SIZE, distance
+from mutoscope.cli.output import print_table
+
+STAGES = ("decode", "text", "picture", "sample", "render", "encode")
+
+
+class RungProcess(subprocess.Popen[str]):
+    def __init__(self, number: int, device: str) -> None:
+        command = [sys.executable, "-m", "benchmarks.rung", str(number), device]
+        super().__init__(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        self.facts = json.loads(self.stdout.readline())
+
+    def ask(self, kind: str, job: int) -> dict[str, Any]:
+        print(kind, job, file=self.stdin, flush=True)
+        return json.loads(self.stdout.readline())
+
+
+def spread(values: list[float], form: str) -> str:
+    low, middle, high = quantiles(values, n=4, method="inclusive")
+    return f"{middle:{form}} ({low:{form}}-{high:{form}})"
+
+
+def draw(stage_ms: list[list[float]], path: str) -> None:
+    from matplotlib import pyplot
+
+    pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "ladder"})
+    figure, axes = pyplot.subplots(figsize=(8, 3.4), layout="constrained")
+    for i, stage in enumerate(STAGES):
+        starts = [sum(rung[:i]) for rung in stage_ms]
+        bars = axes.barh(RUNGS, [rung[i] for rung in stage_ms], left=starts, label=stage)
+    axes.bar_label(bars, [f"{sum(rung):.0f}" for rung in stage_ms], padding=4)
+    axes.set(xlabel=f"ms for one request at {SIZE} px and {FRAMES} frames")
+    axes.set_xlim(0, 1.1 * max(map(sum, stage_ms)))
+    axes.invert_yaxis()
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside upper center", ncols=len(STAGES), frameon=False)
+    figure.savefig(path, metadata={"Date": None})
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--rounds", type=int, default=7, help="each runs all four photos")
+    parser.add_argument("--cores", type=int, help="keep to this many (Linux)")
+    parser.add_argument("--chart", metavar="FILE")
+    options = parser.parse_args()
+    if options.device.startswith("cuda") and not torch.cuda.is_available():
+        sys.exit("Torch sees no CUDA device. `make bench-model` runs this ladder on the CPU.")
+    if options.cores:
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: options.cores])
+        os.environ["OMP_NUM_THREADS"] = str(options.cores)
+
+    with ExitStack() as stack:
+        rungs = [stack.enter_context(RungProcess(n, options.device)) for n in range(len(RUNGS))]
+        rounds: list[list[dict[str, float]]] = [[] for _ in rungs]
+        for _ in range(options.rounds):
+            runs = [[rung.ask("time", job) for rung in rungs] for job in range(len(JOBS))]
+            for number, results in enumerate(zip(*runs, strict=True)):
+                averages = {key: mean(result[key] for result in results) for key in results[0]}
+                rounds[number].append(averages)
+        checks = [[rung.ask("check", job) for job in range(len(JOBS))] for rung in rungs]
+
+    stage_ms = [[1000 * median(r[f"{s}_s"] for r in each) for s in STAGES] for each in rounds]
+    psnr_db = [mean(check["psnr_db"] for check in each) for each in checks]
+    rows = []
+    for number, name in enumerate(RUNGS):
+        pairs = zip(checks[number], checks[0], strict=True)
+        rows.append([
+            name,
+            spread([1000 * r["work_s"] for r in rounds[number]], ".0f"),
+            *(f"{ms:.0f}" for ms in stage_ms[number]),
+            f"{rounds[number][-1]['peak_bytes'] / 1e6:.0f}",
+            f"{mean(distance(ours['motion'], plain['motion']) for ours, plain in pairs):.3f}",
+            f"{psnr_db[number]:.1f}",
+            f"{mean(check['size_bytes'] for check in checks[number]) / 1000:.0f}",
+        ])  # fmt: skip
+    cores = options.cores or torch.get_num_threads()
+    print(f"{options.device}, {cores} threads. Median (quartiles) of {options.rounds} rounds.")
+    print_table(["rung", "ms", *STAGES, "peak MB", "distance", "dB", "kB"], rows)
+    for what, key in (("The whole request", "work_s"), ("Sampling", "sample_s")):
+        ratios = [plain[key] / ours[key] for plain, ours in zip(rounds[0], rounds[-1], strict=True)]
+        print(f"{what}: {spread(ratios, '.1f')} times as fast as the plain path.")
+    print(f"Picture quality: {psnr_db[-1] - psnr_db[0]:+.2f} dB against the plain path.")
+    print(f"Precision: {rungs[-1].facts['dtypes']}. {rungs[-1].facts['note']}")
+    if options.chart:
+        draw(stage_ms, options.chart)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,135 @@
+"""One rung of the ladder, in a process of its own so that its peak memory is its own.
+
+`python -m benchmarks.rung NUMBER DEVICE` reads a job's number on each line, and answers in JSON.
+"""
+
+import dataclasses
+import io
+import json
+import resource
+import sys
+from collections.abc import Iterator
+
+import av
+import numpy as np
+import torch
+from PIL import Image
+from torch.nn.functional import grid_sample
+
+from benchmarks.encoders import use_random_encoders_if_offline
+from mutoscope.diffusion.attention import TemporalCrossAttention
+from mutoscope.diffusion.distillation import relative_l2
+from mutoscope.media import video
+from mutoscope.media.flow import Flow, pixel_centres
+from mutoscope.media.warp import fit_source, warp
+from mutoscope.models import Clip, Reporter, Task
+from mutoscope.models.builtin.model import EXAMPLE_PHOTOS, SHIPPED, BuiltinModel
+from mutoscope.models.builtin.pipeline import Pipeline
+from mutoscope.models.job import run_job
+from mutoscope.protocol.internal import JobInput
+
+RUNGS = (
+    "plain",
+    "+ context projected once",
+    "+ DPM-Solver++, 15 x 3",
+    "+ distilled, 8 x 1",
+    "+ bfloat16 where faster",
+    "+ torch.compile",
+    "+ remap on 8-bit YUV",
+    "+ tuned H.264",
+)
+ONCE, FEWER_STEPS, DISTILLED, BFLOAT16, COMPILED, REMAP, TUNED = range(1, len(RUNGS))
+JOBS = (
+    ("astronaut", "zoom in"),
+    ("cat", "pan left"),
+    ("coffee", "swirl"),
+    ("rocket", "sway"),
+)
+SIZE, FRAMES = 512, 48
+
+
+def job_input(number: int, params: dict[str, int]) -> JobInput:
+    photo, prompt = JOBS[number % len(JOBS)]
+    image = (EXAMPLE_PHOTOS / f"{photo}.jpg").read_bytes()
+    return JobInput("", image, prompt, number % len(JOBS), SIZE, FRAMES, "mp4", params)
+
+
+def grid_sampled(
+    picture: Image.Image, flow: Flow, width: int, height: int, device: torch.device
+) -> Iterator[np.ndarray]:
+    """The plain renderer. It takes frames in batches, as that is what it spreads over threads."""
+    source = torch.from_numpy(np.array(fit_source(picture, flow, width, height))).to(device)
+    source = source.permute(2, 0, 1).float().contiguous()
+    across, down = (
+        torch.from_numpy(flow.axis(pixel_centres(n))).to(device) for n in (width, height)
+    )
+    for positions in torch.from_numpy(flow.positions).to(device).split(4):
+        grid = (down @ positions @ across.T).movedim(1, -1)
+        frames = grid_sample(source.expand(len(grid), -1, -1, -1), grid, "bicubic", "border", False)
+        yield from frames.round_().clamp_(0, 255).byte().movedim(1, -1).contiguous().cpu().numpy()
+
+
+class Rung(BuiltinModel):
+    def __init__(self, number: int, device: str) -> None:
+        self.number = number
+        dtype = None if number >= BFLOAT16 else torch.float32
+        self.pipeline = Pipeline(SHIPPED, device, dtype, compile=number >= COMPILED)
+        for module in self.pipeline.teacher.modules():
+            if isinstance(module, TemporalCrossAttention):
+                module.project_once = number >= ONCE
+        if number < TUNED:
+            video.ENCODINGS["mp4"] = dataclasses.replace(video.ENCODINGS["mp4"], options={})
+        self.asked = {} if number >= DISTILLED else {"steps": 15 if number >= FEWER_STEPS else 32}
+
+    def animate(self, task: Task, reporter: Reporter) -> Clip:
+        self.scene = (task.picture, self.move(task, reporter), task.width, task.height)
+        if self.number >= REMAP:
+            return Clip(warp(*self.scene))
+        return Clip(grid_sampled(*self.scene, self.pipeline.device))
+
+    def psnr_db(self, clip: bytes) -> float:
+        """Of the decoded video, against the same motion rendered in floats and never encoded."""
+        with av.open(io.BytesIO(clip)) as container:
+            shown = (
+                f.reformat(format="rgb24", interpolation=video.EXACT) for f in container.decode()
+            )
+            errors = [
+                np.square(frame.to_ndarray().astype(np.float32) - ideal).mean()
+                for frame, ideal in zip(
+                    shown, grid_sampled(*self.scene, self.pipeline.device), strict=True
+                )
+            ]
+        return float(10 * np.log10(255**2 / np.mean(errors)))
+
+    def motion(self) -> list[float]:
+        flow = self.scene[1]
+        line = np.linspace(-1, 1, flow.grid)
+        return (flow.positions - np.stack(np.meshgrid(line, line))).ravel().tolist()
+
+
+def distance(motion: list[float], reference: list[float]) -> float:
+    return float(relative_l2(torch.tensor([motion]), torch.tensor([reference])))
+
+
+def main(number: int, device: str) -> None:
+    note = use_random_encoders_if_offline()
+    rung = Rung(number, device)
+    rung.warm_up()
+    dtypes = {stage: str(dtype) for stage, dtype in rung.pipeline.dtypes.items()}
+    print(json.dumps({"note": note, "dtypes": dtypes}), flush=True)
+    for line in sys.stdin:
+        kind, job = line.split()
+        output = run_job(rung, job_input(int(job), rung.asked), Reporter())
+        if kind == "time":
+            unit = 1 if sys.platform == "darwin" else 1024
+            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+            peak = torch.cuda.max_memory_allocated() if device.startswith("cuda") else peak
+            answer = {**output.timings, "peak_bytes": peak}
+        else:
+            quality = {"psnr_db": rung.psnr_db(output.video), "size_bytes": len(output.video)}
+            answer = {**quality, "motion": rung.motion()}
+        print(json.dumps(answer), flush=True)
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), sys.argv[2])

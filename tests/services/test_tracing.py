@@ -1,0 +1,79 @@
+import asyncio
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+
+from fleet import command, wait_for
+from samples import PHOTO
+
+
+@pytest.fixture
+def collector():
+    """OTLP over HTTP: the variables that point at it, and each (service, span) that arrives."""
+    spans = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            body = self.rfile.read(int(self.headers["Content-Length"]))
+            for batch in ExportTraceServiceRequest.FromString(body).resource_spans:
+                facts = {fact.key: fact.value.string_value for fact in batch.resource.attributes}
+                service = facts["service.name"].removeprefix("mutoscope-")
+                spans.extend((service, span) for scope in batch.scope_spans for span in scope.spans)
+            self.send_response(200)
+            self.end_headers()
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        endpoint = f"http://127.0.0.1:{server.server_port}"
+        yield {"OTEL_EXPORTER_OTLP_ENDPOINT": endpoint, "OTEL_BSP_SCHEDULE_DELAY": "50"}, spans
+        server.shutdown()
+
+
+def test_one_trace_follows_a_request_through_every_process(fleet, collector, tmp_path):
+    settings, spans = collector
+    fleet.start("gateway", "router", "worker --no-compile", **settings)
+    done = command(
+        "animate",
+        PHOTO,
+        "zoom in",
+        "-o",
+        tmp_path / "out.mp4",
+        MUTOSCOPE_NATS_URL=fleet.url,
+        **settings,
+    )
+    assert done.returncode == 0, done.stderr
+    (trace_id,) = (span.trace_id for service, span in spans if service == "cli")
+
+    def tree():
+        ours = {
+            s.span_id: (f"{service}/{s.name}", s) for service, s in spans if s.trace_id == trace_id
+        }
+        return {name: ours.get(s.parent_span_id, [None])[0] for name, s in ours.values()}
+
+    stages = ("decode", "text", "picture", "sample", "encode")
+    expected = {
+        "cli/animate": None,
+        "gateway/job": "cli/animate",
+        "gateway/wait": "gateway/job",
+        "router/match": "gateway/job",
+        "worker/run": "router/match",
+        "worker/render": "worker/encode",
+        **{f"worker/{stage}": "worker/run" for stage in stages},
+    }
+    wait_for(lambda: len(tree()) >= len(expected))
+    assert tree() == expected
+    lines = [line for line in fleet.log.splitlines() if f"trace_id={trace_id.hex()}" in line]
+    assert {line.split()[3] for line in lines} == {"gateway:", "worker:"}
+
+
+async def test_a_job_that_waited_keeps_its_callers_trace(fleet, collector):
+    settings, spans = collector
+    fleet.start("gateway", "router --max-wait 60", "worker --model sleep:0.2", **settings)
+    traces = [f"{number:032x}" for number in (1, 2, 3)]
+    await asyncio.gather(
+        *(fleet.send(headers={"Traceparent": f"00-{t}-{'1' * 16}-01"}) for t in traces)
+    )
+    wait_for(lambda: sum(span.name == "sleep" for _, span in spans) == 3)
+    assert sorted(span.trace_id.hex() for _, span in spans if span.name == "sleep") == traces

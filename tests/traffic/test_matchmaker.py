@@ -1,0 +1,125 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from mutoscope.errors import JobError
+from mutoscope.protocol.internal import Attempt, Offer, Report
+from mutoscope.traffic.attempts import MAX_RUNS, Attempts
+from mutoscope.traffic.liveness import SILENCE_S, Liveness, Probed
+from mutoscope.traffic.matchmaker import WORKER_SILENCE_S, Assign, Matchmaker, Refuse
+
+
+def offer(job, model="m", **more):
+    return Offer(Attempt("g", str(job), 1), model, **more)
+
+
+def claim(worker, token, model="m", **more):
+    return Report(str(worker), model, str(token), expected_s=1.0, **more)
+
+
+def kinds(actions):
+    return [type(action) for action in actions]
+
+
+def test_a_job_waits_if_two_job_times_will_do_and_is_refused_at_once_if_not():
+    matchmaker = Matchmaker()
+    matchmaker.report(claim("w", 1), 0)
+    assert [kinds(matchmaker.offer(offer(n), 0)) for n in range(4)] == [[Assign], [], [], [Refuse]]
+    assert matchmaker.report(claim("w", 2), 1)[0].offer == offer(1)
+    (late,) = matchmaker.expire(2)
+    assert late.offer == offer(2) and late.problem.retry_after_s > 0
+
+
+def test_the_wait_follows_each_models_own_measured_time():
+    matchmaker = Matchmaker()
+    matchmaker.report(claim("a", 1, "quick", last_job_s=0.5), 0)
+    matchmaker.report(claim("b", 1, "slow", last_job_s=90), 0)
+    assert {m.model: m.max_wait_s for m in matchmaker.load()} == {"quick": 1, "slow": 180}
+    assert matchmaker.offer(offer(1, "slow"), 0)[0].worker == "b"
+    assert matchmaker.offer(offer(2, "slow"), 0) == []
+
+
+def test_a_claim_that_is_heard_twice_is_spent_once():
+    matchmaker = Matchmaker(max_wait_s=0)
+    matchmaker.report(claim("w", 1), 0)
+    assert kinds(matchmaker.offer(offer(1), 0)) == [Assign]
+    matchmaker.report(claim("w", 1), 0)
+    assert kinds(matchmaker.offer(offer(2), 0)) == [Refuse]
+
+
+def test_a_job_passes_over_a_dead_worker_and_a_silent_one_is_forgotten():
+    matchmaker = Matchmaker(max_wait_s=0)
+    for worker in ("dead", "alive", "silent"):
+        matchmaker.report(claim(worker, 1), 0)
+    (first,) = matchmaker.offer(offer(1), 0)
+    (second,) = matchmaker.declined(first, 0, gone=True)
+    assert (first.worker, second.worker) == ("dead", "alive")
+    matchmaker.expire(WORKER_SILENCE_S)
+    assert "No worker" in matchmaker.offer(offer(2), WORKER_SILENCE_S)[0].problem.message
+
+
+def test_a_job_that_lost_its_worker_goes_first():
+    matchmaker = Matchmaker()
+    matchmaker.report(claim("w", 1), 0)
+    for job in (offer(1), offer(2), offer(3), offer(4, rerun=True)):
+        matchmaker.offer(job, 0)
+    assert matchmaker.report(claim("w", 2), 1)[0].offer.attempt.job == "4"
+
+
+@given(
+    max_wait_s=st.sampled_from([0, 0.5, 3]),
+    events=st.lists(st.tuples(st.integers(-3, 2), st.floats(0, 0.7), st.booleans()), max_size=60),
+)
+def test_any_traffic_keeps_the_promises(max_wait_s, events):
+    """A negative event is an offer, and any other a claim by that worker, which may decline."""
+    matchmaker, now_s = Matchmaker(max_wait_s), 0.0
+    waiting, claims = {}, set()
+
+    def settle(actions, decline=False):
+        for action in actions:
+            if isinstance(action, Assign):
+                claims.remove((action.worker, action.token))  # a claim is spent once
+                if decline:
+                    settle(matchmaker.declined(action, now_s, gone=False))
+                    continue
+                matchmaker.accepted(action)
+            del waiting[action.offer.attempt]  # a job is answered once
+
+    for number, (event, pause_s, decline) in enumerate(events):
+        now_s += pause_s
+        settle(matchmaker.expire(now_s))
+        if event < 0:
+            waiting[offer(number).attempt] = now_s
+            settle(matchmaker.offer(offer(number), now_s), decline)
+        else:
+            claims.add((str(event), str(number)))
+            settle(matchmaker.report(claim(event, number), now_s), decline)
+        (load,) = matchmaker.load()
+        assert load.waiting == len(waiting) and not (load.idle and load.waiting)
+        assert all(now_s < since_s + max_wait_s for since_s in waiting.values())
+
+
+def test_only_the_current_attempt_may_start_and_only_once():
+    attempts = Attempts("g", "job", "m", 0)
+    stale, current = attempts.next_offer(0).attempt, attempts.next_offer(1).attempt
+    grants = [attempts.grant(*asked) for asked in ((stale, "a"), (current, "b"), (current, "c"))]
+    assert grants == [False, True, False]
+    assert attempts.may_end(current, "b")
+    assert not attempts.may_end(current, "router") and not attempts.may_end(stale, "b")
+
+
+def test_a_job_runs_a_bounded_number_of_times():
+    attempts = Attempts("g", "job", "m", 0)
+    for run in range(MAX_RUNS):
+        offered = attempts.next_offer(run)
+        assert offered.rerun == (run > 0) and attempts.grant(offered.attempt, "w")
+    with pytest.raises(JobError, match="died or froze"):
+        attempts.next_offer(9)
+
+
+def test_death_shows_at_once_and_a_freeze_only_after_a_silence():
+    liveness = Liveness(0)
+    assert not liveness.is_lost(Probed.HOLDS, 100)
+    assert not liveness.is_lost(Probed.SILENT, 100 + SILENCE_S - 1)
+    assert liveness.is_lost(Probed.SILENT, 100 + SILENCE_S)
+    assert Liveness(0).is_lost(Probed.GONE, 0)
