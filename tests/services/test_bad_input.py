@@ -19,7 +19,7 @@ CASES = {
         "too_large",
         "nesting",
     ),
-    "endless number": ({"params": {"seconds": 10**30}}, "invalid", "integer"),
+    "endless number": ({"params": {"seconds": 10**30}}, "invalid", "cannot be sent"),
     "bad base64": ({"image": "not base64!"}, "invalid", "image"),
     "text as a picture": ({"image": b"Dear diary"}, "invalid", "not a JPEG"),
     "truncated": ({"image": CUT}, "invalid", "truncated"),
