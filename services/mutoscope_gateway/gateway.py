@@ -12,7 +12,7 @@ from opentelemetry import trace
 
 from mutoscope.bus.files import Files
 from mutoscope.bus.link import Link
-from mutoscope.bus.service import Service, Settings, is_client_inbox
+from mutoscope.bus.service import Service, Settings
 from mutoscope.bus.tracing import tracer
 from mutoscope.errors import JobError
 from mutoscope.protocol import public, subjects
@@ -71,7 +71,7 @@ class Gateway(Service):
         return status
 
     async def _on_request(self, message: Msg) -> None:
-        if not is_client_inbox(message.reply):
+        if not subjects.is_client_inbox(message.reply):
             log.warning("Ignored a request, as its reply subject is not under _INBOX.")
             return
         with tracer.start_as_current_span("job", kind=trace.SpanKind.SERVER) as span:

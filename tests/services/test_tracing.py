@@ -1,34 +1,7 @@
 import asyncio
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-
-import pytest
-from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from fleet import command, wait_for
 from samples import PHOTO
-
-
-@pytest.fixture
-def collector():
-    """OTLP over HTTP: the variables that point at it, and each (service, span) that arrives."""
-    spans = []
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            body = self.rfile.read(int(self.headers["Content-Length"]))
-            for batch in ExportTraceServiceRequest.FromString(body).resource_spans:
-                facts = {fact.key: fact.value.string_value for fact in batch.resource.attributes}
-                service = facts["service.name"].removeprefix("mutoscope-")
-                spans.extend((service, span) for scope in batch.scope_spans for span in scope.spans)
-            self.send_response(200)
-            self.end_headers()
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        endpoint = f"http://127.0.0.1:{server.server_port}"
-        yield {"OTEL_EXPORTER_OTLP_ENDPOINT": endpoint, "OTEL_BSP_SCHEDULE_DELAY": "50"}, spans
-        server.shutdown()
 
 
 def test_one_trace_follows_a_request_through_every_process(fleet, collector, tmp_path):

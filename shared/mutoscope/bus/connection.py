@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 from typing import Any
 
 from nats.aio.client import Client as Nats
@@ -15,6 +16,10 @@ DEFAULT_PORT = 4222
 DEFAULT_URL = f"nats://127.0.0.1:{DEFAULT_PORT}"
 HEADER_ROOM_BYTES = 4096
 OTHER_FIELDS_BYTES = 80_000  # a prompt and parameters at their limits
+
+
+def default_url() -> str:
+    return os.environ.get("MUTOSCOPE_NATS_URL") or DEFAULT_URL
 
 
 async def open_connection(url: str, name: str, **options: Any) -> Nats:
@@ -50,7 +55,8 @@ async def open_connection(url: str, name: str, **options: Any) -> Nats:
     except (OSError, ValueError, NatsError) as error:
         raise MutoscopeError(
             f"No NATS server answers at {_without_secrets(url)} ({str(error) or 'timed out'}). "
-            "Start a stack with `mutoscope up --data DIR`, or animate without one with --local."
+            "Start a stack with `mutoscope up --data DIR`. Without one, `animate` takes --local "
+            "and `events` takes --store."
         ) from error
     finally:
         connecting.cancel()

@@ -22,7 +22,7 @@ from opentelemetry import context
 from mutoscope.bus.connection import room_bytes
 from mutoscope.bus.tracing import trace_context, trace_headers
 from mutoscope.protocol.internal import ChunkRequest
-from mutoscope.protocol.subjects import CHUNK, SERVICE_INBOX, Answer, Channel, Sent
+from mutoscope.protocol.subjects import CHUNK, SERVICE_INBOX, Answer, Channel, Sent, is_client_inbox
 from mutoscope.traffic.liveness import PROBE_EVERY_S, Liveness, Probed
 
 log = logging.getLogger(__name__)
@@ -80,7 +80,8 @@ class Link:
     ) -> Subscription:
         async def answer(message: Msg) -> None:
             result = await handle(await self._unpack(message, channel.sent))
-            if message.reply.startswith(f"{SERVICE_INBOX}."):
+            for_client = channel.area != "internal" and is_client_inbox(message.reply)
+            if for_client or message.reply.startswith(f"{SERVICE_INBOX}."):
                 body, headers = self._pack(result)
                 await self.nats.publish(message.reply, body, headers=headers)
 

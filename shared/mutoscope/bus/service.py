@@ -6,6 +6,7 @@ import os
 import secrets
 import signal
 from dataclasses import dataclass
+from pathlib import Path
 from typing import ClassVar
 
 import msgspec
@@ -29,16 +30,8 @@ class Settings:
     max_wait_s: float | None
     device: str | None
     compile: bool
-
-
-def is_client_inbox(subject: str) -> bool:
-    """Services send to a client only there, so that a forged subject cannot aim them elsewhere."""
-    return (
-        subject.startswith(subjects.CLIENT_INBOX)
-        and len(subject) <= 256
-        and subject.isprintable()
-        and all(token and not set(token) & set(" *>") for token in subject.split("."))
-    )
+    store: Path | None
+    flight_host: str | None
 
 
 class Service:
@@ -66,7 +59,7 @@ class Service:
         )
 
     async def answer(self, inbox: str, reply: msgspec.Struct) -> None:
-        if is_client_inbox(inbox):
+        if subjects.is_client_inbox(inbox):
             await self.link.nats.publish(inbox, msgspec.json.encode(reply))
 
     @classmethod

@@ -4,11 +4,11 @@ import sys
 
 import typer
 
-from mutoscope.cli import animate, model, serve, status
+from mutoscope.cli import animate, events, model, serve, status
 from mutoscope.errors import JobError, MutoscopeError
 
 app = typer.Typer(
-    help="Turns a photo and a prompt into a short video, on a fleet of GPUs.",
+    help="Animates photos on a fleet of GPUs, and feeds training with user histories.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -18,6 +18,7 @@ app.command()(serve.up)
 app.command()(serve.run)
 app.command()(animate.animate)
 app.command()(status.status)
+app.add_typer(events.app, name="events")
 app.add_typer(model.app, name="model")
 
 

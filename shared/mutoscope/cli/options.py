@@ -1,13 +1,12 @@
 """Flags that several commands share."""
 
 import math
-import os
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from mutoscope.bus.connection import DEFAULT_URL
+from mutoscope.bus.connection import default_url
 from mutoscope.stack.stack_file import StackFile
 
 MODEL_HELP = "builtin, a folder of built-in weights, package.module:Class or sleep:SECONDS."
@@ -50,6 +49,4 @@ Compile = Annotated[
 
 
 def nats_url(data: Path | None) -> str:
-    if data:
-        return StackFile.read(data).nats_url
-    return os.environ.get("MUTOSCOPE_NATS_URL") or DEFAULT_URL
+    return StackFile.read(data).nats_url if data else default_url()

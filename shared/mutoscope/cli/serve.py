@@ -12,8 +12,13 @@ from mutoscope.bus.tracing import start_logging
 from mutoscope.cli import options
 from mutoscope.errors import MutoscopeError
 from mutoscope.protocol.subjects import DEFAULT_REGION, check_region
+from mutoscope.stack.stack_file import STORE
 
 MAX_PROCESSES = 256
+
+Flight = Annotated[
+    bool, typer.Option(envvar="MUTOSCOPE_FLIGHT", help="Offer bulk reads over Arrow Flight too.")
+]
 
 
 def up(
@@ -30,6 +35,7 @@ def up(
     ] = None,
     device: options.Device = None,
     compile: options.Compile = True,
+    flight: Flight = True,
 ) -> None:
     """Run a whole stack in the foreground, on its own nats-server."""
     from mutoscope.models.spec import find_model
@@ -39,14 +45,22 @@ def up(
     names = list(dict.fromkeys(check_region(name.strip()) for name in regions.split(",")))
     if len(names) * (workers + 2) > MAX_PROCESSES:
         raise MutoscopeError(f"One stack runs at most {MAX_PROCESSES} processes. Ask for fewer.")
-    flags = {"MODEL": model, "MAX_WAIT": max_wait, "DEVICE": device, "COMPILE": compile}
+    flags = {
+        "MODEL": model,
+        "MAX_WAIT": max_wait,
+        "DEVICE": device,
+        "COMPILE": compile,
+        "FLIGHT": flight,
+    }
     settings = {f"MUTOSCOPE_{k}": str(v) for k, v in flags.items() if v is not None}
     start_logging("up")
     launch(Plan(data.absolute(), names, workers, port, settings))
 
 
 def run(
-    service: Annotated[str, typer.Argument(metavar="SERVICE", help="gateway, router or worker.")],
+    service: Annotated[
+        str, typer.Argument(metavar="SERVICE", help="gateway, router, worker, store or connector.")
+    ],
     nats_url: Annotated[
         str, typer.Option(metavar="URL", envvar="MUTOSCOPE_NATS_URL", help="The bus.")
     ] = DEFAULT_URL,
@@ -60,15 +74,28 @@ def run(
     max_wait: options.MaxWait = None,
     device: options.Device = None,
     compile: options.Compile = True,
+    store: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", envvar="MUTOSCOPE_STORE", help="The store's folder."),
+    ] = None,
+    flight: Flight = True,
+    flight_host: Annotated[
+        str,
+        typer.Option(metavar="HOST", envvar="MUTOSCOPE_FLIGHT_HOST", help="Where Flight listens."),
+    ] = "127.0.0.1",
 ) -> None:
     """Run one service.
 
     A router takes --max-wait. A worker takes --model, --device and --compile. A gateway's --model
-    is the one for requests that name none.
+    is the one for requests that name none. A store takes --store. It and a connector take --flight
+    and --flight-host.
     """
     services = entry_points(group="mutoscope.services")
     if service not in services.names:
         known = ", ".join(sorted(services.names))
         raise MutoscopeError(f"There is no service {service!r}. Choose from: {known}.")
     url = options.nats_url(data) if data else nats_url
-    services[service].load()(Settings(url, check_region(region), model, max_wait, device, compile))
+    store = store or (data / STORE if data else None)
+    host = flight_host if flight else None
+    settings = Settings(url, check_region(region), model, max_wait, device, compile, store, host)
+    services[service].load()(settings)

@@ -1,7 +1,6 @@
 """The client itself."""
 
 import asyncio
-import os
 import uuid
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
@@ -13,7 +12,7 @@ from nats.errors import Error as NatsError
 from nats.errors import NoRespondersError
 from opentelemetry.trace import SpanKind
 
-from mutoscope.bus.connection import DEFAULT_URL, fits_as_json, open_connection
+from mutoscope.bus.connection import default_url, fits_as_json, open_connection
 from mutoscope.bus.files import Files
 from mutoscope.bus.tracing import tracer
 from mutoscope.client.animation import Animation, Picture, picture_bytes
@@ -161,8 +160,7 @@ async def connect(
     nats_url: str | None = None, *, region: str | None = None
 ) -> AsyncIterator[Client]:
     """Connects to `nats_url`, or else to MUTOSCOPE_NATS_URL, or else to 127.0.0.1:4222."""
-    url = nats_url or os.environ.get("MUTOSCOPE_NATS_URL") or DEFAULT_URL
-    nats = await open_connection(url, "mutoscope-client")
+    nats = await open_connection(nats_url or default_url(), "mutoscope-client")
     try:
         yield Client(nats, region)
     finally:

@@ -19,7 +19,11 @@ PUBLIC = (
     public.CancelReply,
     public.ServiceStatus,
 )
-PARAMETERS = {"region": "The name of a region.", "process": "The id of one service's process."}
+PARAMETERS = {
+    "region": "The name of a region.",
+    "process": "The id of one process.",
+    "service": "store or connector.",
+}
 
 
 def documents() -> dict[str, str]:
@@ -81,7 +85,7 @@ def _asyncapi() -> dict[str, Any]:
     for each in subjects.CHANNELS:
         answers = [] if each.answer is None else [each.answer]
         address = each.subject(f"{{{each.to}}}")
-        operation(each.name, address, f"Internal. {each.purpose}", MSGPACK, each.sent, *answers)
+        operation(each.name, address, each.purpose, MSGPACK, each.sent, *answers)
     return {
         "asyncapi": "3.0.0",
         "info": {"title": "Mutoscope", "version": "1"},

@@ -2,10 +2,10 @@
 
 import re
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
 from mutoscope.errors import JobError
-from mutoscope.protocol import internal
+from mutoscope.protocol import internal, sequences
 
 DEFAULT_REGION = "local"
 CLIENT_INBOX = "_INBOX."
@@ -19,6 +19,16 @@ def check_region(name: str) -> str:
             "invalid", f"{name!r} is no region name: use up to 64 letters, digits, - and _."
         )
     return name
+
+
+def is_client_inbox(subject: str) -> bool:
+    """Services send to a client only there, so that a forged subject cannot aim them elsewhere."""
+    return (
+        subject.startswith(CLIENT_INBOX)
+        and len(subject) <= 256
+        and subject.isprintable()
+        and all(token and not set(token) & set(" *>") for token in subject.split("."))
+    )
 
 
 def animate(region: str) -> str:
@@ -50,9 +60,10 @@ class Channel(Generic[Sent, Answer]):
     sent: Any
     answer: Any
     purpose: str
+    area: Literal["internal", "bulk"] = "internal"  # clients may use the second too
 
     def subject(self, address: str) -> str:
-        return f"mutoscope.v1.internal.{self.name}.{address}"
+        return f"mutoscope.v1.{self.area}.{self.name}.{address}"
 
 
 HELLO = Channel[internal.Hello, None](
@@ -89,8 +100,18 @@ DROP = Channel[internal.Attempt, bool](
     "drop", "process", internal.Attempt, bool, "Lets an attempt go. Answered once it has."
 )
 CHUNK = Channel[internal.ChunkRequest, bytes](
-    "chunk", "process", internal.ChunkRequest, bytes, "The rest of a large body."
+    "chunk", "process", internal.ChunkRequest, bytes, "The rest of a large body.", "bulk"
+)
+FIND = Channel[None, sequences.Endpoint](
+    "find", "service", None, sequences.Endpoint, "Finds one store, or one connector.", "bulk"
+)
+CALL = Channel[sequences.Call, sequences.Reply](
+    "call", "process", sequences.Call, sequences.Reply, "One read or join.", "bulk"
+)
+ALIVE = Channel[None, bool](
+    "alive", "process", None, bool, "Shows that a long call is still under way.", "bulk"
 )
 CHANNELS: tuple[Channel[Any, Any], ...] = (
     HELLO, MODELS, REPORT, OFFER, ASSIGN, START, ADVANCE, OUTCOME, PROBE, OWNS, DROP, CHUNK,
+    FIND, CALL, ALIVE,
 )  # fmt: skip

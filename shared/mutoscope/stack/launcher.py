@@ -58,11 +58,13 @@ class Stack:
         # Workers on one machine share its cores, and more threads than cores slows them all.
         threads = max(1, _cores() // max(1, plan.workers * len(plan.regions)))
         shared = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(threads))}
+        (store := plan.folder / stack_file.STORE).mkdir(exist_ok=True)
+        shared |= plan.settings | {"MUTOSCOPE_NATS_URL": self._url, "MUTOSCOPE_STORE": str(store)}
         for region in plan.regions:
-            settings = {"MUTOSCOPE_NATS_URL": self._url, "MUTOSCOPE_REGION": region}
-            for service in ("gateway", "router", *["worker"] * plan.workers):
+            once = ("store", "connector") if region == plan.regions[0] else ()
+            for service in ("gateway", "router", *["worker"] * plan.workers, *once):
                 command = [sys.executable, "-m", "mutoscope", "run", service]
-                self._start(service, region, command, shared | plan.settings | settings)
+                self._start(service, region, command, shared | {"MUTOSCOPE_REGION": region})
         await self._until_ready()
         self._describe()
         log.info("The stack is ready at %s. Ctrl-C stops it.", self._url)

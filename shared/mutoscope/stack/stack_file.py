@@ -8,6 +8,7 @@ import msgspec
 from mutoscope.errors import MutoscopeError
 
 NAME = "stack.json"
+STORE = "store"  # the sequence store's folder, beside it
 
 
 class ProcessEntry(msgspec.Struct):

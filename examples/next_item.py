@@ -1,0 +1,124 @@
+"""Trains a small SASRec-style model on a MovieLens file, fed by the store.
+
+    python examples/next_item.py ml-latest-small/ratings.csv    # or ratings.dat, or u.data
+
+Each user's last rating is held out. It is ranked among all items that the user has not yet seen.
+"""
+
+import argparse
+import sys
+import tempfile
+from itertools import count, islice
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import torch
+from rich.progress import track
+from torch import Tensor, nn
+
+from mutoscope import MutoscopeError
+from mutoscope.join import Batch, JoinedDataset
+from mutoscope.sequences import Store, Table, load_events
+
+WIDTH, TOP = 64, 10
+
+
+class NextItem(nn.Module):
+    """Causal self-attention over a history. Index 0 is padding, which goes on the right."""
+
+    def __init__(self, items: int, length: int) -> None:
+        super().__init__()
+        self.items, self.places = nn.Embedding(items + 1, WIDTH), nn.Embedding(length, WIDTH)
+        for embedding in (self.items, self.places):
+            nn.init.normal_(embedding.weight, std=0.02)
+        self.bias = nn.Parameter(torch.zeros(items + 1))
+        self.enter = nn.Sequential(nn.LayerNorm(WIDTH), nn.Dropout(0.3))
+        layer = nn.TransformerEncoderLayer(WIDTH, 2, 2 * WIDTH, 0.2, batch_first=True)
+        self.layers = nn.TransformerEncoder(layer, 2, enable_nested_tensor=False)
+
+    def forward(self, history: Tensor) -> Tensor:
+        length = history.shape[1]
+        x = self.enter(self.items(history) + self.places.weight[:length])
+        return self.layers(
+            x, nn.Transformer.generate_square_subsequent_mask(length), is_causal=True
+        )
+
+    def scores(self, states: Tensor) -> Tensor:
+        return states @ self.items.weight.T + self.bias
+
+
+def load(file: Path, store: str) -> Table:
+    """Only the newer MovieLens files have a header, and --names allows for either."""
+    names = ["userId", "movieId", "rating", "timestamp"]
+    load_events(file, store, "ratings", user="userId", time="timestamp", names=names)
+    return Store.open(store).table("ratings")
+
+
+def quality(scores: Tensor, seen: Tensor, wanted: Tensor) -> Tensor:
+    """Each row's hit and its discounted gain. A tie counts against the wanted item."""
+    its_score = scores.gather(1, wanted[:, None])
+    rank = (scores >= its_score).scatter(1, seen, False)[:, 1:].sum(1).clamp(min=1)
+    return torch.stack([rank <= TOP, (rank <= TOP) / (rank + 1).log2()], dim=1)
+
+
+def main(file: Path, steps: int, length: int, store: str) -> None:
+    torch.manual_seed(0)
+    table = load(file, store)
+    movies, users = table.vocabulary("movieId"), table.users()
+    lengths = np.diff(table.scan(users, columns=[]).offsets)
+    users, lengths = users[lengths > 2], lengths[lengths > 2]
+
+    def items(batch: Batch, most: int | None = None) -> Tensor:
+        return batch.history.padded(movies.indices(batch.history["movieId"]) + 1, most, "right")
+
+    def dataset(who: np.ndarray, positions: np.ndarray, **options: int) -> JoinedDataset:
+        rows = pa.table({"userId": who, "position": positions})  # no history is copied into a row
+        return JoinedDataset(table, rows, position="position", columns=["movieId"], **options)
+
+    # Windows end at every tenth event back from the held-out one, which none of them reaches.
+    ends = [np.arange(total - 1, 1, -10) for total in lengths]
+    training = dataset(
+        np.repeat(users, list(map(len, ends))), np.concatenate(ends),
+        last=length + 1, batch_size=32, shuffle=True,
+    )  # fmt: skip
+    model = NextItem(len(movies), length)
+    optimizer = torch.optim.AdamW(model.parameters(), 5e-3, weight_decay=0.1)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 5e-3, steps, pct_start=0.1)
+    batches = (batch for epoch in count() for batch in training.set_epoch(epoch) or training)
+    for batch in track(islice(batches, steps), "training", steps, transient=True):
+        window = items(batch)
+        wanted = window[:, 1:]
+        states = model(window[:, :-1])[wanted > 0]
+        loss = nn.functional.cross_entropy(model.scores(states), wanted[wanted > 0])
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        schedule.step()
+
+    model.eval().requires_grad_(False)
+    popularity = torch.zeros(len(movies) + 1)
+    for batch in dataset(users, lengths - 1):
+        popularity += items(batch).flatten().bincount(minlength=len(popularity))
+    results: dict[str, list[Tensor]] = {"popularity": [], "SASRec": []}
+    for before, whole in zip(dataset(users, lengths - 1), dataset(users, lengths), strict=True):
+        seen, wanted, recent = items(before), items(whole, 1)[:, 0], items(before, length)
+        states = model(recent)[torch.arange(len(recent)), (recent > 0).sum(1) - 1]
+        results["popularity"].append(quality(popularity.expand(len(seen), -1), seen, wanted))
+        results["SASRec"].append(quality(model.scores(states), seen, wanted))
+    print(f"{len(users):,} users, {len(movies):,} items\n{'':<10} HR@{TOP}  NDCG@{TOP}")
+    for name, rows in results.items():
+        print("{:<10} {:.4f} {:.4f}".format(name, *torch.cat(rows).mean(0)))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("file", type=Path, help="ratings.csv, ratings.dat or u.data")
+    parser.add_argument("--steps", type=int, default=600)
+    parser.add_argument("--length", type=int, default=30, help="events that the model sees")
+    given = parser.parse_args()
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            main(given.file, given.steps, given.length, folder)
+    except MutoscopeError as error:
+        sys.exit(f"Error: {error}")

@@ -1,0 +1,30 @@
+"""The join connector: takes a batch of light rows from a trainer, and returns their histories."""
+
+import asyncio
+
+from mutoscope.protocol.sequences import Join, Read, Tables
+from mutoscope.sequences.arrays import Arrays, answer_join, wrap
+from mutoscope.sequences.remote.client import Remote
+from mutoscope.sequences.remote.server import BulkService
+
+
+class Connector(BulkService):
+    name = "connector"
+
+    async def start(self) -> None:
+        # The store may start after us, or restart, so it is always worth waiting for.
+        self._store = Remote(self.settings.nats_url, flight=True, known={"store"})
+        await super().start()
+
+    async def stop(self) -> None:
+        await super().stop()
+        if self.ready:
+            await asyncio.to_thread(self._store.close)
+
+    def respond(self, request: Read | Join) -> Arrays:
+        if isinstance(request, Join):
+            return answer_join(self._store, request)
+        return wrap([]) if isinstance(request, Tables) else self._store.answer(request)
+
+
+serve = Connector.run

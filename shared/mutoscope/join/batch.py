@@ -1,0 +1,131 @@
+"""What a JoinedDataset yields."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mutoscope.errors import MutoscopeError
+from mutoscope.protocol.sequences import Column
+from mutoscope.sequences.history import typed
+from mutoscope.sequences.layout.ids import MISSING, Ints, Lists, Values
+from mutoscope.sequences.names import folded
+
+Side = Literal["left", "right"]
+
+
+@dataclass(frozen=True, eq=False)
+class Tensors(Mapping[str, Tensor]):
+    """Tensors by column, in any letter case. Row i is `offsets[i]:offsets[i + 1]` of each.
+
+    Times are int64 microseconds, and text is int64 ids. `missing` has a mask for each column that
+    can lack values, and `item_offsets` says where each list of a list column lies.
+    """
+
+    tensors: dict[str, Tensor]
+    offsets: Tensor
+    missing: dict[str, Tensor]
+    item_offsets: dict[str, Tensor]
+
+    @classmethod
+    def of(cls, columns: list[Column], values: list[Values], offsets: Ints) -> "Tensors":
+        made = cls({}, torch.from_numpy(offsets), {}, {})
+        for column, stored in zip(columns, values, strict=True):
+            cells, items = stored if isinstance(stored, Lists) else (stored, stored)
+            if column.has_missing:
+                made.missing[column.name] = torch.from_numpy(cells == MISSING)
+            if isinstance(stored, Lists):
+                made.item_offsets[column.name] = torch.from_numpy(stored.offsets)
+            plain = Column("", "integer", has_missing=column.has_missing)
+            array = typed(items, plain if column.kind == "time" else column)
+            made.tensors[column.name] = torch.from_numpy(array)
+        return made
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self.tensors[next((k for k in self.tensors if folded(k) == folded(name)), name)]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.tensors)
+
+    def __len__(self) -> int:
+        return len(self.tensors)
+
+    @property
+    def lengths(self) -> Tensor:
+        return self.offsets.diff()
+
+    def mask(self, length: int | None = None, side: Side = "left") -> Tensor:
+        """[rows, length]: true where `padded` has an event."""
+        return self._slots(length, side)[1]
+
+    def padded(
+        self, column: str | Tensor, length: int | None = None, side: Side = "left", value: float = 0
+    ) -> Tensor:
+        """[rows, length, ...], with padding on `side`. A longer history keeps its latest events.
+
+        `column` is a name, or a tensor with an entry for each event.
+        """
+        if isinstance(column, str) and folded(column) in map(folded, self.item_offsets):
+            raise MutoscopeError(
+                f"{column} holds lists. Reshape it to an entry for each event first."
+            )
+        values = self[column] if isinstance(column, str) else column
+        events, mask = self._slots(length, side)
+        out = values.new_full((*mask.shape, *values.shape[1:]), value)
+        out[mask] = values[events[mask]]
+        return out
+
+    def _slots(self, length: int | None, side: Side) -> tuple[Tensor, Tensor]:
+        if side not in ("left", "right"):
+            raise MutoscopeError(f"`side` is 'left' or 'right', and got {side!r}.")
+        if length is None:
+            length = int(self.lengths.max()) if len(self.lengths) else 0
+        ends = self.offsets[1:, None]
+        starts = torch.maximum(self.offsets[:-1, None], ends - length)
+        events = torch.arange(length, device=ends.device) + (
+            ends - length if side == "left" else starts
+        )
+        return events, (events >= starts) & (events < ends)
+
+    def _map(self, change: Callable[[Tensor], Tensor]) -> "Tensors":
+        tensors, missing, item_offsets = (
+            {name: change(tensor) for name, tensor in each.items()}
+            for each in (self.tensors, self.missing, self.item_offsets)
+        )
+        return Tensors(tensors, change(self.offsets), missing, item_offsets)
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    """`rows` has an entry for each row, and `history` and `targets` one for each event."""
+
+    rows: Tensors
+    history: Tensors
+    targets: Tensors | None
+    epoch: int
+    step: int
+
+    @property
+    def offsets(self) -> Tensor:
+        return self.history.offsets
+
+    def to(self, device: Any, non_blocking: bool = False) -> "Batch":
+        return self._map(lambda tensor: tensor.to(device=device, non_blocking=non_blocking))
+
+    def pin_memory(self) -> "Batch":
+        return self._map(Tensor.pin_memory)
+
+    def _map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
+        targets = None if self.targets is None else self.targets._map(change)
+        rows, history = self.rows._map(change), self.history._map(change)
+        return dataclasses.replace(self, rows=rows, history=history, targets=targets)
+
+
+def row_tensors(user: str, users: Ints, columns: list[Column], values: list[Values]) -> Tensors:
+    return Tensors.of(
+        [Column(user, "integer"), *columns], [users, *values], np.arange(len(users) + 1)
+    )

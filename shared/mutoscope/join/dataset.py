@@ -1,0 +1,273 @@
+"""Light rows in, batches with point-in-time histories out."""
+
+import contextvars
+import dataclasses
+import os
+import tempfile
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+import torch.distributed
+from torch.utils.data import IterableDataset
+
+from mutoscope.bus.tracing import tracer
+from mutoscope.errors import MutoscopeError
+from mutoscope.join.batch import Batch, Tensors, row_tensors
+from mutoscope.join.order import Order
+from mutoscope.join.progress import Progress
+from mutoscope.join.rows import RowFile
+from mutoscope.protocol.sequences import Join, Scan
+from mutoscope.sequences import Table, asking
+from mutoscope.sequences.arrays import answer_join, part_of
+from mutoscope.sequences.files.finding import Paths, open_sources
+from mutoscope.sequences.files.reader import Reader
+from mutoscope.sequences.files.source import ReadOptions
+from mutoscope.sequences.history import unpacked
+from mutoscope.sequences.layout.ids import EARLIEST, LATEST, Ints
+from mutoscope.sequences.names import find_name, folded
+from mutoscope.sequences.remote.client import Remote
+
+Span = timedelta | np.timedelta64
+STATE_FORMAT = 1
+USERS_A_SCAN = 50_000
+
+
+class JoinedDataset(IterableDataset[Batch]):
+    """Yields whole batches, so give a DataLoader `batch_size=None`. docs/training.md has the rest.
+
+    A row sees its user's events strictly before its `time`, before its `position` in the user's
+    sequence, or both. With a `horizon`, the events from its time until then are its targets.
+    """
+
+    def __init__(
+        self,
+        table: Table,
+        rows: Paths | pa.Table,
+        *,
+        user: str | None = None,
+        time: str | None = None,
+        position: str | None = None,
+        columns: Sequence[str] | None = None,
+        last: int | None = None,
+        where: Mapping[str, Any] | None = None,
+        lookback: Span | None = None,
+        horizon: Span | None = None,
+        target_columns: Sequence[str] | None = None,
+        target_where: Mapping[str, Any] | None = None,
+        batch_size: int = 256,
+        shuffle: bool = False,
+        seed: int = 0,
+        rank: int | None = None,
+        world_size: int | None = None,
+        prefetch: int = 2,
+        connector: bool | None = None,
+        read_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        time = time or (None if position else table.time_column)
+        if not time and (lookback is not None or horizon is not None):
+            raise MutoscopeError("`lookback` and `horizon` need the rows' `time`.")
+        self._rank, world_size = _place_in_world(rank, world_size)
+        for name, value, least in (
+            ("batch_size", batch_size, 1),
+            ("seed", seed, 0),
+            ("prefetch", prefetch, 0),
+        ):
+            if not isinstance(value, int | np.integer) or value < least:
+                raise MutoscopeError(f"`{name}` is a whole number from {least}, and got {value!r}.")
+        self._lookback_us, self._horizon_us = (
+            _micros(lookback, "lookback"),
+            _micros(horizon, "horizon"),
+        )
+        self._asked = {"history": (last, columns, where)}
+        if horizon is not None:
+            self._asked["targets"] = (
+                None,
+                columns if target_columns is None else target_columns,
+                target_where,
+            )
+        self._pin(table)
+        self._prefetch, self._progress = prefetch, Progress()
+        source = table._source
+        if connector and not isinstance(source, Remote):
+            raise MutoscopeError("A connector needs a table from Store.connect.")
+        is_offered = connector is None and isinstance(source, Remote) and source.has("connector")
+        self._uses_connector = bool(connector or is_offered)
+
+        options = ReadOptions(user=user or table.user_column, time=time, **(read_options or {}))
+        self._rows, self._user = _read_rows(rows, options, table)
+        self._has_time = time is not None
+        self._position = None if position is None else _find_position(self._rows, position)
+        self._order = Order(self._rows.count, int(batch_size), world_size, bool(shuffle), int(seed))
+
+    @classmethod
+    def by_user(
+        cls,
+        table: Table,
+        *,
+        at: asking.Times,
+        horizon: Span,
+        min_history: int = 0,
+        min_targets: int = 0,
+        **options: Any,
+    ) -> "JoinedDataset":
+        """A row for each user: the history before `at`, and as targets the `horizon` after it."""
+        (at_us,) = asking.as_times(at, 1, LATEST, "at")
+        start = np.datetime64(int(at_us), "us")
+        end = start + np.timedelta64(_micros(horizon, "horizon") or 0, "us")
+        lookback_us = _micros(options.get("lookback"), "lookback")
+        since = None if lookback_us is None else start - np.timedelta64(lookback_us, "us")
+        users = table.users()
+        for least, after, before, where in (
+            (min_history, since, start, options.get("where")),
+            (min_targets, start, end, options.get("target_where")),
+        ):
+            if least and len(users):
+                scans = (
+                    table.scan(
+                        some, after=after, before=before, last=least, columns=[], where=where
+                    )
+                    for some in np.array_split(users, len(users) // USERS_A_SCAN + 1)
+                )
+                users = users[np.concatenate([np.diff(scan.offsets) for scan in scans]) == least]
+        rows = pa.table({table.user_column: users, table.time_column: np.full(len(users), start)})
+        return cls(table, rows, horizon=horizon, **options)
+
+    def __len__(self) -> int:
+        """This rank's batches in an epoch."""
+        return self._order.steps
+
+    def __iter__(self) -> Iterator[Batch]:
+        first, stride = self._progress.begin()
+        return self._batches(self._progress.epoch, range(first, len(self), stride))
+
+    def set_epoch(self, epoch: int) -> None:
+        """Gives the next pass another shuffle. A state loaded for this very epoch is kept."""
+        if epoch != self._progress.epoch:
+            self._progress.move_to(epoch, 0)
+
+    def state_dict(self, after: Batch | None = None) -> dict[str, Any]:
+        """Plain values, from which any rank can resume after the last batch, or after `after`."""
+        epoch, step = self._progress.position() if after is None else (after.epoch, after.step + 1)
+        where = {"epoch": epoch, "step": step, "version": self.table.version}
+        return {"format": STATE_FORMAT, **where, **dataclasses.asdict(self._order)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Also goes back to the version of the table that the state was saved with."""
+        for name, ours in {"format": STATE_FORMAT, **dataclasses.asdict(self._order)}.items():
+            if state.get(name) != ours:
+                raise MutoscopeError(
+                    f"The state has {name} = {state.get(name)}, and this dataset has {ours}."
+                )
+        self._pin(Table(self.table._source, self.table.name, state["version"]))
+        self._progress.move_to(state["epoch"], state["step"])
+
+    def _pin(self, table: Table) -> None:
+        self.table = table
+        self._scans = {part: table._request(*asked) for part, asked in self._asked.items()}
+        self._columns = {part: table._columns_of(scan) for part, scan in self._scans.items()}
+
+    def _batches(self, epoch: int, steps: range) -> Iterator[Batch]:
+        ahead: deque[Future[Batch]] = deque()
+        # Waiting for the network needs more threads than joining does.
+        threads = self._prefetch if isinstance(self.table._source, Remote) else 1
+        pool = ThreadPoolExecutor(max(threads, 1), "prefetch")
+        try:
+            for done, step in enumerate(steps):
+                for later in steps[
+                    done + len(ahead) : done + self._prefetch + 1 if self._prefetch else 0
+                ]:
+                    ahead.append(
+                        pool.submit(contextvars.copy_context().run, self._join, epoch, later)
+                    )
+                batch = ahead.popleft().result() if ahead else self._join(epoch, step)
+                self._progress.done += steps.step
+                yield batch
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+
+    def _join(self, epoch: int, step: int) -> Batch:
+        with tracer.start_as_current_span("batch", attributes={"epoch": epoch, "step": step}):
+            users, values = self._rows.take(self._order.batch(epoch, step, self._rank))
+            times = np.asarray(values[0]) if self._has_time else np.full(len(users), LATEST)
+            since = (
+                np.full(len(users), EARLIEST)
+                if self._lookback_us is None
+                else times - self._lookback_us
+            )
+            parts = {"history": _for(self._scans["history"], users, since, times)}
+            if self._position is not None:
+                parts["history"].position = np.asarray(values[self._position]).tobytes()
+            if self._horizon_us is not None:
+                parts["targets"] = _for(
+                    self._scans["targets"], users, times, times + self._horizon_us
+                )
+            source, join = self.table._source, Join(parts)
+            is_away = self._uses_connector and isinstance(source, Remote)
+            arrays = source.answer(join) if is_away else answer_join(source, join)  # type: ignore[arg-type]
+            joined = {}
+            for part, columns in self._columns.items():
+                offsets, stored = unpacked(part_of(arrays, part), len(columns))
+                joined[part] = Tensors.of(columns, stored, offsets)
+            rows = row_tensors(self._user, users, self._rows.columns, values)
+            return Batch(rows, joined["history"], joined.get("targets"), epoch, step)
+
+
+def _for(scan: Scan, users: Ints, after: Ints, before: Ints) -> Scan:
+    return msgspec.structs.replace(
+        scan, users=users.tobytes(), after=after.tobytes(), before=before.tobytes()
+    )
+
+
+def _read_rows(rows: Paths | pa.Table, options: ReadOptions, table: Table) -> tuple[RowFile, str]:
+    with tempfile.TemporaryDirectory(prefix="mutoscope-") as scratch:
+        sources = open_sources(rows, options, Path(scratch))
+        # An item called 123 must get the same id in a row as in a history.
+        named = {folded(name) for source in sources for name in source.names} - {
+            folded(options.user)
+        }
+        texts = {k: v for k, v in table.columns.items() if v == "text" and folded(k) in named}
+        reader = Reader(sources, dataclasses.replace(options, types=texts | options.types), [])
+        file = RowFile()
+        file.fill((some.users, list(some.columns.values())) for some in reader.rows())
+        file.columns = reader.columns
+        return file, reader.user
+
+
+def _find_position(rows: RowFile, name: str) -> int:
+    index = find_name([column.name for column in rows.columns], name, "The rows' file")
+    column = rows.columns[index]
+    if rows.count and (column.type != "integer" or column.has_missing):
+        raise MutoscopeError(f"The rows' column {column.name} needs a whole number in every row.")
+    return index
+
+
+def _micros(span: Span | None, name: str) -> int | None:
+    if span is None:
+        return None
+    if isinstance(span, timedelta | np.timedelta64):
+        micros = int(np.timedelta64(span).astype("timedelta64[us]").view(np.int64))
+        if 0 < micros < 2**61:
+            return micros
+    raise MutoscopeError(f"`{name}` is a positive timedelta, and got {span!r}.")
+
+
+def _place_in_world(rank: int | None, world_size: int | None) -> tuple[int, int]:
+    """As given, or as torch.distributed has it, or as torchrun's variables do."""
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        found = torch.distributed.get_rank(), torch.distributed.get_world_size()
+    else:
+        found = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+    rank, world_size = (
+        found[0] if rank is None else rank,
+        found[1] if world_size is None else world_size,
+    )
+    if not 0 <= rank < world_size:
+        raise MutoscopeError(f"There is no rank {rank} in a world of {world_size}.")
+    return rank, world_size

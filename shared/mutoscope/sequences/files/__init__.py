@@ -1,0 +1,1 @@
+"""Reads event and row files as people have them."""

@@ -1,0 +1,228 @@
+"""Reads sources in two passes: one to settle each column's type, and one to convert and check."""
+
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from functools import reduce
+from typing import NamedTuple, cast, get_args
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+
+from mutoscope.errors import MutoscopeError
+from mutoscope.protocol.sequences import Column, Kind
+from mutoscope.sequences.files import values
+from mutoscope.sequences.files.clock import Clock
+from mutoscope.sequences.files.source import ReadOptions, Source
+from mutoscope.sequences.files.values import Field, Flags
+from mutoscope.sequences.layout.ids import MISSING, Ints, Lists, Values, streams, take
+from mutoscope.sequences.names import find_name, folded
+
+MAX_COLUMNS = 1000
+CUT_SHORT = (
+    "is shorter than every other time, so the file may be cut short. If it is whole, end it with "
+    "a newline"
+)
+
+
+class Rows(NamedTuple):
+    """`words` has the text behind each column's ids, and the users' under None."""
+
+    users: Ints
+    columns: dict[str, Values]
+    words: dict[str | None, pa.RecordBatch]
+
+
+class _File:
+    """A source, with a Field for each of its columns but the user's."""
+
+    def __init__(self, source: Source, options: ReadOptions, known: dict[str, Column]) -> None:
+        self.source = source
+        names = [name.strip() or f"column{i + 1}" for i, name in enumerate(source.names)]
+        for i, name in enumerate(names):
+            if folded(name) in map(folded, names[:i]) or i >= MAX_COLUMNS:
+                fault = (
+                    f"over {MAX_COLUMNS} columns" if i >= MAX_COLUMNS else f"two columns {name!r}"
+                )
+                raise MutoscopeError(f"{source.label} has {fault}.")
+        self.names = names
+        self.user = find_name(names, options.user, source.label)
+        self.time = None if options.time is None else find_name(names, options.time, source.label)
+        if self.user == self.time:
+            raise MutoscopeError("--user and --time name the same column.")
+        self.fields: dict[int, Field] = {}
+        self._times = {self.time}
+        for i, name in enumerate(names):
+            fits = {"time"} if source.names[i] in source.typed else set(values.PATTERNS)
+            fits -= {None: set(), ".": {"comma"}, ",": {"point", "grouped"}}[options.decimal]
+            clock = Clock(options.time_format if i == self.time else None)
+            self.fields[i] = Field(clock, fits, all_integers="whole" in fits)
+            if folded(name) in known and known[folded(name)].kind == "time":
+                self._times.add(i)
+        del self.fields[self.user]
+
+    def survey(self) -> None:
+        source, rows = self.source, 0
+        with closing(source.batches()) as batches:  # type: ignore[type-var]
+            for batch in batches:
+                for i, field in self.fields.items():
+                    field.survey(batch[i], reads_times=i in self._times)
+                rows += len(batch)
+                if source.rows and all(
+                    f.native not in (None, "float") for f in self.fields.values()
+                ):
+                    return  # the file's own types say all
+        source.rows = rows
+
+
+class Reader:
+    """`known` are a table's columns, whose names and types hold. `columns` begins with the time."""
+
+    def __init__(
+        self,
+        sources: list[Source],
+        options: ReadOptions,
+        known: list[Column],
+        progress: Callable[[str, float | None], None] = lambda *_: None,
+    ) -> None:
+        if options.decimal not in (None, ".", ","):
+            raise MutoscopeError(f"--decimal takes . or , and got {options.decimal!r}.")
+        self.skipped, self.first_skipped = 0, ""
+        self._options, self._progress = options, progress
+        self._given = {folded(k): _declared(k, v) for k, v in options.types.items()}
+        self._known = {folded(column.name): column for column in known}
+        self._files = [_File(source, options, self._given | self._known) for source in sources]
+        first = self._files[0]
+        self.user = first.names[first.user]
+        self._columns = dict(self._known)
+        if first.time is not None and not known:
+            self._columns[folded(first.names[first.time])] = Column(first.names[first.time], "time")
+        for done, file in enumerate(self._files):
+            progress("survey", done / len(self._files) or None)
+            file.survey()
+            self._reject(*file.source.rejects())
+        self._settle()
+
+    @property
+    def columns(self) -> list[Column]:
+        """Whether each has missing values is known only after the second pass."""
+        return list(self._columns.values())
+
+    def rows(self) -> Iterator[Rows]:
+        total, done = sum(file.source.rows or 0 for file in self._files), 0
+        for file in self._files:
+            start = 0
+            for batch in file.source.batches():
+                yield self._convert(file, batch, start)
+                start += len(batch)
+                self._progress("read", (done + start) / max(total, 1))
+            done += start
+
+    def _key(self, file: _File, index: int) -> str:
+        """The time column keeps its first name, whatever a later file calls it."""
+        return next(iter(self._columns)) if index == file.time else folded(file.names[index])
+
+    def _settle(self) -> None:
+        found: dict[str, list[tuple[_File, int]]] = {}
+        for file in self._files:
+            for index, field in file.fields.items():
+                is_stray = not file.source.names[index].strip() and field.kind == "empty"
+                if index != file.time and not is_stray:
+                    found.setdefault(self._key(file, index), []).append((file, index))
+        for name in self._given.keys() - found.keys():
+            raise MutoscopeError(f"--type names {name!r}, which is no value column of these files.")
+        if self._options.time and (time := next(iter(self._columns))) in found:
+            raise MutoscopeError(f"The table's time is its column {time!r}, so no other can be.")
+        for key, places in found.items():
+            fields = [file.fields[index] for file, index in places]
+            kinds = {field.kind for field in fields} - {"empty"} or {"empty"}
+            kind: Kind = "float" if kinds == {"integer", "float"} else "text"
+            kind = cast(Kind, kinds.pop()) if len(kinds) == 1 else kind
+            known, given = self._known.get(key), self._given.get(key)
+            name = known.name if known else places[0][0].names[places[0][1]]
+            column = given or Column(name, kind, any(field.is_list for field in fields))
+            if known and known.kind != "empty":
+                has_fractions = given or not all("whole" in field.fits for field in fields)
+                widens = (known.kind, column.kind) == ("integer", "float") and has_fractions
+                column = msgspec.structs.replace(known, kind="float") if widens else known
+                if given and given.type != column.type:
+                    raise MutoscopeError(f"The table's column {name} is {known.type} already.")
+            had_none = bool(known and known.has_missing)
+            self._columns[key] = msgspec.structs.replace(column, name=name, has_missing=had_none)
+            for (file, _), field in zip(places, fields, strict=True):
+                if column.kind in ("integer", "float") and field.is_ambiguous:
+                    raise MutoscopeError(
+                        f'{file.source.label}: in the column {name}, the comma of "{field.doubt}" '
+                        "could mark decimals or thousands. Pass --decimal , or --decimal . or, if "
+                        f"it is no number, --type {name}=text."
+                    )
+
+    def _convert(self, file: _File, batch: pa.RecordBatch, start: int) -> Rows:
+        count = len(batch)
+        users, no_user, user_words = values.convert_users(batch[file.user])
+        words: dict[str | None, pa.RecordBatch | None] = {None: user_words}
+        faults: dict[int, Flags] = {file.user: no_user}
+        columns: dict[str, Values] = {}
+        indices = {self._key(file, index): index for index in file.fields}
+        for key, column in self._columns.items():
+            if column.kind != "empty" and (index := indices.get(key)) is not None:
+                converted = file.fields[index].convert(batch[index], column)
+                columns[column.name], faults[index], words[column.name] = converted
+                if index == file.time:
+                    faults[index] = columns[column.name] == MISSING
+                    if start + count == file.source.rows and _is_cut(file, batch):
+                        faults[index][-1] = True
+            elif column.kind != "empty":
+                nothing = np.full(count, MISSING)
+                columns[column.name] = Lists(nothing, nothing[:0]) if column.is_list else nothing
+        faulty = reduce(np.logical_or, faults.values())
+        if faulty.any():
+            is_empty = reduce(np.logical_and, (values.flags(c.is_null()) for c in batch.columns))
+            if len(bad := np.flatnonzero(faulty & ~is_empty)):
+                index = next(index for index, flags in faults.items() if flags[bad[0]])
+                message = "" if self.skipped else self._explain(file, batch, start, bad[0], index)
+                self._reject(len(bad), message)
+            good = np.flatnonzero(~faulty)
+            users, columns = take(users, good), {k: take(v, good) for k, v in columns.items()}
+        for key, column in self._columns.items():
+            stored = streams(columns[column.name]) if column.name in columns else ()
+            if not column.has_missing and (not stored or any(MISSING in each for each in stored)):
+                self._columns[key] = msgspec.structs.replace(column, has_missing=True)
+        return Rows(np.asarray(users), columns, {k: v for k, v in words.items() if v is not None})
+
+    def _explain(self, file: _File, batch: pa.RecordBatch, start: int, row: int, index: int) -> str:
+        place = file.source.place(start + int(row))
+        text = values.plain(batch[index][row : row + 1]).cast(pa.large_string())[0].as_py()
+        if not text:
+            return f"{place}: its {file.names[index]} is missing."
+        column, field = self._columns[self._key(file, index)], file.fields[index]
+        cause = field.cause(text, column)
+        if (
+            index == file.time
+            and field.clock.read(values.plain(batch[index][row : row + 1]))[0] != MISSING
+        ):
+            cause = CUT_SHORT
+        return f"{place}: {msgspec.json.encode(text[:80]).decode()} {cause}."
+
+    def _reject(self, count: int, message: str) -> None:
+        if count and not self._options.skip_bad_rows:
+            raise MutoscopeError(message)
+        self.skipped, self.first_skipped = self.skipped + count, self.first_skipped or message
+
+
+def _is_cut(file: _File, batch: pa.RecordBatch) -> bool:
+    """An ISO time that lost its end can still be a time."""
+    if not file.source.ends_mid_line or file.time != len(file.names) - 1 or len(batch) < 3:
+        return False
+    *others, last = (text or "" for text in batch[file.time][-1000:].to_pylist())
+    return last[4:5] == "-" and len(last) < min((len(text) for text in others if text), default=0)
+
+
+def _declared(name: str, spelt: str) -> Column:
+    kinds = [kind for kind in get_args(Kind) if kind != "empty"]
+    kind = folded(spelt).removeprefix("list of ")
+    if kind not in kinds:
+        raise MutoscopeError(
+            f"--type takes {', '.join(kinds)} or 'list of' one, and got {spelt!r}."
+        )
+    return Column(name, cast(Kind, kind), kind != folded(spelt))

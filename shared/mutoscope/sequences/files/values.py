@@ -1,0 +1,245 @@
+"""Works out what a file's column holds, and turns it into stored values."""
+
+import json
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from mutoscope.protocol.sequences import Column, Kind
+from mutoscope.sequences.files.clock import Clock, is_moment
+from mutoscope.sequences.layout.ids import (
+    MISSING,
+    Ints,
+    Lists,
+    Values,
+    is_integer,
+    text_ids,
+    user_ids,
+)
+
+Flags = NDArray[np.bool_]
+
+NO_VALUE = pa.array(["", "null", "none", "na", "n/a", "#n/a", "nan", "nat", "<na>", "\\n", "-"])
+WHOLE = "0|[1-9][0-9]{0,17}"  # a longer one is an id, and one with a leading zero is a code
+GAPS = "' \xa0\u202f"  # between thousands
+PATTERNS = {
+    "whole": rf"^[+-]?({WHOLE})([.,]0*)?$",
+    "point": rf"(?i)^[+-]?((({WHOLE})(\.\d*)?|\.\d+)(e[+-]?\d+)?|inf(inity)?)$",
+    "grouped": rf"^[+-]?({WHOLE}|[1-9]\d?\d?([,{GAPS}]\d\d\d)+)(\.\d+)?$",
+    "comma": rf"(?i)^[+-]?({WHOLE}|[1-9]\d?\d?([.{GAPS}]\d\d\d)+)(,\d+)?(e[+-]?\d+)?$",
+    "boolean": "(?i)^(true|false)$",
+    "time": r"^\d{4}-\d\d-\d\d([T ]\d\d:\d\d(:\d\d(\.\d+)?)? ?(Z|UTC|[+-]\d\d(:?\d\d)?)?)?$",
+}
+NOUNS = {"integer": "an integer", "float": "a number", "boolean": "true or false"}
+
+
+class Converted(NamedTuple):
+    values: Values
+    bad: Flags
+    words: pa.RecordBatch | None = None
+
+
+def flags(mask: pa.Array) -> Flags:
+    return mask.fill_null(False).to_numpy(zero_copy_only=False)
+
+
+def is_list(kind: pa.DataType) -> bool:
+    return "list" in type(kind).__name__.lower()
+
+
+def native_kind(kind: pa.DataType) -> Kind | None:
+    if pa.types.is_integer(kind) and kind != pa.uint64():
+        return "integer"
+    if pa.types.is_floating(kind) or (pa.types.is_decimal(kind) and kind.scale):
+        return "float"
+    return "boolean" if pa.types.is_boolean(kind) else "time" if is_moment(kind) else None
+
+
+def plain(values: pa.Array) -> pa.Array:
+    """Numbers, booleans and times as they are, and all else as text."""
+    if pa.types.is_dictionary(values.type):
+        values = values.dictionary_decode()
+    if native_kind(values.type):
+        return values.cast(pa.float64()) if pa.types.is_decimal(values.type) else values
+    if not pa.types.is_nested(values.type) and not isinstance(values.type, pa.BaseExtensionType):
+        try:
+            return values.cast(pa.large_string())
+        except pa.ArrowException:
+            pass  # bytes that are no text, for one
+    return pa.array(
+        [None if v is None else _spelt(v) for v in values.to_pylist()], pa.large_string()
+    )
+
+
+def _spelt(value: object) -> str:
+    if isinstance(value, dict | list):
+        return json.dumps(value, default=_spelt, ensure_ascii=False, separators=(",", ":"))
+    return value.hex() if isinstance(value, bytes) else str(value)
+
+
+def _are_whole(floats: pa.Array) -> bool:
+    numbers = floats.to_numpy(zero_copy_only=False)
+    return bool(
+        (np.isnan(numbers) | ((numbers == np.floor(numbers)) & (abs(numbers) <= 2**53))).all()
+    )
+
+
+def _without_nan(floats: pa.Array) -> pa.Array:
+    """And as integers if they are whole, so that their text has no point or exponent."""
+    floats = pc.if_else(floats.is_null(nan_is_null=True), None, floats)
+    return floats.cast(pa.int64(), safe=False) if _are_whole(floats) else floats
+
+
+def _meant(texts: pa.Array) -> pa.Array:
+    """Without the words that exports put for no value."""
+    texts = pc.utf8_trim_whitespace(texts)
+    return pc.if_else(pc.is_in(pc.utf8_lower(texts), NO_VALUE), None, texts)
+
+
+@dataclass
+class Field:
+    """One column of one file. `fits` has the spellings that every value so far has fitted."""
+
+    clock: Clock
+    fits: set[str]
+    native: Kind | None = None
+    is_list: bool = False
+    has_values: bool = False
+    all_integers: bool = True
+    doubt: str = ""  # a value with a comma
+
+    @property
+    def kind(self) -> Kind:
+        if self.native or not self.has_values:
+            return self.native or "empty"
+        if self.all_integers:
+            return "integer"
+        if self.fits & {"point", "grouped", "comma"}:
+            return "float"
+        return "boolean" if "boolean" in self.fits else "time" if "time" in self.fits else "text"
+
+    @property
+    def is_ambiguous(self) -> bool:
+        """Whether 1,234 is one and a bit, or over a thousand."""
+        return bool(self.doubt) and "point" not in self.fits and {"grouped", "comma"} <= self.fits
+
+    def survey(self, values: pa.Array, reads_times: bool) -> None:
+        self.is_list = is_list(values.type)
+        values = plain(values.flatten() if self.is_list else values)
+        self.native = native_kind(values.type)
+        if self.native == "float" and not _are_whole(values):
+            self.fits.discard("whole")
+        if reads_times:
+            self.clock.survey(values)
+        elif not self.native and (self.fits or self.all_integers or not self.has_values):
+            texts = _meant(values.unique()).drop_null()
+            self.has_values |= len(texts) > 0
+            self.all_integers = self.all_integers and bool(flags(is_integer(texts)).all())
+            others = texts.filter(pc.invert(is_integer(texts)))
+            if len(others) < len(texts):
+                self.fits -= {"boolean", "time"}
+            self.fits = {
+                n for n in self.fits if flags(pc.match_substring_regex(others, PATTERNS[n])).all()
+            }
+            with_comma = others.filter(pc.match_substring(others, ",")) if self.fits else []
+            self.doubt = self.doubt or (with_comma[0].as_py() if len(with_comma) else "")
+
+    def convert(self, values: pa.Array, column: Column) -> Converted:
+        if not column.is_list:
+            return self._scalars(plain(values), column.kind)
+        bad = np.zeros(len(values), bool)
+        if not is_list(values.type):
+            values, bad = _parsed_lists(plain(values))
+        lengths = values.value_lengths().cast(pa.int64()).fill_null(MISSING).to_numpy()
+        items, bad_items, words = self._scalars(plain(values.flatten()), column.kind)
+        bad[np.repeat(np.arange(len(values)), lengths.clip(min=0))[bad_items]] = True
+        return Converted(Lists(lengths, np.asarray(items)), bad, words)
+
+    def cause(self, text: str, column: Column) -> str:
+        if column.kind == "time" and not column.is_list:
+            return self.clock.cause(text)
+        noun = f"a {column.type}" if column.is_list else NOUNS[column.kind]
+        return f"is not {noun}, as the column {column.name} needs"
+
+    def _scalars(self, values: pa.Array, kind: Kind) -> Converted:
+        native = native_kind(values.type)
+        if kind == "time":
+            values = values if native else _meant(values)
+            moments = self.clock.read(values)
+            return Converted(
+                moments, (moments == MISSING) & ~flags(values.is_null(nan_is_null=True))
+            )
+        if native == kind != "float":
+            numbers = values.cast(pa.int64()).fill_null(MISSING).to_numpy()
+            return Converted(numbers, (numbers == MISSING) & flags(values.is_valid()))
+        if kind == "float" and native in ("integer", "float"):
+            floats = values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+            return Converted(float_bits(floats), np.zeros(len(values), bool))
+        if native == "float":
+            values = _without_nan(values)
+        encoded = values.cast(pa.large_string()).dictionary_encode()
+        texts, slots = encoded.dictionary, encoded.indices.fill_null(-1).to_numpy()
+        if kind == "text":
+            known, bad = text_ids(texts.to_pylist()), np.zeros(len(texts), bool)
+        else:
+            known = self._parsed(meant := _meant(texts), kind)
+            bad = (known == MISSING) & flags(meant.is_valid())
+        words = pa.record_batch({"id": known, "text": texts}) if kind == "text" else None
+        return Converted(np.append(known, MISSING)[slots], np.append(bad, False)[slots], words)
+
+    def _parsed(self, texts: pa.Array, kind: Kind) -> Ints:
+        def matching(name: str) -> pa.Array:
+            return pc.if_else(pc.match_substring_regex(texts, PATTERNS[name]), texts, None)
+
+        if kind == "boolean":
+            words = pa.array(["false", "true", "0", "1", "f", "t", "no", "yes"])
+            index = pc.index_in(pc.utf8_lower(texts), words).fill_null(-1).to_numpy()
+            return np.where(index < 0, MISSING, index.astype(np.int64) % 2)
+        style = next((s for s in ("point", "comma", "grouped") if s in self.fits), "point")
+        if style != "point":
+            marks = f"[.{GAPS}]" if style == "comma" else f"[,{GAPS}]"
+            texts = pc.replace_substring(
+                pc.replace_substring_regex(matching(style), marks, ""), ",", "."
+            )
+        if kind == "integer":
+            whole = pc.replace_substring_regex(matching("whole"), r"^\+|[.,]0*$", "")
+            integers = pc.if_else(is_integer(texts), texts, whole)
+            return integers.cast(pa.int64()).fill_null(MISSING).to_numpy()
+        numbers = pc.utf8_ltrim(pc.if_else(is_integer(texts), texts, matching("point")), "+")
+        return float_bits(numbers.cast(pa.float64()).to_numpy(zero_copy_only=False))
+
+
+def float_bits(floats: NDArray[np.float64]) -> Ints:
+    # Adding zero turns -0.0, whose bits are those of MISSING, into 0.0.
+    return np.where(np.isnan(floats), MISSING, (floats + 0.0).view(np.int64))
+
+
+def convert_users(values: pa.Array) -> Converted:
+    values = plain(values)
+    if native_kind(values.type) == "integer":
+        return Converted(values.cast(pa.int64()).fill_null(0).to_numpy(), flags(values.is_null()))
+    if native_kind(values.type) == "float":  # what pandas makes of integers with a gap
+        values = _without_nan(values)
+    encoded = values.cast(pa.large_string()).dictionary_encode()
+    names, slots = encoded.dictionary, encoded.indices.fill_null(-1).to_numpy()
+    ids, is_blank = user_ids(names), flags(pc.equal(names, ""))
+    words = pa.record_batch({"id": ids, "text": names}).filter(pc.invert(is_integer(names)))
+    return Converted(np.append(ids, 0)[slots], np.append(is_blank, True)[slots], words)
+
+
+def _parsed_lists(texts: pa.Array) -> tuple[pa.Array, Flags]:
+    """Lists written as JSON in a text column."""
+    lists: list[list[str | None] | None] = [None] * len(texts)
+    bad = np.zeros(len(texts), bool)
+    for row, text in enumerate(_meant(texts.cast(pa.large_string())).to_pylist()):
+        try:
+            if text and not isinstance(items := json.loads(text), list):
+                raise ValueError
+            lists[row] = text and [None if item is None else _spelt(item) for item in items]
+        except (ValueError, RecursionError):
+            bad[row] = True
+    return pa.array(lists, pa.list_(pa.large_string())), bad

@@ -1,0 +1,116 @@
+"""What a scan returns."""
+
+from collections.abc import Callable, Iterator, Mapping
+from datetime import UTC
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mutoscope.errors import MutoscopeError
+from mutoscope.protocol.sequences import Column
+from mutoscope.sequences.arrays import Arrays
+from mutoscope.sequences.layout.blocks import decode_all
+from mutoscope.sequences.layout.ids import MISSING, Ints, Lists, Values, reusable
+from mutoscope.sequences.names import find_name
+
+ToText = Callable[[str, Ints], NDArray[np.object_]]
+
+
+def typed(values: Ints, column: Column) -> NDArray[Any]:
+    """Stored values as numpy's own types. A missing one is NaN, NaT, or else zero."""
+    if column.kind == "time":
+        return values.view("datetime64[us]")
+    out = values.view(np.float64) if column.kind == "float" else values
+    if column.has_missing or column.kind == "empty":
+        out = np.where(values == MISSING, np.nan if column.kind == "float" else 0, out)
+    return out.astype(bool) if column.kind == "boolean" else out
+
+
+def unpacked(arrays: Arrays, count: int) -> tuple[Ints, list[Values]]:
+    """The offsets and the columns in a scan's answer, in memory that the caller may write to."""
+
+    def own(name: str) -> Ints:
+        if arrays[name].dtype == np.int64:
+            return np.require(arrays[name], requirements=["W", "A"])
+        out = reusable(int(arrays["offsets"][-1]))
+        if not decode_all(arrays[name], out):
+            raise MutoscopeError("The store's answer is damaged.")
+        return out
+
+    return own("offsets"), [
+        Lists(own(f"{i}.lengths"), own(str(i))) if f"{i}.lengths" in arrays else own(str(i))
+        for i in range(count)
+    ]
+
+
+class History(Mapping[str, NDArray[Any]]):
+    """Jagged arrays by column: scan i is `offsets[i]:offsets[i + 1]` of each, oldest first.
+
+    A text column holds ids, and `text` gives the strings. A list column holds all its items, and
+    `item_offsets` says which belong to each event.
+    """
+
+    def __init__(self, arrays: Arrays, columns: list[Column], to_text: ToText) -> None:
+        self.offsets, self._values = unpacked(arrays, len(columns))
+        self._columns = columns
+        self._to_text = to_text
+
+    def __getitem__(self, name: str) -> NDArray[Any]:
+        column, values = self._find(name)
+        return typed(_items(values), column)
+
+    def __iter__(self) -> Iterator[str]:
+        return (column.name for column in self._columns)
+
+    def __len__(self) -> int:
+        return len(self._columns)
+
+    def __repr__(self) -> str:
+        scans, events = len(self.offsets) - 1, self.offsets[-1]
+        return f"<History of {scans} scans, {events} events: {', '.join(self)}>"
+
+    def missing(self, name: str) -> NDArray[np.bool_]:
+        """For each event, whether it has no value."""
+        _, values = self._find(name)
+        return (values.lengths if isinstance(values, Lists) else values) == MISSING
+
+    def item_offsets(self, name: str) -> Ints:
+        """Event j's list is `history[name][item_offsets[j]:item_offsets[j + 1]]`."""
+        _, values = self._find(name)
+        return values.offsets if isinstance(values, Lists) else np.arange(len(values) + 1)
+
+    def text(self, name: str) -> NDArray[np.object_]:
+        column, values = self._find(name)
+        return self._to_text(column.name, _items(values))
+
+    def events(self) -> list[list[dict[str, Any]]]:
+        """For each scan, its events as plain Python values. Slow: for looking, not for training."""
+        columns = [self._plain(name) for name in self]
+        rows = zip(*columns, strict=True) if columns else [()] * self.offsets[-1]
+        events = [dict(zip(self, row, strict=True)) for row in rows]
+        return [events[start:end] for start, end in pairwise(self.offsets)]
+
+    def _plain(self, name: str) -> list[Any]:
+        column, values = self._find(name)
+        plain = (self.text(name) if column.kind == "text" else self[name]).astype(object)
+        plain[_items(values) == MISSING] = None
+        items = plain.tolist()
+        if column.kind == "time":
+            items = [moment and moment.replace(tzinfo=UTC) for moment in items]
+        if not isinstance(values, Lists):
+            return items
+        spans = zip(pairwise(values.offsets), self.missing(name), strict=True)
+        return [None if is_missing else items[start:end] for (start, end), is_missing in spans]
+
+    def _find(self, name: str) -> tuple[Column, Values]:
+        try:
+            index = find_name(list(self), name, "This history")
+        except MutoscopeError as error:
+            raise KeyError(str(error)) from None
+        return self._columns[index], self._values[index]
+
+
+def _items(values: Values) -> Ints:
+    return values.values if isinstance(values, Lists) else values

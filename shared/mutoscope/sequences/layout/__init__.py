@@ -1,0 +1,1 @@
+"""How a table lies on disk. docs/store-format.md gives the whole picture."""

@@ -1,0 +1,102 @@
+"""Every value is stored as 64 bits. These rules are part of the stored format.
+
+integer, boolean   itself
+float              the bits of a float64
+time               microseconds since 1970, UTC
+text               XXH3-64 of its UTF-8, signed
+user               itself if it is an integer or the plain spelling of one, else as text
+missing            the least int64
+"""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+from xxhash import xxh3_64_intdigest
+
+Ints = NDArray[np.int64]
+
+MISSING = -(2**63)
+EARLIEST, LATEST = MISSING + 1, 2**63 - 1
+PLAIN_INTEGER = r"^(0|-?[1-9][0-9]{0,18})$"
+SCRAMBLE = 0x9E3779B97F4A7C15
+
+
+class Lists(NamedTuple):
+    """A list for each event. A missing list has the length MISSING."""
+
+    lengths: Ints
+    values: Ints
+
+    @property
+    def offsets(self) -> Ints:
+        return offsets_of(self.lengths.clip(min=0))
+
+
+Values = Ints | Lists
+
+
+def reusable(count: int) -> Ints:
+    """Arrow's allocator keeps freed pages, where numpy's would fault them in again each batch."""
+    return np.frombuffer(pa.allocate_buffer(8 * count), np.int64)
+
+
+def offsets_of(lengths: NDArray[np.integer]) -> Ints:
+    offsets = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, out=offsets[1:])
+    return offsets
+
+
+def ranges(starts: Ints, lengths: Ints) -> Ints:
+    """Each range(start, start + length), one after another."""
+    offsets = offsets_of(lengths)
+    return np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])
+
+
+def streams(values: Values) -> tuple[Ints, ...]:
+    return values if isinstance(values, Lists) else (values,)
+
+
+def take(values: Values, order: Ints) -> Values:
+    if not isinstance(values, Lists):
+        return values[order]
+    lengths = values.lengths[order]
+    return Lists(lengths, values.values[ranges(values.offsets[order], lengths.clip(min=0))])
+
+
+def of_streams(parts: list[Ints]) -> Values:
+    return Lists(*parts) if len(parts) == 2 else parts[0]
+
+
+def text_ids(texts: Iterable[str]) -> Ints:
+    return np.fromiter((xxh3_64_intdigest(text.encode()) for text in texts), np.uint64).view(
+        np.int64
+    )
+
+
+def is_integer(texts: pa.Array) -> pa.Array:
+    """Which texts are the one plain spelling of a storable integer. `007` is not."""
+    plain = pc.match_substring_regex(texts, PLAIN_INTEGER)
+    digits = pc.utf8_ltrim(texts, "-")
+    fits = pc.or_(pc.less(pc.binary_length(digits), 19), pc.less_equal(digits, str(LATEST)))
+    return pc.fill_null(pc.and_(plain, fits), False)
+
+
+def user_ids(names: pa.Array) -> Ints:
+    integer = is_integer(names)
+    ids, chosen = np.empty(len(names), np.int64), integer.to_numpy(zero_copy_only=False)
+    ids[chosen] = names.filter(integer).cast(pa.int64()).to_numpy()
+    ids[~chosen] = text_ids(names.filter(pc.invert(integer)).to_pylist())
+    return ids
+
+
+def user_keys(ids: Ints) -> Ints:
+    """Spreads ids evenly, so that equal ranges of keys hold about equally many users."""
+    return (ids.view(np.uint64) * np.uint64(SCRAMBLE)).view(np.int64)
+
+
+def users_of_keys(keys: Ints) -> Ints:
+    return (keys.view(np.uint64) * np.uint64(pow(SCRAMBLE, -1, 2**64))).view(np.int64)

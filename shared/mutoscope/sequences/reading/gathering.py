@@ -1,0 +1,69 @@
+"""The kernels that copy runs of events out of fetched chunks.
+
+*Pieces* are [n, 3]: a chunk, an index in it and a number of events. `values` has the address of
+each piece's chunk, or 0 where the segment is older than the column.
+"""
+
+import numpy as np
+
+from mutoscope.sequences.layout import blocks
+from mutoscope.sequences.layout.blocks import Bytes, kernel
+from mutoscope.sequences.layout.ids import MISSING, Ints
+from mutoscope.sequences.layout.segment import CHUNK, CHUNK_BITS
+
+
+@kernel
+def pieces_of(runs: Ints) -> Ints:
+    total = 0
+    for _, start, length in runs:
+        total += (start + length - 1 >> CHUNK_BITS) - (start >> CHUNK_BITS) + 1
+    pieces, at = np.empty((total, 3), np.int64), 0
+    for _, start, length in runs:
+        while length:
+            index = start & CHUNK - 1
+            count = min(length, CHUNK - index)
+            pieces[at, 0], pieces[at, 1], pieces[at, 2] = start >> CHUNK_BITS, index, count
+            at, start, length = at + 1, start + count, length - count
+    return pieces
+
+
+@kernel
+def gather(pieces: Ints, values: Ints, block: int, out: Ints) -> None:
+    at = 0
+    for piece in range(len(pieces)):
+        _, index, count = pieces[piece]
+        if values[piece]:
+            blocks.decode(blocks.nth_block(values[piece], block), index, out[at : at + count])
+        else:
+            out[at : at + count] = MISSING
+        at += count
+
+
+@kernel
+def gather_items(pieces: Ints, values: Ints, out: Ints) -> None:
+    """The items of a list column."""
+    at = 0
+    for piece in range(len(pieces)):
+        _, index, count = pieces[piece]
+        if values[piece]:
+            offsets = blocks.nth_block(values[piece], 1)
+            first, end = blocks.value_at(offsets, index), blocks.value_at(offsets, index + count)
+            blocks.decode(blocks.nth_block(offsets, 1), first, out[at : at + end - first])
+            at += end - first
+
+
+@kernel
+def packed_bytes(pieces: Ints, values: Ints, block: int) -> int:
+    total = 0
+    for piece in range(len(pieces)):
+        _, _, width, _, colours, _ = blocks.header(blocks.nth_block(values[piece], block))
+        total += blocks.size_bytes(width, colours, pieces[piece, 2])
+    return total
+
+
+@kernel
+def gather_packed(pieces: Ints, values: Ints, block: int, out: Bytes) -> None:
+    target = np.int64(out.ctypes.data)
+    for piece in range(len(pieces)):
+        _, index, count = pieces[piece]
+        target += blocks.excerpt(blocks.nth_block(values[piece], block), index, count, target)

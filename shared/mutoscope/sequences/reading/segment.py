@@ -1,0 +1,92 @@
+"""One open segment."""
+
+import os
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from itertools import chain
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+from rocksdict import AccessType, Rdict
+from xxhash import xxh3_64_hexdigest
+
+from mutoscope.sequences.layout.ids import Ints, offsets_of
+from mutoscope.sequences.layout.manifest import SegmentFacts, damaged
+from mutoscope.sequences.layout.segment import DATABASE, DIRECTORY, rocks_options
+
+COLD_READ_S = 40e-6  # a read from the page cache takes a tenth of this, and one from disk far more
+COLD_THREADS = 8
+
+
+@cache
+def _pool(pid: int) -> ThreadPoolExecutor:
+    """Threads do not survive a fork, so each process has its own."""
+    return ThreadPoolExecutor(COLD_THREADS, "cold-read")
+
+
+class Segment:
+    def __init__(self, table: Path, facts: SegmentFacts) -> None:
+        self.facts = facts
+        self.folder = table / facts.name
+        self.part_starts = offsets_of(np.array(facts.parts))
+        self._files = {
+            name: pa.memory_map(str(self.folder / name)).read_buffer()
+            for name in facts.checksums
+            if not name.startswith(DATABASE)
+        }
+        self._words: dict[str, list[pa.RecordBatch]] = {}
+        self.keys, spans, self.marks = (
+            np.frombuffer(self._checked(n), np.int64) for n in DIRECTORY
+        )
+        self.spans = spans.reshape(-1, 4)
+        self._database = self._open_database()
+        self._is_cold = True
+
+    def fetch(self, group: int, chunks: Ints) -> list[bytes]:
+        """The values of ascending chunks, in one multi-get or, while reads are slow, in several."""
+        parts = self.part_starts.searchsorted(chunks, "right") - 1
+        numbers = parts << 48 | group << 32 | chunks - self.part_starts[parts]
+        keys = numbers.astype(">u8").view("V8").tolist()
+        if self._is_cold and len(keys) > 1:
+            share = -(-len(keys) // COLD_THREADS)
+            shares = [keys[at : at + share] for at in range(0, len(keys), share)]
+            results = list(_pool(os.getpid()).map(self._get, shares))
+        else:
+            results = [self._get(keys)]
+        self._is_cold = sum(waited_s for _, waited_s in results) > COLD_READ_S * len(keys)
+        return list(chain.from_iterable(values for values, _ in results))
+
+    def words(self, name: str) -> list[pa.RecordBatch]:
+        if name in self._files and name not in self._words:
+            self._words[name] = pa.ipc.open_file(self._checked(name)).read_all().to_batches()
+        return self._words.get(name, [])
+
+    def _get(self, keys: list[bytes]) -> tuple[list[bytes], float]:
+        start_s = time.perf_counter()
+        try:
+            values = self._database.get(keys)  # type: ignore[arg-type]
+        except Exception as error:  # rocksdict raises nothing more specific
+            raise damaged(self.folder, error) from error
+        if values is None or not all(values):
+            raise damaged(self.folder, "a chunk is missing")
+        return values, time.perf_counter() - start_s
+
+    def _checked(self, name: str) -> pa.Buffer:
+        if xxh3_64_hexdigest(self._files[name]) != self.facts.checksums[name]:
+            raise damaged(self.folder / name)
+        return self._files[name]
+
+    def _open_database(self) -> Rdict:
+        # Even a read-only handle writes a file beside the database, and readers would race on it.
+        # So each opens links in a folder of its own, and the store can be mounted read-only.
+        with tempfile.TemporaryDirectory(prefix="mutoscope-") as links:
+            for name in self.facts.checksums:
+                if name.startswith(DATABASE):
+                    Path(links, Path(name).name).symlink_to((self.folder / name).absolute())
+            try:
+                return Rdict(links, rocks_options(), access_type=AccessType.read_only(False))
+            except Exception as error:
+                raise damaged(self.folder, error) from error

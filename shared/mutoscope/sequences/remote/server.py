@@ -1,0 +1,100 @@
+"""What the store and the connector share as services: one `respond`, behind NATS and Flight."""
+
+import asyncio
+import logging
+import secrets
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import msgspec
+import pyarrow as pa
+from opentelemetry.trace import SpanKind
+from pyarrow import flight
+
+from mutoscope.bus.link import Link
+from mutoscope.bus.service import Service, Settings
+from mutoscope.bus.tracing import trace_context, tracer
+from mutoscope.errors import MutoscopeError
+from mutoscope.protocol import subjects
+from mutoscope.protocol.sequences import Call, Endpoint, Join, Read, Reply
+from mutoscope.sequences.arrays import Arrays
+from mutoscope.sequences.remote import wire
+
+log = logging.getLogger(__name__)
+
+THREADS = 8
+
+
+class _FlightServer(flight.FlightServerBase):  # type: ignore[misc]
+    def __init__(self, host: str, handle: Callable[[Call], Arrays]) -> None:
+        super().__init__(flight.Location.for_grpc_tcp(host, 0))
+        self._handle = handle
+
+    def do_get(self, _: Any, ticket: flight.Ticket) -> flight.RecordBatchStream:
+        try:
+            batch = wire.to_batch(self._handle(msgspec.msgpack.decode(ticket.ticket, type=Call)))
+        except (MutoscopeError, msgspec.DecodeError) as error:
+            raise flight.FlightServerError("refused", str(error).encode()) from None
+        return flight.RecordBatchStream(pa.Table.from_batches([batch]))
+
+
+class BulkService(Service):
+    """It keeps nothing for a caller, who pulls each answer. So a slow one holds nothing up."""
+
+    def __init__(self, link: Link, settings: Settings) -> None:
+        super().__init__(link, settings)
+        self._token = secrets.token_hex(
+            16
+        )  # given out over NATS, so Flight admits the same callers
+        self._threads = ThreadPoolExecutor(THREADS, self.name)
+        self._flight: _FlightServer | None = None
+
+    def respond(self, request: Read | Join) -> Arrays:
+        """Called from many threads."""
+        raise NotImplementedError
+
+    async def start(self) -> None:
+        link, host, url = self.link, self.settings.flight_host, None
+        if host:
+            try:
+                self._flight = _FlightServer(host, self._handle)
+            except pa.ArrowException as error:
+                raise MutoscopeError(f"Arrow Flight cannot listen on {host}.") from error
+            url = flight.Location.for_grpc_tcp(host, self._flight.port).uri.decode()
+
+        async def on_find(_: None) -> Endpoint:
+            return Endpoint(link.address, url, self._token)
+
+        async def on_alive(_: None) -> bool:
+            return True
+
+        await link.serve(subjects.CALL, link.address, self._on_call)
+        await link.serve(subjects.ALIVE, link.address, on_alive)
+        await link.serve(subjects.FIND, self.name, on_find, queue=self.name)
+
+    async def stop(self) -> None:
+        if self._flight:
+            await asyncio.to_thread(self._flight.shutdown)
+
+    async def _on_call(self, call: Call) -> Reply:
+        def reply() -> Reply:
+            try:
+                return Reply(wire.to_bytes(self._handle(call)))
+            except MutoscopeError as error:
+                return Reply(error=str(error))
+
+        return await asyncio.wrap_future(self._threads.submit(reply))
+
+    def _handle(self, call: Call) -> Arrays:
+        if not secrets.compare_digest(call.token.encode(), self._token.encode()):
+            raise MutoscopeError("The call does not have this service's token.")
+        name = type(call.request).__name__.lower()
+        with tracer.start_as_current_span(name, trace_context(call.trace), SpanKind.SERVER):
+            try:
+                return self.respond(call.request)
+            except MutoscopeError:
+                raise
+            except Exception as error:
+                log.exception("A call failed.")
+                raise MutoscopeError(f"The {self.name} failed: {error!r}") from error

@@ -1,0 +1,47 @@
+"""A store of tables, embedded or served."""
+
+import os
+from pathlib import Path
+from typing import Self
+
+from mutoscope.errors import MutoscopeError
+from mutoscope.protocol.sequences import Tables
+from mutoscope.sequences.arrays import Source, unwrap
+from mutoscope.sequences.reading.folder import Folder
+from mutoscope.sequences.table import Table
+
+
+class Store:
+    """Reads only. Any number of threads and processes may read while another loads."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+
+    @classmethod
+    def open(cls, path: str | os.PathLike[str]) -> Self:
+        if not Path(path).is_dir():
+            raise MutoscopeError(f"There is no store at {path}. `mutoscope events load` makes one.")
+        return cls(Folder(Path(path).absolute()))
+
+    @classmethod
+    def connect(cls, nats_url: str | None = None, *, flight: bool = True) -> Self:
+        """Bulk data takes Arrow Flight when the service offers it and `flight` is true."""
+        from mutoscope.sequences.remote.client import Remote
+
+        return cls(Remote(nats_url, flight))
+
+    def tables(self) -> list[str]:
+        return unwrap(self._source.answer(Tables()), list[str])
+
+    def table(self, name: str, version: int | None = None) -> Table:
+        """The latest version, or the given one."""
+        return Table(self._source, name, version)
+
+    def close(self) -> None:
+        self._source.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

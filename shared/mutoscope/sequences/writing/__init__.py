@@ -1,0 +1,1 @@
+"""Builds segments outside the serving process, and commits them."""

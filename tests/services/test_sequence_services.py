@@ -1,0 +1,159 @@
+import json
+import subprocess
+import sys
+from itertools import islice
+
+import msgspec
+import psutil
+import pyarrow as pa
+import pytest
+from pyarrow import flight
+
+from fleet import command, environment, wait_for
+from histories import Twin, at, make_events
+from mutoscope import MutoscopeError
+from mutoscope.join import JoinedDataset
+from mutoscope.protocol.sequences import Call, Tables
+from mutoscope.sequences import Store
+from mutoscope.sequences.reading.folder import Folder
+from mutoscope.sequences.table import Table
+
+ROWS = pa.table({"user": ["ann"] * 60, "time": [at(50 * n) for n in range(60)]})
+TRAINER = """
+import sys, pyarrow as pa
+from mutoscope.bus.tracing import start_tracing
+from mutoscope.join import JoinedDataset
+from mutoscope.sequences import Store
+start_tracing("trainer")
+with Store.connect(sys.argv[1]) as store:
+    list(JoinedDataset(store.table("t"), pa.table({"user": ["ann"], "time": [2 * 10**9]})))
+"""
+
+
+@pytest.fixture
+def twin(fleet):
+    (made := Twin(fleet.folder / "store")).load(make_events(0, 500))
+    return made
+
+
+def lengths(batches):
+    return [length for batch in batches for length in batch.history.lengths.tolist()]
+
+
+def listening(process):
+    return [c.laddr for c in psutil.Process(process.pid).net_connections() if c.status == "LISTEN"]
+
+
+@pytest.mark.parametrize("uses_flight", ["1", "0"])
+def test_one_trace_covers_trainer_connector_and_store(fleet, twin, collector, uses_flight):
+    settings, spans = collector
+    services = fleet.start(
+        "store",
+        "connector",
+        MUTOSCOPE_STORE=str(twin.store),
+        MUTOSCOPE_FLIGHT=uses_flight,
+        **settings,
+    )
+    assert [[at.ip for at in listening(each)] for each in services] == [
+        ["127.0.0.1"] * int(uses_flight)
+    ] * 2
+    subprocess.check_call([sys.executable, "-c", TRAINER, fleet.url], env=environment(**settings))
+
+    def chain():
+        known = {span.span_id: (service, span) for service, span in spans}
+        found = [pair for pair in spans if pair[1].name == "scan"]
+        while found and found[-1][1].parent_span_id in known:
+            found.append(known[found[-1][1].parent_span_id])
+        return [f"{service}/{span.name}" for service, span in reversed(found)]
+
+    wait_for(lambda: len(chain()) == 5)
+    assert chain() == [
+        "trainer/batch",
+        "trainer/call connector",
+        "connector/join",
+        "connector/call store",
+        "store/scan",
+    ]
+
+
+def test_bulk_data_takes_flight_which_admits_only_callers_from_the_bus(fleet, twin):
+    (service,) = fleet.start(f"store --store {twin.store}")
+    (address,) = listening(service)
+    with Store.connect(fleet.url) as store:
+        table, bus = store.table("t"), store._source._connection().link.nats
+        before = bus.stats["in_bytes"]
+        assert table.scan(["ann"] * 100).offsets[-1] > 10_000 > bus.stats["in_bytes"] - before
+    ticket = flight.Ticket(msgspec.msgpack.encode(Call(Tables(), {}, "a guess")))
+    with flight.connect(tuple(address)) as client, pytest.raises(flight.FlightServerError):
+        client.do_get(ticket).read_all()
+
+
+@pytest.mark.parametrize("uses_flight", [True, False])
+def test_an_epoch_outlives_its_connector_and_its_store(fleet, twin, uses_flight):
+    names = ["connector", f"store --store {twin.store}"]
+    processes = fleet.start(*names)
+    with Store.connect(fleet.url, flight=uses_flight) as store:
+        batches = iter(JoinedDataset(store.table("t"), ROWS, batch_size=4))
+        seen = []
+        for name, process in zip(names, processes, strict=True):
+            seen += lengths(islice(batches, 3))
+            process.kill()
+            seen += lengths(islice(batches, 1))
+            fleet.start(name)
+        seen += lengths(batches)
+    assert seen == [len(twin.history("ann", before=time)) for time in ROWS["time"].to_pylist()]
+
+
+def test_a_trainer_that_stops_pulling_holds_no_other_up(store, new_twin):
+    (twin := new_twin()).load(make_events(0, 500))
+    table = store.table(twin.table)
+    stalled = [iter(JoinedDataset(table, ROWS, batch_size=1, columns=["tags"])) for _ in range(10)]
+    assert [len(next(each).history) for each in stalled] == [1] * 10
+    assert len(lengths(JoinedDataset(table, ROWS, batch_size=2, columns=["id", "price"]))) == 60
+
+
+def test_a_missing_store_is_named(fleet):
+    with Store.connect(fleet.url) as store, pytest.raises(MutoscopeError, match="No store answers"):
+        store.tables()
+
+
+def test_the_service_refuses_an_answer_beyond_its_limit(twin):
+    table = Table(Folder(twin.store, max_values=2000), "t", None)
+    assert table.scan(["ann"], last=100).offsets[-1] == 100
+    with pytest.raises(MutoscopeError, match="too large"):
+        table.scan(["ann"] * 100, last=100)
+
+
+def test_the_commands_load_scan_measure_and_compact(served, tmp_path):
+    days = {
+        "monday": "Who,When,Item\n"
+        + "".join(f"ann,2025-03-14T09:00:0{n}Z,i{n}\n" for n in range(5)),
+        "tuesday": "who;when;item\n007;15.03.2025 18:45:10;bag\n007;;broken\n",
+    }
+    where = ["--store", served.store, "--table", "clicks"]
+    for day, content in days.items():
+        (tmp_path / day).write_text(content)
+        keys = ["--user", "who", "--time", "when"] if day == "monday" else ["--skip-bad-rows"]
+        loaded = command(
+            "events", "load", tmp_path / day, *where, *keys, "--partition", day, "--json"
+        )
+    assert json.loads(loaded.stdout).items() >= {"version": 2, "events": 1, "skipped": 1}.items()
+
+    refused = command("events", "load", tmp_path / "tuesday", *where)
+    assert refused.returncode == 1 and refused.stderr.endswith("line 3: its when is missing.\n")
+    assert json.loads(command("events", "compact", *where, "--json").stdout)["segments_before"] == 2
+    assert json.loads(command("events", "stats", *where, "--json").stdout)["partitions"] == list(
+        days
+    )
+
+    scan = ["events", "scan", "ann", "7", "--before", "2025-03-14 09:00:04", "--last", 1, "--json"]
+    embedded, over_bus = (
+        command(*scan, *where),
+        command(*scan, *where[2:], MUTOSCOPE_NATS_URL=served.url),
+    )
+    assert embedded.stdout == over_bus.stdout and list(
+        map(json.loads, embedded.stdout.splitlines())
+    ) == [
+        {"user": "ann", "events": [{"When": "2025-03-14T09:00:03Z", "Item": "i3"}]},
+        {"user": "7", "events": []},
+    ]
