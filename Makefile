@@ -2,7 +2,7 @@ PYTHON ?= python3
 TORCH = torch==2.13.0
 BIN = .venv/bin
 
-.PHONY: demo test lint schemas bench bench-model bench-gpu
+.PHONY: demo test lint schemas bench bench-model bench-sequences bench-gpu
 
 demo: .venv/.runtime
 	@infra/ensure nats-server || true
@@ -25,12 +25,16 @@ schemas: .venv/.runtime
 	rm -f schemas/*.json
 	$(BIN)/python -m mutoscope.protocol.schemas schemas
 
-bench: bench-model
+bench: bench-model bench-sequences
 
 bench-model: .venv/.dev
 	@infra/ensure nats-server
 	$(BIN)/python -m benchmarks.model --device cpu --chart docs/ladder.svg
 	$(BIN)/python -m benchmarks.worker
+
+bench-sequences: .venv/.dev .venv/peers/.installed
+	@infra/ensure nats-server
+	$(BIN)/python -m benchmarks.sequences --peers .venv/peers/bin/python --chart docs/scans.svg
 
 bench-gpu: .venv/.dev
 	$(BIN)/python -m benchmarks.model --device cuda
@@ -41,6 +45,12 @@ bench-gpu: .venv/.dev
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet $(TORCH)
 	$(BIN)/pip install --quiet --editable .
+	@touch $@
+
+.venv/peers/.installed:
+	@echo "Installing the peers into an environment of their own."
+	$(PYTHON) -m venv .venv/peers
+	.venv/peers/bin/pip install --quiet pylance pyarrow numba
 	@touch $@
 
 .venv/.dev: .venv/.runtime

@@ -6,11 +6,12 @@ import os
 import subprocess
 import sys
 from contextlib import ExitStack
-from statistics import mean, median, quantiles
+from statistics import mean, median
 from typing import Any
 
 import torch
 
+from benchmarks.report import draw_bars, spread
 from benchmarks.rung import FRAMES, JOBS, RUNGS, SIZE, distance
 from mutoscope.cli.output import print_table
 
@@ -26,28 +27,6 @@ class RungProcess(subprocess.Popen[str]):
     def ask(self, kind: str, job: int) -> dict[str, Any]:
         print(kind, job, file=self.stdin, flush=True)
         return json.loads(self.stdout.readline())
-
-
-def spread(values: list[float], form: str) -> str:
-    low, middle, high = quantiles(values, n=4, method="inclusive")
-    return f"{middle:{form}} ({low:{form}}-{high:{form}})"
-
-
-def draw(stage_ms: list[list[float]], path: str) -> None:
-    from matplotlib import pyplot
-
-    pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "ladder"})
-    figure, axes = pyplot.subplots(figsize=(8, 3.4), layout="constrained")
-    for i, stage in enumerate(STAGES):
-        starts = [sum(rung[:i]) for rung in stage_ms]
-        bars = axes.barh(RUNGS, [rung[i] for rung in stage_ms], left=starts, label=stage)
-    axes.bar_label(bars, [f"{sum(rung):.0f}" for rung in stage_ms], padding=4)
-    axes.set(xlabel=f"ms for one request at {SIZE} px and {FRAMES} frames")
-    axes.set_xlim(0, 1.1 * max(map(sum, stage_ms)))
-    axes.invert_yaxis()
-    axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside upper center", ncols=len(STAGES), frameon=False)
-    figure.savefig(path, metadata={"Date": None})
 
 
 def main() -> None:
@@ -96,7 +75,8 @@ def main() -> None:
     print(f"Picture quality: {psnr_db[-1] - psnr_db[0]:+.2f} dB against the plain path.")
     print(f"Precision: {rungs[-1].facts['dtypes']}. {rungs[-1].facts['note']}")
     if options.chart:
-        draw(stage_ms, options.chart)
+        unit = f"ms for one request at {SIZE} px and {FRAMES} frames"
+        draw_bars(dict(zip(RUNGS, stage_ms, strict=True)), STAGES, unit, options.chart)
 
 
 if __name__ == "__main__":

@@ -3,7 +3,6 @@
 import argparse
 import io
 import random
-import subprocess
 import sys
 import tempfile
 import time
@@ -13,14 +12,13 @@ import psutil
 from PIL import Image
 
 import mutoscope
-from benchmarks.model import spread
+from benchmarks.report import running_stack, spread
 from benchmarks.rung import JOBS, job_input
 from mutoscope.models import Reporter
 from mutoscope.models.builtin.model import EXAMPLE_PHOTOS
 from mutoscope.models.builtin.training.prompts import PromptWriter
 from mutoscope.models.job import run_job
 from mutoscope.models.spec import find_model
-from mutoscope.stack.stack_file import StackFile
 
 
 def bus_overhead(client: mutoscope.BlockingClient, rounds: int) -> None:
@@ -72,22 +70,14 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=25)
     parser.add_argument("--jobs", type=int, default=500)
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as data, Path(data, "log").open("w") as log:
-        command = [sys.executable, "-m", "mutoscope", "up", "--data", data, "--port", "0"]
-        stack = subprocess.Popen(command, stderr=log)
-        try:
-            while not Path(data, "stack.json").exists():
-                if stack.poll() is not None:
-                    sys.exit(Path(log.name).read_text())
-                time.sleep(0.1)
-            described = StackFile.read(Path(data))
-            pid = next(each.pid for each in described.processes if each.service == "worker")
-            with mutoscope.connect_blocking(described.nats_url) as client:
-                bus_overhead(client, options.rounds)
-                memory(client, psutil.Process(pid), options.jobs)
-        finally:
-            stack.terminate()
-            stack.wait()
+    with (
+        tempfile.TemporaryDirectory() as data,
+        running_stack(Path(data)) as stack,
+        mutoscope.connect_blocking(stack.nats_url) as client,
+    ):
+        pid = next(each.pid for each in stack.processes if each.service == "worker")
+        bus_overhead(client, options.rounds)
+        memory(client, psutil.Process(pid), options.jobs)
 
 
 if __name__ == "__main__":

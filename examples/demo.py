@@ -1,15 +1,23 @@
-"""`make demo`: starts a stack, animates a photo through it, and stops it again."""
+"""`make demo`: starts a stack, animates a photo through it, then feeds it events and joins them."""
 
+import random
 import shlex
 import subprocess
 import sys
 import tempfile
 import time
+from datetime import datetime, timedelta
+from itertools import pairwise
 from pathlib import Path
 
+import pyarrow as pa
+
 from mutoscope import MutoscopeError
+from mutoscope.join import JoinedDataset
 from mutoscope.models.builtin.model import EXAMPLE_PHOTOS
+from mutoscope.sequences import Store
 from mutoscope.stack.nats_server import find_nats_server
+from mutoscope.stack.stack_file import StackFile
 
 MUTOSCOPE = [sys.executable, "-m", "mutoscope"]
 PHOTO = EXAMPLE_PHOTOS / "astronaut.jpg"
@@ -32,12 +40,44 @@ def animate(*where: str) -> None:
             sys.exit(1)
 
 
+def write_clicks() -> None:
+    rng, start = random.Random(0), datetime(2025, 3, 1)
+    lines = ["user,item,action,time"]
+    for minute in range(20_000):
+        user = rng.choice(["ann", "bo", "cy", f"user{rng.randrange(300)}"])
+        item = f"{rng.choice(['red', 'blue', 'green'])}-{rng.choice(['shoe', 'hat', 'bag'])}"
+        action = "buy" if rng.random() < 0.05 else "view"
+        lines.append(f"{user},{item},{action},{start + timedelta(minutes=minute)}")
+    Path("out/clicks.csv").write_text("\n".join(lines) + "\n")
+
+
+def feed_training(store: Store, *where: str) -> None:
+    write_clicks()
+    for arguments in (
+        "load out/clicks.csv --user user --time time",
+        "scan ann --before 2025-03-14 --where action=buy --last 3",
+        "stats",
+    ):
+        if subprocess.call(announce("events", *arguments.split(), "--table", "clicks", *where)):
+            sys.exit(1)
+
+    print("\nThree light training rows, each joined to the last 3 events before its own time:")
+    table, times = store.table("clicks"), [datetime(2025, 3, day) for day in (1, 2, 14)]
+    rows = pa.table({"user": ["ann", "ann", "bo"], "time": times, "label": [0, 1, 0]})
+    (batch,) = JoinedDataset(table, rows, columns=["item"], last=3)
+    items = table.text("item", batch.history["item"])
+    for row, (start, end) in zip(rows.to_pylist(), pairwise(batch.offsets.tolist()), strict=True):
+        print(f"{row['user']:<4} {row['time']}  label {row['label']}  {items[start:end].tolist()}")
+
+
 def main() -> None:
     try:
         find_nats_server()
     except MutoscopeError:
         print("There is no nats-server, so this demo runs without the bus.")
         animate("--local", "--no-compile")
+        with tempfile.TemporaryDirectory(prefix="mutoscope-") as folder:
+            feed_training(Store.open(folder), "--store", folder)
         return
     with tempfile.TemporaryDirectory(prefix="mutoscope-") as data:
         stack = subprocess.Popen(announce("up", "--data", data, "--port", "0"))
@@ -47,6 +87,8 @@ def main() -> None:
                     sys.exit(1)
                 time.sleep(0.1)
             animate("--data", data)
+            with Store.connect(StackFile.read(Path(data)).reader_nats_url) as store:
+                feed_training(store, "--data", data)
             subprocess.run(announce("status", "--data", data), check=True)
         finally:
             stack.terminate()

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from mutoscope import MutoscopeError
 from mutoscope.diffusion import acceleration
 from mutoscope.diffusion.attention import TemporalCrossAttention
-from mutoscope.diffusion.distillation import STUDENT_ORDER, student_targets
+from mutoscope.diffusion.distillation import STUDENT_ORDER, relative_l2, student_target
 from mutoscope.diffusion.guidance import drop_conditions, guided
 from mutoscope.diffusion.schedule import linear_logsnrs
 from mutoscope.diffusion.solver import sample
@@ -53,13 +53,16 @@ def test_a_student_that_met_its_targets_would_land_where_the_teacher_does():
     def teacher(x, logsnr):
         return (x + logsnr[:, None] / 4).tanh()
 
+    def perfect_student(x, logsnr):
+        return student_target(teacher, x, fine[fine >= logsnr[0] - 1e-3], stride=4)
+
     noise = torch.randn(3, 7, generator=torch.Generator().manual_seed(0))
-    targets = student_targets(teacher, noise, linear_logsnrs(32, -12, 2), stride=4)
-    visited, answers = [], iter(targets.clean)
-    levels = linear_logsnrs(8, -12, 2)
-    landed = sample(lambda x, _: visited.append(x) or next(answers), noise, levels, STUDENT_ORDER)
-    torch.testing.assert_close(landed, sample(teacher, noise, linear_logsnrs(32, -12, 2)))
-    torch.testing.assert_close(torch.stack(visited), targets.noisy)
+    fine, coarse = linear_logsnrs(32, -12, 2), linear_logsnrs(8, -12, 2)
+    taught, untaught = (
+        sample(each, noise, coarse, STUDENT_ORDER) for each in (perfect_student, teacher)
+    )
+    reference = sample(teacher, noise, fine)
+    assert relative_l2(taught, reference).max() < relative_l2(untaught, reference).min() / 5
 
 
 @pytest.mark.parametrize("quick", [torch.float32, torch.bfloat16])

@@ -70,12 +70,17 @@ def test_a_row_never_sees_an_event_at_or_after_its_own_time(store, twin, seed, l
     for batch in dataset:
         seen |= zip(batch.rows["label"].tolist(), lists(batch.history), strict=True)
     assert seen == {
-        row["label"]: ids(twin.history(
-            row["User"], last=last, where=where,
-            before=None if by == "at" else row["time"], position=None if by == "time" else row["at"],
-        ))
+        row["label"]: ids(
+            twin.history(
+                row["User"],
+                last=last,
+                where=where,
+                before=None if by == "at" else row["time"],
+                position=None if by == "time" else row["at"],
+            )
+        )
         for row in rows.to_pylist()
-    }  # fmt: skip
+    }
 
 
 @given(st.integers(0, 700), st.integers(1, 40), st.integers(1, 9), st.booleans())

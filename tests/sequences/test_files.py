@@ -59,23 +59,41 @@ SHAPES = {
     "quoted and spaced": csv(", ", field='"{}"'.format),
     "a separator ends each row": csv(end=",\n"),
     "spreadsheet": "\ufeffSales by user and time\r\n\r\n"
-    + csv(";", price=lambda p: f"{p:_.2f}".replace(".", ",").replace("_", "."), end="\r\n;;;\r\n", header=[name.upper() for name in HEADER]),
+    + csv(
+        ";",
+        price=lambda p: f"{p:_.2f}".replace(".", ",").replace("_", "."),
+        end="\r\n;;;\r\n",
+        header=[name.upper() for name in HEADER],
+    ),
     "thousands": csv(price='"{:,.2f}"'.format),
     "empty rows": csv(end="\n\n  \n,\n"),
     "null words": csv(gap="NULL"),
     "typed header": csv("\t", header=["user:token", "item:token", "price:float", "time:float"]),
     "gzip": gzip.compress(csv().encode()),
     "json lines": "\ufeff" + lines().replace("\n", "\r\n\r\n"),
-    "json with keys in any case": lines([RECORDS[0], *({k.title(): v for k, v in r.items()} for r in RECORDS[1:])]),
+    "json with keys in any case": lines(
+        [RECORDS[0], *({k.title(): v for k, v in r.items()} for r in RECORDS[1:])]
+    ),
     "json array": json.dumps(RECORDS, default=datetime.isoformat, indent=2),
     "gzipped json": gzip.compress(lines().encode()),
-}  # fmt: skip
+}
 SPELLINGS = [
-    "%Y-%m-%d %H:%M:%S", "%Y-%m-%d %H:%M:%S.000000+00", "%Y-%m-%d %H:%M:%S UTC", "%Y/%m/%d %H:%M:%S",
-    "%Y-%m-%d %H:%M:%S +0000", "%Y-%m-%dT%H:%M:%S.0000000Z", "%d/%m/%Y %H:%M:%S", "%d.%m.%y %H:%M:%S",
-    "%m/%d/%Y %I:%M:%S %p", "%d-%b-%y %I.%M.%S %p", "%B %d, %Y at %I:%M:%S %p", "%Y%m%d%H%M%S",
-    "%a, %d %b %Y %H:%M:%S GMT", "%d/%b/%Y:%H:%M:%S +0000", "%Y%m%dT%H%M%SZ",
-]  # fmt: skip
+    "%Y-%m-%d %H:%M:%S",
+    "%Y-%m-%d %H:%M:%S.000000+00",
+    "%Y-%m-%d %H:%M:%S UTC",
+    "%Y/%m/%d %H:%M:%S",
+    "%Y-%m-%d %H:%M:%S +0000",
+    "%Y-%m-%dT%H:%M:%S.0000000Z",
+    "%d/%m/%Y %H:%M:%S",
+    "%d.%m.%y %H:%M:%S",
+    "%m/%d/%Y %I:%M:%S %p",
+    "%d-%b-%y %I.%M.%S %p",
+    "%B %d, %Y at %I:%M:%S %p",
+    "%Y%m%d%H%M%S",
+    "%a, %d %b %Y %H:%M:%S GMT",
+    "%d/%b/%Y:%H:%M:%S +0000",
+    "%Y%m%dT%H%M%SZ",
+]
 SHAPES |= {form: csv(";", time=lambda t, form=form: t.strftime(form)) for form in SPELLINGS}
 SHAPES |= {
     f"epoch{zeros}": csv(time=lambda t, zeros=zeros: f"{t.timestamp():.0f}{zeros}")
@@ -186,7 +204,8 @@ def test_types_come_from_the_whole_file_and_lose_nothing(tmp_path):
     types = {"FORCED": "text", "pair": "list of integer"}
     loaded = load(tmp_path, header + usual * 130_000 + odd, types=types)
     assert list(loaded.columns.values()) == [
-        "time", "integer", "text", "text", "text", "boolean", "time", "text", "list of integer", "text",
+        "time", "integer", "text", "text", "text", "boolean", "time", "text", "list of integer",
+        "text",
     ]  # fmt: skip
     (first, *_), (last,) = stored(tmp_path, [1, 2])
     assert (first["country"], first["pair"], first["forced"]) == ("NA", [1, 2], "7")

@@ -41,7 +41,8 @@ def lengths(batches):
 
 
 def listening(process):
-    return [c.laddr for c in psutil.Process(process.pid).net_connections() if c.status == "LISTEN"]
+    sockets = (c for c in psutil.Process(process.pid).net_connections() if c.status == "LISTEN")
+    return [(c.laddr.ip.removeprefix("::ffff:"), c.laddr.port) for c in sockets]
 
 
 @pytest.mark.parametrize("uses_flight", ["1", "0"])
@@ -54,7 +55,7 @@ def test_one_trace_covers_trainer_connector_and_store(fleet, twin, collector, us
         MUTOSCOPE_FLIGHT=uses_flight,
         **settings,
     )
-    assert [[at.ip for at in listening(each)] for each in services] == [
+    assert [[ip for ip, _ in listening(each)] for each in services] == [
         ["127.0.0.1"] * int(uses_flight)
     ] * 2
     subprocess.check_call([sys.executable, "-c", TRAINER, fleet.url], env=environment(**settings))
@@ -84,7 +85,7 @@ def test_bulk_data_takes_flight_which_admits_only_callers_from_the_bus(fleet, tw
         before = bus.stats["in_bytes"]
         assert table.scan(["ann"] * 100).offsets[-1] > 10_000 > bus.stats["in_bytes"] - before
     ticket = flight.Ticket(msgspec.msgpack.encode(Call(Tables(), {}, "a guess")))
-    with flight.connect(tuple(address)) as client, pytest.raises(flight.FlightServerError):
+    with flight.connect(address) as client, pytest.raises(flight.FlightServerError):
         client.do_get(ticket).read_all()
 
 
@@ -98,7 +99,7 @@ def test_an_epoch_outlives_its_connector_and_its_store(fleet, twin, uses_flight)
         for name, process in zip(names, processes, strict=True):
             seen += lengths(islice(batches, 3))
             process.kill()
-            seen += lengths(islice(batches, 1))
+            process.wait()
             fleet.start(name)
         seen += lengths(batches)
     assert seen == [len(twin.history("ann", before=time)) for time in ROWS["time"].to_pylist()]

@@ -49,7 +49,9 @@ def test_a_stack_describes_itself_and_serves_each_region(tmp_path):
         sockets = [
             c for p in facts["processes"] for c in psutil.Process(p["pid"]).net_connections()
         ]
-        assert {c.laddr.ip for c in sockets if c.status == "LISTEN"} == {"127.0.0.1"}
+        assert {c.laddr.ip.removeprefix("::ffff:") for c in sockets if c.status == "LISTEN"} == {
+            "127.0.0.1"
+        }
 
         job = ["animate", PHOTO, "hi", "-o", tmp_path / "a.mp4", "--data", folder, "--json"]
         assert json.loads(command(*job, "--region", "west").stdout)["region"] == "west"

@@ -40,7 +40,7 @@ class Pipeline:
         self.device = choose_device(device)
         self.reader = load_weights(Reader(), folder, "reader").to(self.device)
         self.teacher: Network = load_weights(MotionUNet(), folder, "teacher").to(self.device)
-        self.student = self.teacher
+        self.student: Network = self.teacher
         self.is_distilled = weights_path(folder, "student").exists()
         if self.is_distilled:
             self.student = load_weights(MotionUNet(), folder, "student").to(self.device)

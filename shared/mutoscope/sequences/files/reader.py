@@ -137,7 +137,7 @@ class Reader:
             fields = [file.fields[index] for file, index in places]
             kinds = {field.kind for field in fields} - {"empty"} or {"empty"}
             kind: Kind = "float" if kinds == {"integer", "float"} else "text"
-            kind = cast(Kind, kinds.pop()) if len(kinds) == 1 else kind
+            kind = kinds.pop() if len(kinds) == 1 else kind
             known, given = self._known.get(key), self._given.get(key)
             name = known.name if known else places[0][0].names[places[0][1]]
             column = given or Column(name, kind, any(field.is_list for field in fields))
@@ -169,7 +169,7 @@ class Reader:
                 converted = file.fields[index].convert(batch[index], column)
                 columns[column.name], faults[index], words[column.name] = converted
                 if index == file.time:
-                    faults[index] = columns[column.name] == MISSING
+                    faults[index] = np.asarray(converted.values) == MISSING
                     if start + count == file.source.rows and _is_cut(file, batch):
                         faults[index][-1] = True
             elif column.kind != "empty":

@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 
 import numba
 import numpy as np
-from numba import carray, types
+from numba import carray, int64, types
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
@@ -73,11 +73,11 @@ def value_at(block: int, index: int) -> int:
             carray(code, 1, np.uint8)[0]
         ]
     if width == 4:
-        return base + scale * np.int64(carray(code, 1, np.uint32)[0])
+        return base + scale * int64(carray(code, 1, np.uint32)[0])
     if width == 2:
-        return base + scale * np.int64(carray(code, 1, np.uint16)[0])
+        return base + scale * int64(carray(code, 1, np.uint16)[0])
     if width == 1:
-        return base + scale * np.int64(carray(code, 1, np.uint8)[0])
+        return base + scale * int64(carray(code, 1, np.uint8)[0])
     return carray(code, 1, np.int64)[0] if width else base
 
 
@@ -147,7 +147,7 @@ def decode_all(packed: Bytes, out: Ints) -> bool:
     """Decodes blocks that came over the network. False if they do not fill `out` exactly."""
     at = filled = 0
     while at + HEADER_BYTES <= len(packed):
-        block = np.int64(packed.ctypes.data) + at
+        block = int64(packed.ctypes.data) + at
         _, _, width, _, colours, count = header(block)
         at += size_bytes(width, colours, count)
         sound = width == 1 if colours else width in (0, 1, 2, 4, 8)
@@ -235,6 +235,6 @@ def encode(values: Ints, bounds: Ints) -> tuple[Bytes, Ints]:
     packed = np.empty(8 * len(values) + (HEADER_BYTES + 8) * len(bounds), np.uint8)
     ends = np.zeros(len(bounds), np.int64)
     for i in range(len(bounds) - 1):
-        block = np.int64(packed.ctypes.data) + ends[i]
+        block = int64(packed.ctypes.data) + ends[i]
         ends[i + 1] = ends[i] + _encode(values[bounds[i] : bounds[i + 1]], block)
     return packed, ends

@@ -5,6 +5,7 @@ each piece's chunk, or 0 where the segment is older than the column.
 """
 
 import numpy as np
+from numba import int64
 
 from mutoscope.sequences.layout import blocks
 from mutoscope.sequences.layout.blocks import Bytes, kernel
@@ -63,7 +64,7 @@ def packed_bytes(pieces: Ints, values: Ints, block: int) -> int:
 
 @kernel
 def gather_packed(pieces: Ints, values: Ints, block: int, out: Bytes) -> None:
-    target = np.int64(out.ctypes.data)
+    target = int64(out.ctypes.data)
     for piece in range(len(pieces)):
         _, index, count = pieces[piece]
         target += blocks.excerpt(blocks.nth_block(values[piece], block), index, count, target)

@@ -38,7 +38,7 @@ class Part(NamedTuple):
 
 def checksum(path: Path) -> str:
     with path.open("rb") as file:
-        return hashlib.file_digest(file, xxh3_64).hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(file, xxh3_64).hexdigest()
 
 
 def write_part(events: Events, number: int, places: Places, folder: Path) -> Part:

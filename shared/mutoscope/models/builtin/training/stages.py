@@ -8,10 +8,9 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from mutoscope.diffusion.acceleration import prepare_compiler
-from mutoscope.diffusion.distillation import student_targets
+from mutoscope.diffusion.distillation import student_target
 from mutoscope.diffusion.guidance import Network, drop_conditions
 from mutoscope.diffusion.schedule import add_noise
-from mutoscope.models.builtin.field import GRID, KEY_FRAMES
 from mutoscope.models.builtin.reader import Reader
 from mutoscope.models.builtin.sampling import CLEANEST, NOISIEST, REFERENCE, STUDENT
 from mutoscope.models.builtin.training.corpus import encode_corpus, read_corpus
@@ -26,6 +25,12 @@ log = logging.getLogger(__name__)
 BATCH = 32
 MAX_CONTEXTS = 8000
 CONTEXT_NOISE = 0.3  # real prompts land further from their motion's centre than templates do
+
+# Which of the student's steps each lesson in turn is for. Its distance from the teacher comes
+# almost wholly from its last steps, as these repair the errors of earlier ones.
+LESSON_STEPS = (7, 3, 6, 7, 0, 5, 7, 4, 6, 7, 2, 5, 7, 6, 4, 7, 1, 6, 7, 5, 3, 7)
+STEPS_A_LESSON, RECENT_LESSONS = 4, 44  # a target costs four times as much as learning from it
+STUDENT_RATE = 1e-3
 
 
 def train_reader(run: Run, steps: int) -> None:
@@ -57,13 +62,8 @@ def train_teacher(run: Run, steps: int) -> None:
     network = _compiled(run, teacher)
 
     def loss_at(step: int) -> Tensor:
-        chosen = torch.randint(len(labels), (BATCH,))
-        with torch.autocast("cpu", enabled=False):
-            layouts = random_layouts(BATCH)
-            motion, speed, strength = labels[chosen].T
-            clean = generate(motion, speed, strength, layouts).to(run.device)
-        text = contexts[chosen] + CONTEXT_NOISE * torch.randn_like(contexts[chosen])
-        picture, text = drop_conditions(layouts.to(run.device), text, 0.08)
+        clean, layouts, text = _examples(run, contexts, labels, CONTEXT_NOISE)
+        picture, text = drop_conditions(layouts, text, 0.08)
         logsnr = torch.empty(BATCH, device=run.device).uniform_(NOISIEST - 0.5, CLEANEST)
         predicted = network(
             add_noise(clean, torch.randn_like(clean), logsnr), logsnr, picture, text
@@ -81,31 +81,42 @@ def distill_student(run: Run, steps: int) -> None:
     teacher = _compiled(run, load_weights(MotionUNet(), run.folder, "teacher").to(run.device))
     student = load_weights(MotionUNet(), run.folder, "teacher").to(run.device)
     network = _compiled(run, student)
-    contexts, _ = _contexts(run, steps)
+    contexts, labels = _contexts(run, steps)
+    logsnrs, stride = REFERENCE.logsnrs(run.device), REFERENCE.steps // STUDENT.steps
 
-    @lru_cache(maxsize=1)
+    @lru_cache(maxsize=RECENT_LESSONS + 1)
     def lesson(index: int) -> tuple[Tensor, ...]:
-        """Fresh teacher trajectories, good for as many batches as the student has steps."""
+        """A batch of fresh teacher targets, for one of the student's steps."""
         with torch.random.fork_rng(), torch.autocast(run.device.type, enabled=False):
             torch.manual_seed(run.seed * 1_000_003 + steps + index)
-            text = contexts[torch.randint(len(contexts), (BATCH,))]
-            text = text + CONTEXT_NOISE * torch.rand(()) * torch.randn_like(text)
-            layouts = random_layouts(BATCH).to(run.device)
-            noise = torch.randn(BATCH, KEY_FRAMES, 2, GRID, GRID, device=run.device)
-            denoise = REFERENCE.denoiser(teacher, layouts, text)
-            stride = REFERENCE.steps // STUDENT.steps
-            targets = student_targets(denoise, noise, REFERENCE.logsnrs(run.device), stride)
-            return *targets, layouts, text
+            clean, layouts, text = _examples(run, contexts, labels, torch.rand(()) * CONTEXT_NOISE)
+            rest = logsnrs[stride * LESSON_STEPS[index % len(LESSON_STEPS)] :]
+            logsnr = rest[0].repeat(BATCH)
+            noisy = add_noise(clean, torch.randn_like(clean), logsnr)
+            target = student_target(REFERENCE.denoiser(teacher, layouts, text), noisy, rest, stride)
+            return noisy, logsnr, layouts, text, target
 
     def loss_at(step: int) -> Tensor:
-        noisy, logsnr, clean, layouts, text = lesson(step // STUDENT.steps)
-        # Each batch takes every trajectory at another step, so that no target is used twice.
-        rows = torch.arange(BATCH)
-        at = ((rows + step) % STUDENT.steps, rows)
-        predicted = network(noisy[at], logsnr[at], layouts, text)
-        return _error(predicted, clean[at], softness=0.5).mean()
+        newest = step // STEPS_A_LESSON
+        recent = [lesson(i) for i in range(max(newest + 1 - RECENT_LESSONS, 0), newest + 1)]
+        chosen = torch.randperm(len(recent) * BATCH)[:BATCH]
+        *inputs, target = (torch.cat(parts)[chosen] for parts in zip(*recent, strict=True))
+        return _error(network(*inputs), target, softness=1.0).mean()
 
-    fit(run, "student", student, loss_at, steps, rate=4e-4)
+    fit(run, "student", student, loss_at, steps, rate=STUDENT_RATE)
+
+
+def _examples(
+    run: Run, contexts: Tensor, labels: Tensor, context_noise: float | Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """A batch of generated fields, with their layouts and prompts."""
+    chosen = torch.randint(len(labels), (BATCH,))
+    with torch.autocast("cpu", enabled=False):
+        layouts = random_layouts(BATCH)
+        motion, speed, strength = labels[chosen].T
+        clean = generate(motion, speed, strength, layouts)
+    text = contexts[chosen] + context_noise * torch.randn_like(contexts[chosen])
+    return clean.to(run.device), layouts.to(run.device), text
 
 
 def _error(predicted: Tensor, clean: Tensor, softness: float) -> Tensor:

@@ -1,0 +1,1 @@
+"""The sequence store against its limit, its peers and the plain design."""

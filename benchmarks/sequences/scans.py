@@ -1,0 +1,134 @@
+"""Scans on one core: against the limit and the peers, up the ladder, and after daily loads."""
+
+import sys
+import time
+from contextlib import ExitStack
+from pathlib import Path
+from statistics import median
+
+from benchmarks.report import spread
+from benchmarks.sequences import data
+from benchmarks.sequences.runner import Runner
+from mutoscope.cli.output import print_table
+from mutoscope.sequences import Store, load_events
+
+Results = dict[str, list[dict[str, float]]]
+
+PARQUET = ("none+PLAIN", "snappy+PLAIN", "none+DELTA_BINARY_PACKED")
+LANCE = (
+    "128+2.1+file", "512+2.1+file", "2048+2.1+file", "512+2.0+file", "2048+2.0+file",
+    "512+2.1+dataset",
+)  # fmt: skip
+ROUNDS, BATCHES, COLD_BATCHES = 9, 40, 4
+LADDER = {
+    "plain: a value a user, serial reads": ("ladder:Plain", "serial"),
+    "+ one sorted multi-get, no repeats": ("ladder:Plain", "multi"),
+    "+ a value for each column": ("ladder:Plain", "columns"),
+    "+ chunks, planned and cut by kernels": ("ladder:Chunks", ""),
+    "+ packed column groups (ours)": ("ladder:Ours", "once"),
+}
+
+
+def in_turns(runners: dict[str, Runner], state: str = "warm", batches: int = BATCHES) -> Results:
+    if len({runner.digest for runner in runners.values()}) != 1:
+        sys.exit(f"The systems disagree: { {name: r.digest for name, r in runners.items()} }")
+    results: Results = {name: [] for name in runners}
+    for runner in runners.values() if state == "warm" else []:
+        runner.run(state, 0, ROUNDS * batches)
+    for number in range(ROUNDS):
+        for name, runner in runners.items():
+            results[name].append(runner.run(state, number * batches, batches))
+    return results
+
+
+def ratios(results: Results, top: str, bottom: str, key: str = "rows_per_s") -> list[float]:
+    return [a[key] / b[key] for a, b in zip(results[top], results[bottom], strict=True)]
+
+
+def best_setting(python: str, folder: Path, system: str, settings: tuple[str, ...]) -> str:
+    speeds = {}
+    for setting in settings:
+        with Runner(python, folder, system, 2000, setting) as runner:
+            speeds[setting] = max(runner.run("warm", 0, 20)["rows_per_s"] for _ in range(3))
+    print(f"{system}, rows a second:", ", ".join(f"{k} {v:,.0f}" for k, v in speeds.items()))
+    return max(speeds, key=speeds.__getitem__)
+
+
+def peers(folder: Path, python: str) -> dict[str, float]:
+    entrants = {
+        "ours": (sys.executable, "ladder:Ours", "once"),
+        "limit": (sys.executable, "systems:Limit", ""),
+        "Parquet": (
+            python,
+            "systems:Parquet",
+            best_setting(python, folder, "systems:Parquet", PARQUET),
+        ),
+        "Lance": (python, "systems:Lance", best_setting(python, folder, "systems:Lance", LANCE)),
+    }
+    for last in (200, 2000):
+        with ExitStack() as stack:
+            runners = {
+                name: stack.enter_context(Runner(program, folder, system, last, setting))
+                for name, (program, system, setting) in entrants.items()
+            }
+            warm, cold = in_turns(runners), in_turns(runners, "cold", COLD_BATCHES)
+        print(f"\nThe last {last:,} events, on one core")
+        print_table(
+            ["", "warm rows/s", "GB/s", "ours / it", "cold rows/s", "ours / it"],
+            [
+                [
+                    name,
+                    spread([r["rows_per_s"] for r in warm[name]], ",.0f"),
+                    f"{median(r['bytes_per_s'] for r in warm[name]) / 1e9:.2f}",
+                    spread(ratios(warm, "ours", name), ".2f"),
+                    spread([r["rows_per_s"] for r in cold[name]], ",.0f"),
+                    spread(ratios(cold, "ours", name), ".2f"),
+                ]
+                for name in runners
+            ],
+        )
+    return {name: median(r["rows_per_s"] for r in results) for name, results in warm.items()}
+
+
+def ladder(folder: Path) -> None:
+    with ExitStack() as stack:
+        runners = {
+            name: stack.enter_context(Runner(sys.executable, folder, system, 2000, setting))
+            for name, (system, setting) in LADDER.items()
+        }
+        results = in_turns(runners, batches=10)
+    print("\nThe ladder, for the last 2,000 events")
+    print_table(
+        ["", "rows/CPU-second", "x plain", "kB fetched a row", "reads a row"],
+        [
+            [
+                name,
+                spread([r["rows_per_cpu_s"] for r in each], ",.0f"),
+                spread(ratios(results, name, next(iter(LADDER)), "rows_per_cpu_s"), ".1f"),
+                f"{median(r['fetched_bytes'] for r in each) / 1000:.1f}",
+                f"{median(r['reads'] for r in each):.2f}",
+            ]
+            for name, each in results.items()
+        ],
+    )
+
+
+def daily(folder: Path, events: int) -> None:
+    took_s = []
+    for day, table in enumerate(data.days(events)):
+        start_s = time.perf_counter()
+        load_events(table, folder / "store", "daily", user="user", time="time", partition=str(day))
+        took_s.append(time.perf_counter() - start_s)
+    segments = Store.open(folder / "store").table("daily").stats().segments
+    print(
+        f"\n{data.DAYS} daily loads took {sum(took_s):.0f} s (the median {median(took_s):.2f} s, "
+        f"the longest {max(took_s):.1f} s), and left {segments} segments."
+    )
+    for last in (2000, 200):
+        with ExitStack() as stack:
+            runners = {
+                name: stack.enter_context(Runner(sys.executable, folder, "ladder:Ours", last, name))
+                for name in ("once", "daily")
+            }
+            slower = spread(ratios(in_turns(runners), "once", "daily"), ".2f")
+        print(f"Scans of the last {last:,} take {slower} times as long as after one load.")
