@@ -188,6 +188,7 @@ def test_a_bad_row_is_named_and_changes_nothing_unless_it_is_skipped(tmp_path, c
         (b"PAR1 and then nothing", "truncated"),
         (b"PK\3\4 a workbook", "Save it as CSV"),
         ('user,n,time\na,"1,234",1732806245\n', "--decimal"),
+        ("user;n;time\na;1.234;1732806245\n", "--decimal"),
         ("user,time\na,45624.5\n", "--time-format excel"),
     ],
 )
@@ -210,6 +211,34 @@ def test_types_come_from_the_whole_file_and_lose_nothing(tmp_path):
     (first, *_), (last,) = stored(tmp_path, [1, 2])
     assert (first["country"], first["pair"], first["forced"]) == ("NA", [1, 2], "7")
     assert (last["count"], last["zip"], last["long"]) == (None, "02134", "12345678901234567890")
+
+
+@pytest.mark.parametrize(
+    ("between", "count", "price"),
+    [
+        (";", "1.200", "4,25"),
+        (";", "1 200", "4,25"),
+        (",", '"1,200"', "4.25"),
+        ("\t", "1.200", "4,25"),
+    ],
+)
+def test_one_column_shows_the_decimal_mark_of_the_others(tmp_path, between, count, price):
+    rows = [
+        ["user", "time", "count", "price"],
+        ["a", "5", count, price],
+        ["a", "6", "3", "#DIV/0!"],
+    ]
+    loaded = load(tmp_path, "".join(between.join(row) + "\n" for row in rows))
+    assert [(e["count"], e["price"]) for e in stored(tmp_path, ["a"])[0]] == [
+        (1200, 4.25),
+        (3, None),
+    ]
+    assert loaded.columns["count"] == "integer"
+
+
+def test_a_stray_word_among_numbers_brings_a_warning(tmp_path):
+    loaded = load(tmp_path, csv(gap="about 4"))
+    assert loaded.columns["price"] == "text" and "'about 4'" in loaded.warnings[0]
 
 
 def test_json_keeps_its_own_types(tmp_path):

@@ -1,5 +1,6 @@
 """`mutoscope events load`, `scan`, `stats` and `compact`."""
 
+import sys
 from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -68,6 +69,8 @@ def load(
             decimal=decimal, encoding=encoding, types=dict(_pairs(type, "--type")),
             skip_bad_rows=skip_bad_rows,
         )  # fmt: skip
+    for warning in loaded.warnings:
+        print(f"Warning: {warning}", file=sys.stderr)
     if json:
         print_json(loaded)
         return

@@ -39,6 +39,7 @@ class DelimitedSource(Source):
     ) -> None:
         self.label, self._copy = label, copy
         self._delimiter, self.names, self._skipped_lines = _find_layout(head, label, options)
+        self.may_have_decimal_commas = self._delimiter == ";"
         self._rejected: list[tuple[int, str, str]] = []
         with copy.open("w", encoding="utf-8", errors="surrogateescape", newline="") as plain:
             for number, block in enumerate(blocks):

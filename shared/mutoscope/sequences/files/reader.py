@@ -54,9 +54,10 @@ class _File:
         self._times = {self.time}
         for i, name in enumerate(names):
             fits = {"time"} if source.names[i] in source.typed else set(values.PATTERNS)
-            fits -= {None: set(), ".": {"comma"}, ",": {"point", "grouped"}}[options.decimal]
             clock = Clock(options.time_format if i == self.time else None)
             self.fields[i] = Field(clock, fits, all_integers="whole" in fits)
+            if options.decimal:
+                self.fields[i].settle_decimals(options.decimal)
             if folded(name) in known and known[folded(name)].kind == "time":
                 self._times.add(i)
         del self.fields[self.user]
@@ -74,6 +75,15 @@ class _File:
                     return  # the file's own types say all
         source.rows = rows
 
+    def settle_decimals(self) -> None:
+        """A file has one decimal mark, so a column that shows it speaks for those in doubt."""
+        shown = {field.decimal_mark for field in self.fields.values() if not field.doubt} - {None}
+        for field in (field for field in self.fields.values() if field.doubt):
+            if len(shown) == 1:
+                field.settle_decimals(min(filter(None, shown)))
+            elif "point" in field.fits and not self.source.may_have_decimal_commas:
+                field.settle_decimals(".")
+
 
 class Reader:
     """`known` are a table's columns, whose names and types hold. `columns` begins with the time."""
@@ -88,6 +98,7 @@ class Reader:
         if options.decimal not in (None, ".", ","):
             raise MutoscopeError(f"--decimal takes . or , and got {options.decimal!r}.")
         self.skipped, self.first_skipped = 0, ""
+        self.warnings: list[str] = []
         self._options, self._progress = options, progress
         self._given = {folded(k): _declared(k, v) for k, v in options.types.items()}
         self._known = {folded(column.name): column for column in known}
@@ -100,6 +111,7 @@ class Reader:
         for done, file in enumerate(self._files):
             progress("survey", done / len(self._files) or None)
             file.survey()
+            file.settle_decimals()
             self._reject(*file.source.rejects())
         self._settle()
 
@@ -150,11 +162,17 @@ class Reader:
             had_none = bool(known and known.has_missing)
             self._columns[key] = msgspec.structs.replace(column, name=name, has_missing=had_none)
             for (file, _), field in zip(places, fields, strict=True):
-                if column.kind in ("integer", "float") and field.is_ambiguous:
+                if column.kind in ("integer", "float") and field.doubt:
                     raise MutoscopeError(
-                        f'{file.source.label}: in the column {name}, the comma of "{field.doubt}" '
-                        "could mark decimals or thousands. Pass --decimal , or --decimal . or, if "
-                        f"it is no number, --type {name}=text."
+                        f'{file.source.label}: in the column {name}, "{field.doubt}" could have '
+                        "decimals or thousands. Pass --decimal , or --decimal . or, if it is no "
+                        f"number, --type {name}=text."
+                    )
+                if field.odd_one and not (known or given):
+                    self.warnings.append(
+                        f"The column {name} has mostly numbers, but is text because of "
+                        f"{field.odd_one[:80]!r} in {file.source.label}. If that is a mistake, "
+                        f"load a new table with --type {name}=float."
                     )
 
     def _convert(self, file: _File, batch: pa.RecordBatch, start: int) -> Rows:

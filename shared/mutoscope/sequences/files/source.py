@@ -36,6 +36,7 @@ class Source:
     typed: frozenset[str] = frozenset()
     rows: int | None = None  # known after the first pass, at the latest
     ends_mid_line = False
+    may_have_decimal_commas = False
 
     def batches(self) -> Iterator[pa.RecordBatch]:
         raise NotImplementedError

@@ -1,7 +1,7 @@
 """Works out what a file's column holds, and turns it into stored values."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -23,7 +23,26 @@ from mutoscope.sequences.layout.ids import (
 
 Flags = NDArray[np.bool_]
 
-NO_VALUE = pa.array(["", "null", "none", "na", "n/a", "#n/a", "nan", "nat", "<na>", "\\n", "-"])
+NO_VALUE = pa.array(
+    [
+        "",
+        "null",
+        "none",
+        "na",
+        "n/a",
+        "#n/a",
+        "nan",
+        "nat",
+        "<na>",
+        "\\n",
+        "-",
+        "#div/0!",
+        "#value!",
+        "#ref!",
+        "#num!",
+        "#name?",
+    ]
+)
 WHOLE = "0|[1-9][0-9]{0,17}"  # a longer one is an id, and one with a leading zero is a code
 GAPS = "' \xa0\u202f"  # between thousands
 PATTERNS = {
@@ -34,6 +53,7 @@ PATTERNS = {
     "boolean": "(?i)^(true|false)$",
     "time": r"^\d{4}-\d\d-\d\d([T ]\d\d:\d\d(:\d\d(\.\d+)?)? ?(Z|UTC|[+-]\d\d(:?\d\d)?)?)?$",
 }
+STYLES = ("point", "comma", "grouped")
 NOUNS = {"integer": "an integer", "float": "a number", "boolean": "true or false"}
 
 
@@ -110,22 +130,36 @@ class Field:
     is_list: bool = False
     has_values: bool = False
     all_integers: bool = True
-    doubt: str = ""  # a value with a comma
+    marked: dict[str, str] = field(default_factory=dict)  # a value with a point, one with a comma
+    odd_one: str | None = None  # a value that made text of a column of numbers
 
     @property
     def kind(self) -> Kind:
         if self.native or not self.has_values:
             return self.native or "empty"
-        if self.all_integers:
+        if self.all_integers or (self.style in ("comma", "grouped") and self.decimal_mark is None):
             return "integer"
-        if self.fits & {"point", "grouped", "comma"}:
+        if self.style:
             return "float"
         return "boolean" if "boolean" in self.fits else "time" if "time" in self.fits else "text"
 
     @property
-    def is_ambiguous(self) -> bool:
-        """Whether 1,234 is one and a bit, or over a thousand."""
-        return bool(self.doubt) and "point" not in self.fits and {"grouped", "comma"} <= self.fits
+    def style(self) -> str | None:
+        return next((style for style in STYLES if style in self.fits), None)
+
+    @property
+    def decimal_mark(self) -> str | None:
+        mark = "," if self.style == "comma" else "."
+        return mark if self.style and mark in self.marked else None
+
+    @property
+    def doubt(self) -> str | None:
+        """A value such as 1,234, if it could be one and a bit, or over a thousand."""
+        either = "comma" in self.fits and self.fits & {"point", "grouped"}
+        return next(iter(self.marked.values()), None) if either else None
+
+    def settle_decimals(self, mark: str) -> None:
+        self.fits -= {"comma"} if mark == "." else {"point", "grouped"}
 
     def survey(self, values: pa.Array, reads_times: bool) -> None:
         self.is_list = is_list(values.type)
@@ -135,18 +169,24 @@ class Field:
             self.fits.discard("whole")
         if reads_times:
             self.clock.survey(values)
-        elif not self.native and (self.fits or self.all_integers or not self.has_values):
-            texts = _meant(values.unique()).drop_null()
-            self.has_values |= len(texts) > 0
-            self.all_integers = self.all_integers and bool(flags(is_integer(texts)).all())
-            others = texts.filter(pc.invert(is_integer(texts)))
-            if len(others) < len(texts):
-                self.fits -= {"boolean", "time"}
-            self.fits = {
-                n for n in self.fits if flags(pc.match_substring_regex(others, PATTERNS[n])).all()
-            }
-            with_comma = others.filter(pc.match_substring(others, ",")) if self.fits else []
-            self.doubt = self.doubt or (with_comma[0].as_py() if len(with_comma) else "")
+        elif not self.native and (self.fits or not self.has_values):
+            self._survey_texts(_meant(values.unique()).drop_null())
+
+    def _survey_texts(self, texts: pa.Array) -> None:
+        def fitting(pattern: str) -> Flags:
+            return flags(pc.match_substring_regex(others, pattern))
+
+        others, was_numeric = texts.filter(pc.invert(is_integer(texts))), self.style
+        self.has_values |= len(texts) > 0
+        self.all_integers &= not len(others)
+        self.fits -= {"boolean", "time"} if len(others) < len(texts) else set()
+        self.fits = {name for name in self.fits if fitting(PATTERNS[name]).all()}
+        for mark in ".," if self.style else "":
+            for text in others.filter(pc.match_substring(others, mark))[:1].to_pylist():
+                self.marked.setdefault(mark, text)
+        if was_numeric and not self.style:
+            words = others.filter(~fitting(r"^[-+.,\d]+$"))
+            self.odd_one = words[0].as_py() if 0 < len(words) <= len(texts) / 3 else None
 
     def convert(self, values: pa.Array, column: Column) -> Converted:
         if not column.is_list:
@@ -199,7 +239,7 @@ class Field:
             words = pa.array(["false", "true", "0", "1", "f", "t", "no", "yes"])
             index = pc.index_in(pc.utf8_lower(texts), words).fill_null(-1).to_numpy()
             return np.where(index < 0, MISSING, index.astype(np.int64) % 2)
-        style = next((s for s in ("point", "comma", "grouped") if s in self.fits), "point")
+        style = self.style or "point"
         if style != "point":
             marks = f"[.{GAPS}]" if style == "comma" else f"[,{GAPS}]"
             texts = pc.replace_substring(

@@ -39,6 +39,7 @@ class Loaded:
     skipped: int
     first_skipped: str | None
     columns: dict[str, str]
+    warnings: list[str]
 
 
 def load_events(
@@ -91,7 +92,7 @@ def load_events(
         manifests.write_manifest(folder, manifest)
     types = {column.name: column.type for column in columns}
     skipped = (reader.skipped, reader.first_skipped or None)
-    return Loaded(table, manifest.version, count, replaced, *skipped, types)
+    return Loaded(table, manifest.version, count, replaced, *skipped, types, reader.warnings)
 
 
 def _place(columns: list[Column], manifest: Manifest) -> None:
