@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 DAYS, DAY_S, START_S = 365, 86_400, 1_735_689_600
-MEAN_LENGTH, LONGEST, ITEMS = 600, 80_000, 1_000_000
+MEAN_LENGTH, LONGEST, ITEMS = 3000, 80_000, 1_000_000
 BATCH, ROWS = 256, 256 * 400
 COLUMNS = ("time", "item", "action", "watched_ms", "price")
 READ = ("time", "item")

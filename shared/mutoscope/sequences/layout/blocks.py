@@ -21,7 +21,7 @@ from numba import carray, int64, types
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
-from mutoscope.sequences.layout.ids import LATEST, MISSING, Ints
+from mutoscope.sequences.layout.ids import LATEST, MISSING, Ints, reusable
 
 Bytes = NDArray[np.uint8]
 F = TypeVar("F", bound=Callable[..., Any])
@@ -170,7 +170,7 @@ def _narrow(values: Ints, base: int, scale: int, codes: NDArray[np.integer]) -> 
 @kernel
 def _encode_with_palette(values: Ints, block: int, most: int) -> int:
     """Returns 0 if there are more than `most` distinct values."""
-    slots = np.full(4 * MAX_COLOURS, -1, np.int64)
+    slots = np.full(4 * MAX_COLOURS, -1, np.int16)
     palette, codes = np.empty(MAX_COLOURS, np.int64), np.empty(len(values), np.uint8)
     colours = 0
     for i, value in enumerate(values):
@@ -229,12 +229,16 @@ def _encode(values: Ints, block: int) -> int:
     return size
 
 
-@kernel
 def encode(values: Ints, bounds: Ints) -> tuple[Bytes, Ints]:
     """A block for each values[bounds[i] : bounds[i + 1]], and where each begins and ends."""
-    packed = np.empty(8 * len(values) + (HEADER_BYTES + 8) * len(bounds), np.uint8)
+    packed = reusable(len(values) + (HEADER_BYTES // 8 + 1) * len(bounds)).view(np.uint8)
+    return packed, _encode_all(values, bounds, packed)
+
+
+@kernel
+def _encode_all(values: Ints, bounds: Ints, packed: Bytes) -> Ints:
     ends = np.zeros(len(bounds), np.int64)
     for i in range(len(bounds) - 1):
         block = int64(packed.ctypes.data) + ends[i]
         ends[i + 1] = ends[i] + _encode(values[bounds[i] : bounds[i + 1]], block)
-    return packed, ends
+    return ends

@@ -62,7 +62,7 @@ def streams(values: Values) -> tuple[Ints, ...]:
 
 def take(values: Values, order: Ints) -> Values:
     if not isinstance(values, Lists):
-        return values[order]
+        return values.take(order, out=reusable(len(order)), mode="clip")
     lengths = values.lengths[order]
     return Lists(lengths, values.values[ranges(values.offsets[order], lengths.clip(min=0))])
 

@@ -36,6 +36,7 @@ def rocks_options() -> Options:
     options = Options(raw_mode=True)  # outside raw mode, rocksdict pickles
     options.set_block_based_table_factory(blocks)
     options.set_compression_type(DBCompressionType.none())
+    options.set_allow_mmap_reads(True)  # saves a system call and a copy for each value
     options.set_disable_auto_compactions(True)
     options.set_max_open_files(-1)  # an open segment stays readable after compaction removes it
     options.set_max_file_opening_threads(1)

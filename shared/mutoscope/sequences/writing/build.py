@@ -24,7 +24,7 @@ from mutoscope.sequences.writing.words import Dictionaries
 Progress = Callable[[str, float | None], None]
 Places = dict[str, tuple[int, int]]
 
-THREADS = min(os.cpu_count() or 1, 4)  # each holds a part, which takes about 200 MB
+THREADS = min(os.cpu_count() or 1, 4)  # each holds a part, which takes about 100 MB
 
 
 class Part(NamedTuple):
@@ -66,6 +66,7 @@ def write_part(events: Events, number: int, places: Places, folder: Path) -> Par
     spans = np.stack([starts, ends, times[starts], times[ends - 1]], axis=1)
     marks = np.resize(times[::MARK], (len(bounds) - 1) * CHUNK // MARK)
     directory = (events.keys[starts], spans, marks)
+    make_durable(path)  # here, the wait overlaps with other parts' work
     return Part(path, checksum(path), count, events.values, list(groups), directory)
 
 
@@ -116,9 +117,13 @@ def build_segment(
     if not built:
         return None
     dictionaries.write(folder)
+    known = {path.stat().st_ino: digest for path, digest in built.items()}  # ingesting renames them
     ingest(built, folder / DATABASE)
     paths = sorted(path for path in folder.rglob("*") if path.is_file())
-    facts.checksums = {str(path.relative_to(folder)): checksum(path) for path in paths}
+    facts.checksums = {
+        str(path.relative_to(folder)): known.get(path.stat().st_ino) or checksum(path)
+        for path in paths
+    }
     facts.size_bytes = sum(path.stat().st_size for path in paths)
     make_durable(*paths, folder / DATABASE, folder)
     return facts

@@ -1,12 +1,21 @@
 """Events in memory, on their way into a segment."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 
 from mutoscope.sequences.layout.blocks import kernel
-from mutoscope.sequences.layout.ids import Ints, Values, of_streams, offsets_of, streams, take
+from mutoscope.sequences.layout.ids import (
+    Ints,
+    Values,
+    of_streams,
+    offsets_of,
+    reusable,
+    streams,
+    take,
+)
 
 
 @dataclass
@@ -25,7 +34,9 @@ class Events:
         return len(self.keys) + sum(len(s) for each in self.columns.values() for s in streams(each))
 
     def take(self, order: Ints) -> "Events":
-        return Events(self.keys[order], {k: take(v, order) for k, v in self.columns.items()})
+        return Events(
+            np.asarray(take(self.keys, order)), {k: take(v, order) for k, v in self.columns.items()}
+        )
 
     def sorted(self) -> "Events":
         """By key and time. Ties keep their order, which is that of arrival."""
@@ -37,12 +48,19 @@ class Events:
 
 
 def joined(batches: list[Events]) -> Events:
+    if len(batches) == 1:
+        return batches[0]
+
     def column(name: str) -> Values:
         parts = zip(*(streams(batch.columns[name]) for batch in batches), strict=True)
-        return of_streams([np.concatenate(part) for part in parts])
+        return of_streams([_chained(part) for part in parts])
 
-    keys = np.concatenate([batch.keys for batch in batches])
+    keys = _chained([batch.keys for batch in batches])
     return Events(keys, {name: column(name) for name in batches[0].columns})
+
+
+def _chained(parts: Sequence[Ints]) -> Ints:
+    return np.concatenate(parts, out=reusable(sum(map(len, parts))))
 
 
 def group_by(labels: Ints, count: int) -> tuple[Ints, Ints]:

@@ -2,6 +2,7 @@
 
 import os
 import secrets
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -111,8 +112,8 @@ def _build(
 ) -> tuple[int, manifests.SegmentFacts | None]:
     arrived, scratch = manifest.arrived(manifest.version), scratch_folder(folder)
     dictionaries, places = Dictionaries(scratch), manifest.places
-    with (scratch / "spill").open("w+b") as file:
-        spill = Spill(file)
+    with (scratch / "spill").open("w+b") as file, ThreadPoolExecutor(1) as helper:
+        spill = Spill(file, helper)
         for rows in reader.rows():
             numbers = np.arange(arrived, arrived := arrived + len(rows.users))
             spill.add(Events(user_keys(rows.users), {**rows.columns, ARRIVAL: numbers}))
