@@ -1,4 +1,4 @@
-"""From the plain design to ours, all on RocksDB with the same options."""
+"""From the plain design to ours, all on RocksDB."""
 
 from collections.abc import Iterable, Iterator
 from functools import cached_property
@@ -34,7 +34,9 @@ class OnRocks(System):
 
     @cached_property
     def database(self) -> Rdict:
-        return Rdict(str(self.path), rocks_options(), access_type=AccessType.read_only(False))
+        options = rocks_options()
+        options.set_allow_mmap_reads(True)  # the fastest setting, while files are in memory
+        return Rdict(str(self.path), options, access_type=AccessType.read_only(False))
 
     def get(self, keys: list[bytes]) -> list[bytes]:
         values = self.database.get(keys) if len(keys) > 1 else [self.database.get(keys[0])]
@@ -111,15 +113,15 @@ class Ours(System):
         table = self.store.table(setting)
         options = {"columns": data.READ, "last": last, "batch_size": data.BATCH, "prefetch": 0}
         self.dataset = JoinedDataset(table, folder / "rows.parquet", **options)
-        real = Segment.fetch
+        real = Segment._multi_get
 
-        def counted(segment: Segment, group: int, chunks: np.ndarray) -> list[bytes]:
-            values = real(segment, group, chunks)
+        def counted(segment: Segment, keys: list[bytes]) -> list[bytes]:
+            values = real(segment, keys)
             self.reads += len(values)
             self.fetched_bytes += sum(map(len, values))
             return values
 
-        Segment.fetch = counted
+        Segment._multi_get = counted
 
     def evict(self) -> None:
         self.store.close()  # the kernel keeps pages that are mapped
@@ -133,3 +135,13 @@ class Ours(System):
         while True:
             for batch in self.dataset:
                 yield batch.offsets, batch.history["time"], batch.history["item"]
+
+
+class FirstReads(Ours):
+    """Ours, if every batch were the first to read its chunks."""
+
+    def batches(self, first: int) -> Iterator[Batch]:
+        for batch in super().batches(first):
+            yield batch
+            for view, _ in self.dataset.table._source._views.values():
+                view.chunks._known.clear()

@@ -31,8 +31,8 @@ class Runner(subprocess.Popen[str]):
 def main(folder: str, name: str, last: str, setting: str) -> None:
     os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
     system = pkgutil.resolve_name(f"benchmarks.sequences.{name}")(Path(folder), int(last), setting)
-    parts = (np.array(part, np.int64) for batch in islice(system.batches(0), 3) for part in batch)
-    print(zlib.crc32(b"".join(part.tobytes() for part in parts)), flush=True)
+    parts = (np.asarray(part) for batch in islice(system.batches(0), 3) for part in batch)
+    print(zlib.crc32(b"".join(part.astype(np.int64).tobytes() for part in parts)), flush=True)
     for line in sys.stdin:
         state, first, count = line.split()
         if state == "cold":

@@ -25,7 +25,8 @@ LADDER = {
     "+ one sorted multi-get, no repeats": ("ladder:Plain", "multi"),
     "+ a value for each column": ("ladder:Plain", "columns"),
     "+ chunks, planned and cut by kernels": ("ladder:Chunks", ""),
-    "+ packed column groups (ours)": ("ladder:Ours", "once"),
+    "+ packed column groups": ("ladder:FirstReads", "once"),
+    "+ later reads in place (ours)": ("ladder:Ours", "once"),
 }
 
 

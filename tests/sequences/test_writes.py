@@ -2,6 +2,7 @@ import json
 import multiprocessing
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pyarrow as pa
@@ -11,7 +12,7 @@ from histories import Twin, at, load_and_die, make_events
 from mutoscope import MutoscopeError
 from mutoscope.sequences import Store, compact
 from mutoscope.sequences.layout import manifest
-from mutoscope.sequences.reading import segment, view
+from mutoscope.sequences.reading import chunks, segment, view
 from mutoscope.sequences.writing import build, loading, spill, words
 
 USERS = ["ann", "007", "7"]
@@ -135,7 +136,9 @@ def test_a_file_damaged_before_it_is_ingested_is_refused(tmp_path, monkeypatch):
     assert agrees(twin)
 
 
-@pytest.mark.parametrize("name", ["manifest.json", "keys", "spans", "marks", "words-2-0", "*.sst"])
+@pytest.mark.parametrize(
+    "name", ["manifest.json", "keys", "spans", "marks", "starts", "words-2-0", "*.sst"]
+)
 def test_a_flipped_bit_is_an_error_and_never_a_wrong_history(tmp_path, name):
     (twin := Twin(tmp_path)).load(make_events(0, 2000))
     (path,) = tmp_path.rglob(name)
@@ -181,6 +184,14 @@ def test_a_scan_fetches_only_what_it_needs_and_each_chunk_once(tmp_path, monkeyp
 
     monkeypatch.setattr(segment.Segment, "fetch", fetch)
     table.scan([1] * 50, before=times[40_100:40_150], last=200, columns=["t", "item"])
+    assert fetched == [(0, [38, 39])]
+    fetched.clear()
+    again = table.scan([1], before=times[40_100], last=200, columns=["item"])
+    assert fetched == [] and again["item"].tolist() == list(range(39_900, 40_100))
+    with monkeypatch.context() as evicted:
+        faults = (SimpleNamespace(ru_majflt=n) for n in (0, 1, 1, 1))
+        evicted.setattr(chunks, "getrusage", lambda _: next(faults))
+        table.scan([1], before=times[40_100], last=200, columns=["item"])
     assert fetched == [(0, [38, 39])]
     fetched.clear()
     table.scan([1], last=600, columns=["item"], where={"kind": 1})

@@ -31,7 +31,7 @@ class Load(Struct, omit_defaults=True):
 
 
 class SegmentFacts(Struct):
-    """`loads` are version numbers. `parts` has each part's number of chunks."""
+    """`loads` are version numbers. Each part has a number of chunks, and an SST file if any."""
 
     name: str
     loads: list[int]
@@ -39,6 +39,7 @@ class SegmentFacts(Struct):
     values: int
     groups: list[int]
     parts: list[int]
+    files: list[str | None]
     checksums: dict[str, str]
     size_bytes: int
 

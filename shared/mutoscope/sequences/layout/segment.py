@@ -7,6 +7,7 @@
     keys      i64 for each user, ascending
     spans     start:i64 end:i64 first_time:i64 last_time:i64, for each user
     marks     i64: the time of every MARK-th event
+    starts    i64 for each chunk and each group: where its value begins in its SST file
     words-*   an Arrow file of (id, text) by ascending id, for the users and for each text column
 
 An event's *position* counts through all parts, each of which begins on a new chunk. Chunks pay no
@@ -19,7 +20,7 @@ CHUNK_BITS = 10
 CHUNK = 1 << CHUNK_BITS
 MARK = 64
 DATABASE = "db"
-DIRECTORY = ("keys", "spans", "marks")
+DIRECTORY = ("keys", "spans", "marks", "starts")
 USER_WORDS = "words-user"
 
 
@@ -36,7 +37,6 @@ def rocks_options() -> Options:
     options = Options(raw_mode=True)  # outside raw mode, rocksdict pickles
     options.set_block_based_table_factory(blocks)
     options.set_compression_type(DBCompressionType.none())
-    options.set_allow_mmap_reads(True)  # saves a system call and a copy for each value
     options.set_disable_auto_compactions(True)
     options.set_max_open_files(-1)  # an open segment stays readable after compaction removes it
     options.set_max_file_opening_threads(1)

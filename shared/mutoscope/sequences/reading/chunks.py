@@ -1,50 +1,64 @@
-"""The chunks that one call has fetched. None is fetched twice, however many scans want it."""
+"""Where a view's chunks lie in memory.
+
+RocksDB fetches and checks a chunk on its first read. Later reads find it in place, in the mapped
+SST file. That does the job of a block cache with no copy, in pages that all readers share.
+"""
+
+from resource import RUSAGE_SELF, getrusage
 
 import numpy as np
+from numba import carray
 
+from mutoscope.sequences.layout.blocks import kernel, pointer
 from mutoscope.sequences.layout.ids import Ints
 from mutoscope.sequences.reading.segment import Segment
-
-DATA_OFFSET = bytes.__basicsize__ - 1  # from a bytes object's address to its first byte
 
 
 class Chunks:
     """`firsts` has the number of each segment's first chunk, and then the total."""
 
     def __init__(self, segments: list[Segment], firsts: Ints) -> None:
-        self.fetched: list[bytes] = []
         self._segments = segments
         self._firsts = firsts
-        self._held: dict[int, tuple[Ints, Ints]] = {}
+        self._known: dict[int, Ints] = {}
 
-    def addresses(self, group: int, chunks: Ints) -> Ints:
-        """Where each chunk's value lies, for as long as this object lives. 0 if it has none."""
-        if not len(chunks):
-            return chunks[:0].copy()
-        if group not in self._held:
-            wanted = distinct(chunks)
-            self._held[group] = wanted, self._fetch(group, wanted)
-        held, addresses = self._held[group]
-        slots = held.searchsorted(chunks)
-        lacking = held.take(slots, mode="clip") != chunks
-        if lacking.any():
-            wanted = distinct(chunks[lacking])
-            at = held.searchsorted(wanted)
-            addresses = np.insert(addresses, at, self._fetch(group, wanted))
-            self._held[group] = (held := np.insert(held, at, wanted)), addresses
-            slots = held.searchsorted(chunks)
-        return addresses[slots]
+    def addresses(self, group: int, wanted: Ints) -> Ints:
+        """The address of every chunk's value, of which at least the `wanted` are filled in.
 
-    def _fetch(self, group: int, chunks: Ints) -> Ints:
-        addresses = np.zeros(len(chunks), np.int64)
-        edges = chunks.searchsorted(self._firsts).tolist()
-        for i, segment in enumerate(self._segments):
-            start, end = edges[i : i + 2]
-            if start < end and group in segment.facts.groups:
-                values = segment.fetch(group, chunks[start:end] - self._firsts[i])
-                self.fetched += values
-                addresses[start:end] = np.fromiter(map(id, values), np.int64) + DATA_OFFSET
-        return addresses
+        Those of a segment that is older than the group stay 0.
+        """
+        known = self._known.get(group)
+        if known is not None:
+            faults = getrusage(RUSAGE_SELF).ru_majflt
+            lacking, _ = _touch(known, wanted)
+            if getrusage(RUSAGE_SELF).ru_majflt == faults:
+                return self._fetch(group, lacking, known)
+        # Once chunks have left memory, RocksDB reads them in parallel, and checks them again.
+        known = self._known[group] = np.zeros(self._firsts[-1], np.int64)
+        return self._fetch(group, wanted, known)
+
+    def _fetch(self, group: int, chunks: Ints, known: Ints) -> Ints:
+        if len(chunks):
+            chunks = distinct(chunks)
+            edges = chunks.searchsorted(self._firsts).tolist()
+            for i, segment in enumerate(self._segments):
+                some = chunks[edges[i] : edges[i + 1]]
+                if len(some) and group in segment.facts.groups:
+                    known[some] = segment.fetch(group, some - self._firsts[i])
+        return known
+
+
+@kernel
+def _touch(known: Ints, wanted: Ints) -> tuple[Ints, int]:
+    """Reads a byte of each known chunk, and returns the others. The sum keeps the reads alive."""
+    lacking, count, total = np.empty(len(wanted), np.int64), 0, 0
+    for chunk in wanted:
+        if known[chunk]:
+            total += carray(pointer(known[chunk]), 1, np.uint8)[0]
+        else:
+            lacking[count] = chunk
+            count += 1
+    return lacking[:count], total
 
 
 def distinct(values: Ints) -> Ints:

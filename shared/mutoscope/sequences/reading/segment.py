@@ -35,21 +35,37 @@ class Segment:
         self._files = {
             name: pa.memory_map(str(self.folder / name)).read_buffer()
             for name in facts.checksums
-            if not name.startswith(DATABASE)
+            if not name.startswith(DATABASE) or name in facts.files
         }
         self._words: dict[str, list[pa.RecordBatch]] = {}
-        self.keys, spans, self.marks = (
+        self.keys, spans, self.marks, starts = (
             np.frombuffer(self._checked(n), np.int64) for n in DIRECTORY
         )
         self.spans = spans.reshape(-1, 4)
+        self._starts = starts.reshape(-1, len(facts.groups))
+        self._parts = [self._files[name] if name else pa.py_buffer(b"") for name in facts.files]
+        self._bases = np.array([part.address for part in self._parts])
         self._database = self._open_database()
         self._is_cold = True
 
-    def fetch(self, group: int, chunks: Ints) -> list[bytes]:
-        """The values of ascending chunks, in one multi-get or, while reads are slow, in several."""
+    def fetch(self, group: int, chunks: Ints) -> Ints:
+        """Gets ascending chunks from RocksDB, and gives the addresses of their mapped bytes."""
         parts = self.part_starts.searchsorted(chunks, "right") - 1
         numbers = parts << 48 | group << 32 | chunks - self.part_starts[parts]
-        keys = numbers.astype(">u8").view("V8").tolist()
+        starts = self._starts[chunks, self.facts.groups.index(group)]
+        values = self._multi_get(numbers.astype(">u8").view("V8").tolist())
+        for value, part, start in zip(values, parts.tolist(), starts.tolist(), strict=True):
+            if not value.startswith(self._parts[part][start : start + len(value)]):
+                raise damaged(self.folder, "a chunk is not where the directory says")
+        return self._bases[parts] + starts
+
+    def words(self, name: str) -> list[pa.RecordBatch]:
+        if name in self._files and name not in self._words:
+            self._words[name] = pa.ipc.open_file(self._checked(name)).read_all().to_batches()
+        return self._words.get(name, [])
+
+    def _multi_get(self, keys: list[bytes]) -> list[bytes]:
+        """One call or, while reads are slow, several at once."""
         if self._is_cold and len(keys) > 1:
             share = -(-len(keys) // COLD_THREADS)
             shares = [keys[at : at + share] for at in range(0, len(keys), share)]
@@ -58,11 +74,6 @@ class Segment:
             results = [self._get(keys)]
         self._is_cold = sum(waited_s for _, waited_s in results) > COLD_READ_S * len(keys)
         return list(chain.from_iterable(values for values, _ in results))
-
-    def words(self, name: str) -> list[pa.RecordBatch]:
-        if name in self._files and name not in self._words:
-            self._words[name] = pa.ipc.open_file(self._checked(name)).read_all().to_batches()
-        return self._words.get(name, [])
 
     def _get(self, keys: list[bytes]) -> tuple[list[bytes], float]:
         start_s = time.perf_counter()

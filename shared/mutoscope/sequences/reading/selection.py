@@ -81,20 +81,20 @@ def plan(bounds: Ints, last: int, thorough: bool) -> tuple[Ints, Ints]:
 
 
 @kernel
-def _at(blocks: Ints, shift: int, position: int) -> int:
-    return value_at(blocks[(position >> CHUNK_BITS) + shift], position & CHUNK - 1)
+def _at(blocks: Ints, position: int) -> int:
+    return value_at(blocks[position >> CHUNK_BITS], position & CHUNK - 1)
 
 
 @kernel
-def _first_from(blocks: Ints, shift: int, low: int, high: int, time: int) -> int:
+def _first_from(blocks: Ints, low: int, high: int, time: int) -> int:
     """The first position from `low` to `high` at or after `time`. Quickest if it is near `high`."""
     step = 1
-    while high - step >= low and _at(blocks, shift, high - step) >= time:
+    while high - step >= low and _at(blocks, high - step) >= time:
         high, step = high - step, 2 * step
     low = max(low, high - step + 1)
     while low < high:
         middle = (low + high) >> 1
-        if _at(blocks, shift, middle) < time:
+        if _at(blocks, middle) < time:
             low = middle + 1
         else:
             high = middle
@@ -103,16 +103,16 @@ def _first_from(blocks: Ints, shift: int, low: int, high: int, time: int) -> int
 
 @kernel
 def select(
-    bounds: Ints, floors: Ints, asked: Ints, last: int, chunks: Ints, times: Ints, arrivals: Ints
+    bounds: Ints, floors: Ints, asked: Ints, last: int, times: Ints, arrivals: Ints
 ) -> tuple[Ints, NDArray[np.bool_]]:
     """Merges the segments backwards in time, a run at a step.
 
-    `times` has the address of each of `chunks`' time blocks. Ties go by segment, unless `arrivals`
+    `times` has the address of each chunk's time block. Ties go by segment, unless `arrivals`
     has addresses too. Returns the runs, and which scans need more than was planned.
     """
     scans, segments = floors.shape
     runs, count, short = np.empty((2 * scans + 1, 3), np.int64), 0, np.zeros(scans, np.bool_)
-    shift, bottom, top, head, unread = np.empty((5, segments), np.int64)
+    bottom, top, head, unread = np.empty((4, segments), np.int64)
     for scan in range(scans - 1, -1, -1):
         for s in range(segments):
             floor, high = floors[scan, s], bounds[scan, s, HIGH]
@@ -120,15 +120,14 @@ def select(
             # The latest time that an event below the floor might have.
             unread[s] = bounds[scan, s, NEWEST] if floor > bounds[scan, s, LOW] else MISSING
             if floor < high:
-                shift[s] = find(chunks, 0, len(chunks), floor >> CHUNK_BITS) - (floor >> CHUNK_BITS)
                 sure = max(floor, bounds[scan, s, SURE])
-                top[s] = _first_from(times, shift[s], sure, high, asked[2, scan])
-                earliest = _at(times, shift[s], floor)
+                top[s] = _first_from(times, sure, high, asked[2, scan])
+                earliest = _at(times, floor)
                 unread[s] = min(unread[s], earliest)
                 if earliest < asked[1, scan]:
-                    bottom[s] = _first_from(times, shift[s], floor, top[s], asked[1, scan])
+                    bottom[s] = _first_from(times, floor, top[s], asked[1, scan])
                     unread[s] = MISSING
-            head[s] = _at(times, shift[s], top[s] - 1) if top[s] > bottom[s] else unread[s]
+            head[s] = _at(times, top[s] - 1) if top[s] > bottom[s] else unread[s]
 
         wanted, first_run = last, count
         while wanted and segments:
@@ -139,8 +138,8 @@ def select(
                     if top[s] == bottom[s] or top[best] == bottom[best]:
                         wins = top[s] == bottom[s]  # an unread event may be the later one
                     else:
-                        mine = _at(arrivals, shift[s], top[s] - 1)
-                        wins = mine > _at(arrivals, shift[best], top[best] - 1)
+                        mine = _at(arrivals, top[s] - 1)
+                        wins = mine > _at(arrivals, top[best] - 1)
                 if wins:
                     best, rival = s, best
                 elif rival < 0 or head[s] >= head[rival]:
@@ -153,14 +152,12 @@ def select(
             start = max(bottom[best], top[best] - wanted)
             if rival >= 0 and head[rival] != MISSING:
                 since = head[rival] + (0 if best > rival and not len(arrivals) else 1)
-                start = min(_first_from(times, shift[best], start, top[best], since), top[best] - 1)
+                start = min(_first_from(times, start, top[best], since), top[best] - 1)
             if count == len(runs):
                 runs = np.concatenate((runs, np.empty_like(runs)))
             runs[count, 0], runs[count, 1], runs[count, 2] = scan, start, top[best] - start
             count, wanted, top[best] = count + 1, wanted - (top[best] - start), start
-            head[best] = (
-                _at(times, shift[best], start - 1) if start > bottom[best] else unread[best]
-            )
+            head[best] = _at(times, start - 1) if start > bottom[best] else unread[best]
     return runs[:count][::-1].copy(), short
 
 

@@ -41,6 +41,7 @@ class View:
         self.segments = segments
         self.arrivals = arrivals
         self.firsts = offsets_of(np.array([sum(s.facts.parts) for s in segments], np.int64))
+        self.chunks = Chunks(segments, self.firsts)
         self.kinds = {c.name: c.kind for c in manifest.schema(manifest.version).columns}
         # A replaced load can lie in the midst of another segment's arrivals.
         self.is_tangled = any(a.facts.loads[-1] > b.facts.loads[0] for a, b in pairwise(segments))
@@ -84,7 +85,6 @@ class Reading:
     def __init__(
         self, view: View, keys: Ints, after: Ints, before: Ints, max_values: int = EVERYTHING
     ) -> None:
-        self.chunks = Chunks(view.segments, view.firsts)
         self._view = view
         self._asked = np.stack([keys, after, before])
         self._bounds = view.locate(self._asked)
@@ -169,18 +169,13 @@ class Reading:
         return _by_scan(found)
 
     def _latest(self, bounds: Ints, asked: Ints, scans: Ints, last: int) -> Ints:
-        found, reach, thorough = [], last, False
+        view, found, reach, thorough = self._view, [], last, False
         while True:
             some = bounds[scans]
             floors, chunks = selection.plan(some, reach, thorough)
-            chunks = distinct(chunks)
-            times = self.chunks.addresses(TIME_GROUP, chunks)
-            ties = (
-                self.chunks.addresses(ARRIVAL_GROUP, chunks) if self._view.is_tangled else NOTHING
-            )
-            runs, short = selection.select(
-                some, floors, asked.take(scans, 1), last, chunks, times, ties
-            )
+            times = view.chunks.addresses(TIME_GROUP, chunks)
+            ties = view.chunks.addresses(ARRIVAL_GROUP, chunks) if view.is_tangled else NOTHING
+            runs, short = selection.select(some, floors, asked.take(scans, 1), last, times, ties)
             runs[:, 0] = scans[runs[:, 0]]
             found.append(runs)
             if not short.any():
@@ -190,7 +185,8 @@ class Reading:
     def _addresses(self, column: Column, pieces: Ints) -> Ints:
         if column.kind == "empty":
             return np.zeros(len(pieces), np.int64)
-        return self.chunks.addresses(self._view.manifest.places[column.name][0], pieces[:, 0])
+        chunks, (group, _) = pieces[:, 0].copy(), self._view.manifest.places[column.name]
+        return self._view.chunks.addresses(group, chunks)[chunks]
 
     def _gather(self, column: Column, pieces: Ints) -> Ints:
         out, (_, block) = reusable(pieces[:, 2].sum()), self._view.manifest.places[column.name]

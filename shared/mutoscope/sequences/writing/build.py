@@ -1,6 +1,7 @@
 """Builds a segment's files, its parts in parallel, and then verifies and ingests them."""
 
 import hashlib
+import mmap
 import os
 import secrets
 from collections.abc import Callable, Sequence
@@ -33,7 +34,7 @@ class Part(NamedTuple):
     events: int
     values: int
     groups: list[int]
-    directory: tuple[Ints, Ints, Ints]
+    directory: tuple[Ints, Ints, Ints, Ints]
 
 
 def checksum(path: Path) -> str:
@@ -48,7 +49,7 @@ def write_part(events: Events, number: int, places: Places, folder: Path) -> Par
     groups: dict[int, list[tuple[blocks.Bytes, Ints]]] = {}
     for name in sorted(events.columns, key=places.__getitem__):
         groups.setdefault(places[name][0], []).extend(_encode(events.columns[name], bounds))
-    path = folder / f"{number}.sst"
+    path, openings = folder / f"{number}.sst", []
     try:
         writer = SstFileWriter(rocks_options())
         writer.open(str(path))
@@ -57,6 +58,7 @@ def write_part(events: Events, number: int, places: Places, folder: Path) -> Par
             for chunk in range(len(bounds) - 1):
                 value = b"".join([data[ends[chunk] : ends[chunk + 1]] for data, ends in views])
                 writer[(number << 48 | group << 32 | chunk).to_bytes(8)] = value
+                openings.append((value[:64], len(value)))
         writer.finish()
     except Exception as error:  # rocksdict raises nothing more specific
         raise MutoscopeError(f"Cannot write {path}: {error}") from error
@@ -65,9 +67,20 @@ def write_part(events: Events, number: int, places: Places, folder: Path) -> Par
     ends, times = np.append(starts[1:], count), events.times
     spans = np.stack([starts, ends, times[starts], times[ends - 1]], axis=1)
     marks = np.resize(times[::MARK], (len(bounds) - 1) * CHUNK // MARK)
-    directory = (events.keys[starts], spans, marks)
+    in_file = _find_values(path, openings).reshape(len(groups), -1).T.copy()
+    directory = (events.keys[starts], spans, marks, in_file)
     make_durable(path)  # here, the wait overlaps with other parts' work
     return Part(path, checksum(path), count, events.values, list(groups), directory)
+
+
+def _find_values(path: Path, openings: list[tuple[bytes, int]]) -> Ints:
+    """Where each value begins, given its first bytes and its size. Readers check the answer."""
+    starts, end = [], 0
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as mapped:
+        for opening, size_bytes in openings:
+            starts.append(mapped.find(opening, end))
+            end = starts[-1] + size_bytes
+    return np.array(starts, np.int64)
 
 
 def _encode(values: Values, bounds: Ints) -> list[tuple[blocks.Bytes, Ints]]:
@@ -98,8 +111,9 @@ def build_segment(
         events = parts[number]()
         return write_part(events, number, places, folder) if len(events.keys) else None
 
-    facts = SegmentFacts(folder.name, loads, 0, 0, [], [], {}, 0)
+    facts = SegmentFacts(folder.name, loads, 0, 0, [], [], [], {}, 0)
     built: dict[Path, str] = {}
+    inodes: list[int | None] = []  # ingesting renames the files
     with ExitStack() as stack:
         files = [stack.enter_context((folder / name).open("wb")) for name in DIRECTORY]
         pool = ThreadPoolExecutor(THREADS)
@@ -113,17 +127,17 @@ def build_segment(
                 facts.events += part.events
                 facts.values += part.values
             facts.parts.append(-(-part.events // CHUNK) if part else 0)
+            inodes.append(part.path.stat().st_ino if part else None)
             progress(len(facts.parts) / len(parts))
     if not built:
         return None
     dictionaries.write(folder)
-    known = {path.stat().st_ino: digest for path, digest in built.items()}  # ingesting renames them
+    known = {path.stat().st_ino: digest for path, digest in built.items()}
     ingest(built, folder / DATABASE)
     paths = sorted(path for path in folder.rglob("*") if path.is_file())
-    facts.checksums = {
-        str(path.relative_to(folder)): known.get(path.stat().st_ino) or checksum(path)
-        for path in paths
-    }
+    names = {path.stat().st_ino: str(path.relative_to(folder)) for path in paths}
+    facts.checksums = {name: known.get(n) or checksum(folder / name) for n, name in names.items()}
+    facts.files = [None if inode is None else names[inode] for inode in inodes]
     facts.size_bytes = sum(path.stat().st_size for path in paths)
     make_durable(*paths, folder / DATABASE, folder)
     return facts
