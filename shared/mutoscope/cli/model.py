@@ -66,7 +66,7 @@ def train(
 @app.command()
 def distill(
     out: Out = Path("weights"),
-    steps: Steps = 1200,
+    steps: Steps = 3000,
     seed: Seed = 0,
     precision: Dtype = Precision.auto,
     checkpoint_every: Every = 200,

@@ -4,6 +4,7 @@ A template in `phrases/MOTION.txt` is one line. `(a|b|)` picks an alternative. `
 `{scene}` take a noun phrase from `slots.toml`, and `{adv}` and `{adj}` a word for speed or
 strength, or nothing. A closing `#slow`, `#fast`, `#subtle` or `#strong` says what the wording
 itself implies. Leftward and anticlockwise motions are mirror images of their twins' templates.
+Motions are named for the camera: when it rolls clockwise, the picture turns anticlockwise.
 """
 
 import random

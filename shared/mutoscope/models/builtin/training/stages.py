@@ -30,7 +30,7 @@ CONTEXT_NOISE = 0.3  # real prompts land further from their motion's centre than
 # almost wholly from its last steps, as these repair the errors of earlier ones.
 LESSON_STEPS = (7, 3, 6, 7, 0, 5, 7, 4, 6, 7, 2, 5, 7, 6, 4, 7, 1, 6, 7, 5, 3, 7)
 STEPS_A_LESSON, RECENT_LESSONS = 4, 44  # a target costs four times as much as learning from it
-STUDENT_RATE = 1e-3
+STUDENT_RATE = 3e-4
 
 
 def train_reader(run: Run, steps: int) -> None:
