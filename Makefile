@@ -2,7 +2,7 @@ PYTHON ?= python3
 TORCH = torch==2.13.0
 BIN = .venv/bin
 
-.PHONY: demo test lint schemas bench bench-model bench-sequences bench-gpu
+.PHONY: demo test lint schemas bench bench-model bench-traffic bench-sequences bench-gpu
 
 demo: .venv/.runtime
 	@infra/ensure nats-server || true
@@ -25,12 +25,17 @@ schemas: .venv/.runtime
 	rm -f schemas/*.json
 	$(BIN)/python -m mutoscope.protocol.schemas schemas
 
-bench: bench-model bench-sequences
+bench: bench-model bench-traffic bench-sequences
 
 bench-model: .venv/.dev
 	@infra/ensure nats-server
 	$(BIN)/python -m benchmarks.model --device cpu --chart docs/ladder.svg
 	$(BIN)/python -m benchmarks.worker
+
+# Optional: FLAGS="--round-trips FILE --trace FILE"
+bench-traffic: .venv/.dev
+	@infra/ensure nats-server
+	$(BIN)/python -m benchmarks.traffic --chart docs/spike.svg $(FLAGS)
 
 bench-sequences: .venv/.dev .venv/peers/.installed
 	@infra/ensure nats-server

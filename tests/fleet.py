@@ -121,11 +121,11 @@ class Fleet:
         wait_for(all_ready, timeout_s=280)
         return started
 
-    async def send(self, body=None, headers=None, **fields):
+    async def send(self, body=None, headers=None, region="local", **fields):
         """A request from a bare NATS client."""
         if body is None:
             fields = {"image": TINY, "prompt": "zoom in"} | fields
             body = json.dumps(fields, default=lambda data: base64.b64encode(data).decode()).encode()
         async with await nats.connect(self.url) as bus:
-            reply = await bus.request("mutoscope.v1.animate.local", body, 60, headers=headers)
+            reply = await bus.request(f"mutoscope.v1.animate.{region}", body, 60, headers=headers)
         return json.loads(reply.data)

@@ -1,5 +1,6 @@
 """The models that the region's workers serve, and what each takes."""
 
+from collections.abc import Collection
 from typing import Any
 
 from jsonschema import Draft202012Validator
@@ -27,26 +28,30 @@ class Catalogue:
         self._schemas[info.name] = info.params_schema
         self._heard_s[info.name] = now_s
 
-    def choose(self, name: str | None, params: dict[str, Any]) -> str:
-        """The model for a request. Raises JobError if it is unknown, or its parameters are."""
-        if not self._schemas:
+    def choose(self, name: str | None, params: dict[str, Any], routed: Collection[str]) -> str:
+        """The model for a request. Raises JobError if it is unknown, or its parameters are.
+
+        `routed` are the routing table's models. If only other regions serve one, its worker
+        checks the parameters.
+        """
+        known = sorted({*self._schemas, *routed})
+        if not known:
             raise JobError(
                 "overloaded",
                 "No worker is ready in this region. Wait for one to warm up, or start one with "
                 "`mutoscope run worker`.",
                 NO_WORKER_RETRY_S,
             )
-        name = name or self._usual()
-        if name not in self._schemas:
-            served = ", ".join(self.names)
+        name = name or (self._default if self._default in known else self._first_served(known))
+        if name not in known:
+            served = ", ".join(known)
             raise JobError("invalid", f"No worker serves the model {name!r}. They serve: {served}.")
-        schema = self._schemas[name]
+        schema = self._schemas.get(name, {})
         if params and (fault := best_match(Draft202012Validator(schema).iter_errors(params))):
             raise bad_params(": ".join([*map(str, fault.absolute_path), fault.message]), schema)
         return name
 
-    def _usual(self) -> str:
-        """The default if a worker has ever served it, and else the first that one serves now."""
-        latest_s = max(self._heard_s.values())
+    def _first_served(self, known: list[str]) -> str:
+        latest_s = max(self._heard_s.values(), default=0)
         served = [name for name in self.names if latest_s - self._heard_s[name] < WORKER_SILENCE_S]
-        return self._default if self._default in self._schemas else served[0]
+        return (served or known)[0]

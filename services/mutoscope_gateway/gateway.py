@@ -5,18 +5,31 @@ import logging
 import time
 import uuid
 from contextlib import suppress
+from random import Random
 
 import msgspec
 from nats.aio.msg import Msg
 from opentelemetry import trace
 
 from mutoscope.bus.files import Files
+from mutoscope.bus.gauge import Gauge
 from mutoscope.bus.link import Link
 from mutoscope.bus.service import Service, Settings
 from mutoscope.bus.tracing import tracer
 from mutoscope.errors import JobError
 from mutoscope.protocol import public, subjects
-from mutoscope.protocol.internal import Advance, Attempt, Hello, JobInput, ModelInfo, Outcome, Start
+from mutoscope.protocol.internal import (
+    Advance,
+    Attempt,
+    Hello,
+    JobInput,
+    Load,
+    ModelInfo,
+    Outcome,
+    Routes,
+    Start,
+)
+from mutoscope.traffic.steering import Steering
 from mutoscope_gateway.catalogue import Catalogue
 from mutoscope_gateway.job import Desk, Job
 from mutoscope_gateway.placement import Placement
@@ -37,7 +50,9 @@ class Gateway(Service):
         super().__init__(link, settings)
         files = Files(link.nats, self.region)
         records = Records(link, self.region, files)
-        self._desk = Desk(link, self.region, Catalogue(settings.model), records, files)
+        steering = Steering(self.region, settings.config, Random(), time.monotonic())
+        self._desk = Desk(link, steering, Catalogue(settings.model), records, files)
+        self._gauge = Gauge(link, self.region, settings.config.interval_s, self._measure)
         self._jobs: dict[str, Job] = {}
 
     async def start(self) -> None:
@@ -48,8 +63,11 @@ class Gateway(Service):
         await link.serve(subjects.OUTCOME, link.address, self._on_outcome)
         await link.serve(subjects.PROBE, link.address, self._on_probe)
         await link.serve(subjects.OWNS, link.address, self._on_owns)
+        await link.serve(subjects.TABLE, self.region, self._on_routes)
+        await self._gauge.start()
         await link.tell(subjects.HELLO, self.region, Hello())
         await asyncio.gather(self._desk.records.open(), asyncio.sleep(ROLL_CALL_S))
+        link.spawn(self._desk.records.keep_opening())
         await link.listen(subjects.cancel(self.region), self._on_cancel)
         self._requests = await link.listen(
             subjects.animate(self.region), self._on_request, "gateways"
@@ -80,19 +98,25 @@ class Gateway(Service):
             except JobError as error:
                 job_id = public.job_id_in(message.data) or uuid.uuid4().hex
                 ending: Ending = public.Problem.of(error)
+                back_off = False
             else:
                 job_id = request.job_id or uuid.uuid4().hex
-                ending = await self._see_through(request, job_id, _progress_inbox(message))
+                inbox = _progress_inbox(message)
+                ending, back_off = await self._see_through(request, job_id, inbox)
             span.set_attributes({"job_id": job_id, "region": self.region})
             if isinstance(ending, public.Problem):
                 span.set_status(trace.StatusCode.ERROR, ending.code)
                 log.info("Job %r: %s: %r", job_id, ending.code, ending.message)
-                await self.answer(message.reply, public.AnimateFailure(job_id, ending))
+                headers = {public.BACK_OFF_HEADER: "1"} if back_off else None
+                await self.answer(message.reply, public.AnimateFailure(job_id, ending), headers)
             else:
                 log.info("Job %r was done by %s.", job_id, ending.worker)
                 await self.answer(message.reply, ending)
 
-    async def _see_through(self, request: public.AnimateRequest, job_id: str, inbox: str) -> Ending:
+    async def _see_through(
+        self, request: public.AnimateRequest, job_id: str, inbox: str
+    ) -> tuple[Ending, bool]:
+        """The ending, and whether the caller should do the backing off."""
         progress = public.Progress(job_id, "wait", 0.0)
 
         def on_progress(stage: str, fraction: float) -> None:
@@ -107,10 +131,11 @@ class Gateway(Service):
         job = Job(self._desk, request, job_id, on_progress)
         self._jobs[job.name], beating = job, self.link.spawn(beat())
         try:
-            return await job.see_through()
+            return await job.see_through(), job.met_sustained_overload
         except Exception as error:
             log.exception("Job %r met a fault in the gateway.", job_id)
-            return public.Problem("failed", f"The gateway failed: {type(error).__name__}.", None)
+            message = f"The gateway failed: {type(error).__name__}."
+            return public.Problem("failed", message, None), False
         finally:
             beating.cancel()
             del self._jobs[job.name]
@@ -131,6 +156,12 @@ class Gateway(Service):
 
     async def _on_model(self, info: ModelInfo) -> None:
         self._desk.catalogue.add(info, time.monotonic())
+
+    async def _on_routes(self, routes: Routes) -> None:
+        self._desk.steering.learn(routes, time.monotonic())
+
+    def _measure(self, load: Load) -> None:
+        load.demand = self._desk.steering.take_demand(time.monotonic())
 
     async def _on_start(self, start: Start) -> JobInput | None:
         placement = self._placement(start.attempt)

@@ -16,9 +16,10 @@ from mutoscope.bus.link import Link
 from mutoscope.errors import JobError
 from mutoscope.media.picture import check_header, read_picture
 from mutoscope.protocol import limits, subjects
-from mutoscope.protocol.internal import JobInput
+from mutoscope.protocol.internal import Attempt, JobInput, Shape
 from mutoscope.protocol.public import AnimateRequest, AnimateResult, Problem, check_picture_bytes
 from mutoscope.traffic.attempts import Attempts
+from mutoscope.traffic.steering import Steering
 from mutoscope_gateway.catalogue import Catalogue
 from mutoscope_gateway.placement import Placement
 from mutoscope_gateway.records import FORMAT, Ending, Record, Records, fingerprint
@@ -32,7 +33,7 @@ class Desk:
     """What a gateway's jobs share."""
 
     link: Link
-    region: str
+    steering: Steering
     catalogue: Catalogue
     records: Records
     files: Files
@@ -79,6 +80,10 @@ class Job:
         if self.placement:
             self.placement.end(reason)
 
+    @property
+    def met_sustained_overload(self) -> bool:
+        return bool(self.placement and self.placement.refusal and self.placement.refusal.sustained)
+
     async def _fetch(self) -> bytes:
         try:
             return await self._desk.files.get(self._request.image_ref or "", check_picture_bytes)
@@ -116,22 +121,25 @@ class Job:
         desk, request = self._desk, self._request
         if self._stopped.done():
             raise self._stopped.result()
-        model = desk.catalogue.choose(request.model, request.params)
-        attempts = Attempts(desk.link.address, self.name, model, time.monotonic())
+        now_s, first = time.monotonic(), Attempt(desk.link.address, self.name, 0)
+        model = desk.catalogue.choose(request.model, request.params, desk.steering.routes(now_s))
+        itinerary = desk.steering.admit(model, request.priority, request.pin, now_s)
+        attempts = Attempts(first, model, now_s, request.priority, Shape.of(request))
         job = JobInput.of(request, self.id, self._image, seed)
-        self.placement = Placement(desk.link, desk.region, attempts, job, self._on_progress)
+        self.placement = Placement(desk.link, itinerary, attempts, job, self._on_progress)
         inspecting = desk.link.spawn(self._inspect_if_waiting(self.placement))
         try:
             output = await self.placement.run()
         finally:
             inspecting.cancel()
+        desk.steering.count_served(model, self.placement.region)
         inline = fits_as_json(desk.link.nats, len(output.video))
         video_ref = None if inline else await self._store(output.video)
         total_s = time.monotonic() - self._arrived_s
         timings = {"wait_s": self.placement.wait_s, **output.timings, "total_s": total_s}
         return AnimateResult(
             job_id=self.id,
-            region=desk.region,
+            region=self.placement.region,
             worker=attempts.worker or "",
             video=output.video if inline else None,
             video_ref=video_ref,

@@ -1,4 +1,4 @@
-"""Keeps one job with a router or a worker until it ends, offering it again when either is lost."""
+"""Keeps one job with a router or a worker until it ends, moving on when one refuses or is lost."""
 
 import asyncio
 import logging
@@ -13,33 +13,38 @@ from mutoscope.bus.link import Link
 from mutoscope.bus.tracing import tracer
 from mutoscope.errors import JobError
 from mutoscope.protocol import subjects
-from mutoscope.protocol.internal import Advance, JobInput, JobOutput, Outcome, Start
+from mutoscope.protocol.internal import Advance, JobInput, JobOutput, Offer, Outcome, Refusal, Start
+from mutoscope.protocol.public import Problem
 from mutoscope.traffic.attempts import Attempts
-from mutoscope.traffic.liveness import PROBE_EVERY_S
+from mutoscope.traffic.steering import Itinerary, Step
 
 log = logging.getLogger(__name__)
 
-ROUTER_PATIENCE_S = 10.0
 DROP_TIMEOUT_S = 0.5
 
 
 class Placement:
+    """`region` is where the job is, or was last offered."""
+
     def __init__(
         self,
         link: Link,
-        region: str,
+        itinerary: Itinerary,
         attempts: Attempts,
         job: JobInput,
         on_progress: Callable[[str, float], None],
     ) -> None:
         self.attempts = attempts
+        self.region = ""
+        self.refusal: Refusal | None = None
         self.wait_s = 0.0
         self._link = link
-        self._region = region
+        self._itinerary = itinerary
         self._job = job
         self._on_progress = on_progress
         self._trace = context.get_current()
         self._ended: asyncio.Future[JobOutput | JobError] = asyncio.Future()
+        self._returned: asyncio.Future[Refusal | None] = asyncio.Future()
         self._holder_let_go = False
 
     async def run(self) -> JobOutput:
@@ -81,49 +86,70 @@ class Placement:
             self._on_progress(advance.stage, advance.fraction)
 
     def on_outcome(self, outcome: Outcome) -> bool:
-        ending = outcome.problem.error() if outcome.problem else outcome.output
-        if self.is_over or not ending or not self.attempts.may_end(outcome.attempt, outcome.sender):
+        if self.is_over or not self.attempts.may_end(outcome.attempt, outcome.sender):
             return False
-        self._holder_let_go = True
-        self.end(ending)
+        if ending := outcome.problem.error() if outcome.problem else outcome.output:
+            self._holder_let_go = True
+            self.end(ending)
+        elif not self._returned.done():
+            if outcome.handed_back:
+                self.attempts.hand_back()
+            self._returned.set_result(outcome.refusal)
         return True
 
     async def _keep_placed(self) -> None:
-        attempts, patience_s = self.attempts, 0.0
+        itinerary = self._itinerary
+        step: Step | None = itinerary.begin(time.monotonic())
         try:
-            while True:
-                await self._offer(patience_s)
-                followed = None
-                while attempts.holder and attempts.holder != followed:
-                    followed = attempts.holder
-                    await self._link.until_lost(subjects.PROBE, followed, attempts.current)
-                log.warning("Lost %s, which held job %r.", followed, self._job.job_id)
-                if attempts.worker:
+            while step:
+                refusal = await self._take(step)
+                if self.attempts.worker:
                     self._begin_waiting()
-                patience_s = ROUTER_PATIENCE_S  # a job that was taken on outwaits a restart
+                if refusal is None:
+                    step = itinerary.after_loss(time.monotonic())
+                else:
+                    step = itinerary.after_refusal(step.region, refusal, time.monotonic())
+            self._holder_let_go, self.refusal = True, itinerary.refusal
+            assert self.refusal
+            self.end(self.refusal.problem.error())
         except JobError as error:
             self.end(error)
 
-    async def _offer(self, patience_s: float) -> None:
-        """Returns once a router or a worker holds the job."""
-        until_s = time.monotonic() + patience_s
-        while True:
-            offer = self.attempts.next_offer(time.monotonic())
-            with suppress(NatsError):
-                receipt = await self._link.ask(subjects.OFFER, self._region, offer)
-                if receipt.refusal:
-                    raise receipt.refusal.error()
-                self.attempts.router = receipt.router
-            if self.attempts.holder:
-                return
-            if time.monotonic() >= until_s:
-                raise JobError(
-                    "overloaded",
-                    f"No router answers in the region {self._region}. Start one with "
-                    "`mutoscope run router`.",
-                    retry_after_s=1.0,
-                )
-            await asyncio.sleep(PROBE_EVERY_S)
+    async def _take(self, step: Step) -> Refusal | None:
+        """Returns when the job needs another place: None if it was taken on, and then lost."""
+        offer = self.attempts.next_offer(step, time.monotonic() + step.delay_s)
+        self.region, self._returned = step.region, asyncio.Future()
+        if step.delay_s:
+            with tracer.start_as_current_span("back off" if step.repeat else "delay"):
+                await asyncio.sleep(step.delay_s)
+        if refusal := await self._offer(offer):
+            return refusal
+        following = self._link.spawn(self._follow())
+        try:
+            await asyncio.wait([following, self._returned], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            following.cancel()
+        return self._returned.result() if self._returned.done() else None
+
+    async def _offer(self, offer: Offer) -> Refusal | None:
+        with suppress(NatsError):
+            receipt = await self._link.ask(subjects.OFFER, self.region, offer)
+            if receipt.refusal:
+                return receipt.refusal
+            self.attempts.router = receipt.router
+        if self.attempts.holder:
+            return None
+        message = (
+            f"No router answers in the region {self.region}. Start one with `mutoscope run router`."
+        )
+        return Refusal(Problem("overloaded", message, 1.0), unreachable=True)
+
+    async def _follow(self) -> None:
+        attempts, followed = self.attempts, None
+        while attempts.holder and attempts.holder != followed:
+            followed = attempts.holder
+            await self._link.until_lost(subjects.PROBE, followed, attempts.current)
+        log.warning("Lost %s, which held job %r.", followed, self._job.job_id)
 
     def _begin_waiting(self) -> None:
         self._waiting = tracer.start_span("wait", self._trace)

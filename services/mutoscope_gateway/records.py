@@ -6,6 +6,7 @@ A record lives in the region's key-value bucket, and changes only by compare-and
     value  = MessagePack of Record, or nothing for an id that is free again
 """
 
+import asyncio
 import hashlib
 import logging
 import time
@@ -62,6 +63,7 @@ class Records:
         self._files = files
         self._bucket: KeyValue | None = None
         self._retry_at_s = 0.0
+        self._has_warned = False
 
     async def open(self) -> KeyValue | None:
         """The bucket, or None while JetStream is away. After a failure it is left alone a while."""
@@ -75,6 +77,12 @@ class Records:
             except NatsError as error:
                 self._lose(error)
         return self._bucket
+
+    async def keep_opening(self) -> None:
+        """A large picture needs its bucket before its job arrives, so no job can prompt this."""
+        while True:
+            await asyncio.sleep(RETRY_S / 5)
+            await self.open()
 
     async def run_once(
         self,
@@ -121,7 +129,9 @@ class Records:
         return ending
 
     def _lose(self, error: NatsError) -> None:
-        log.warning("JetStream is unavailable (%r), so repeated job ids go unnoticed.", error)
+        if self._bucket or not self._has_warned:
+            log.warning("JetStream is unavailable (%r), so repeated job ids go unnoticed.", error)
+        self._has_warned = True
         self._bucket, self._retry_at_s = None, time.monotonic() + RETRY_S
 
 

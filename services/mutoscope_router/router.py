@@ -6,11 +6,21 @@ import time
 from nats.errors import Error as NatsError
 from opentelemetry import trace
 
+from mutoscope.bus.gauge import Gauge
 from mutoscope.bus.link import Link
 from mutoscope.bus.service import Service, Settings
 from mutoscope.bus.tracing import tracer
 from mutoscope.protocol import subjects
-from mutoscope.protocol.internal import Assignment, Attempt, Hello, Offer, Outcome, Receipt, Report
+from mutoscope.protocol.internal import (
+    Assignment,
+    Attempt,
+    Hello,
+    Load,
+    Offer,
+    Outcome,
+    Receipt,
+    Report,
+)
 from mutoscope.protocol.public import ServiceStatus
 from mutoscope.traffic.matchmaker import Action, Assign, Matchmaker, Refuse
 
@@ -23,7 +33,8 @@ class Router(Service):
 
     def __init__(self, link: Link, settings: Settings) -> None:
         super().__init__(link, settings)
-        self._matchmaker = Matchmaker(settings.max_wait_s)
+        self._matchmaker = Matchmaker(settings.max_wait_s, settings.config)
+        self._gauge = Gauge(link, self.region, settings.config.interval_s, self._measure)
         self._spans: dict[Attempt, trace.Span] = {}
 
     async def start(self) -> None:
@@ -31,9 +42,12 @@ class Router(Service):
         await link.serve(subjects.REPORT, self.region, self._on_report)
         await link.serve(subjects.PROBE, link.address, self._on_probe)
         await link.serve(subjects.DROP, link.address, self._on_drop)
+        await link.serve(subjects.DRAIN, link.address, self._on_drain)
         # Take no offers until the workers have claimed again, or the first would be refused.
         await link.tell(subjects.HELLO, self.region, Hello())
-        await asyncio.sleep(ROLL_CALL_S)
+        await asyncio.sleep(ROLL_CALL_S / 2)
+        await self._gauge.start()
+        await asyncio.sleep(ROLL_CALL_S / 2)
         await link.serve(subjects.OFFER, self.region, self._on_offer, queue="routers")
         link.spawn(self._tick())
 
@@ -41,17 +55,22 @@ class Router(Service):
         status = super().status()
         status.load = self._matchmaker.load()
         status.jobs = sum(model.waiting for model in status.load)
+        if self._gauge.drain.on:
+            is_empty = not any(model.busy or model.waiting for model in status.load)
+            status.state = "drained" if is_empty else "draining"
         return status
 
     async def _on_report(self, report: Report) -> None:
         self._carry_out(self._matchmaker.report(report, time.monotonic()))
 
     async def _on_offer(self, offer: Offer) -> Receipt:
-        self._spans[offer.attempt] = tracer.start_span("match", attributes={"model": offer.model})
+        facts = {"model": offer.model, "region": self.region}
+        self._spans[offer.attempt] = tracer.start_span("match", attributes=facts)
+        self._matchmaker.drained = self._gauge.drain.on
         match self._matchmaker.offer(offer, time.monotonic()):
-            case [Refuse(problem=problem)]:
+            case [Refuse(refused, refusal)] if refused is offer:
                 self._end_span(offer.attempt, "refused")
-                return Receipt(self.link.address, problem)
+                return Receipt(self.link.address, refusal)
             case actions:
                 self._carry_out(actions)
                 return Receipt(self.link.address)
@@ -64,10 +83,22 @@ class Router(Service):
         self._end_span(attempt, "withdrawn")
         return True
 
+    async def _on_drain(self, on: bool) -> bool:
+        await self._gauge.set_drain(on)
+        return on
+
+    def _measure(self, load: Load) -> None:
+        load.routers = self._matchmaker.routers = 1 + self._gauge.other_routers
+        load.supply = self._matchmaker.take_supply()
+
     async def _tick(self) -> None:
+        matchmaker, workers = self._matchmaker, self._matchmaker.workers
         while True:
             await asyncio.sleep(TICK_S)
-            self._carry_out(self._matchmaker.expire(time.monotonic()))
+            now_s = time.monotonic()
+            self._carry_out(matchmaker.forget_silent(now_s) + matchmaker.expire(now_s))
+            if workers != (workers := matchmaker.workers):
+                await self._gauge.report()
 
     def _carry_out(self, actions: list[Action]) -> None:
         for action in actions:
@@ -92,7 +123,7 @@ class Router(Service):
     async def _refuse(self, refuse: Refuse) -> None:
         attempt = refuse.offer.attempt
         self._end_span(attempt, "refused")
-        outcome = Outcome(attempt, self.link.address, problem=refuse.problem)
+        outcome = Outcome(attempt, self.link.address, refusal=refuse.refusal)
         await self.link.ask(subjects.OUTCOME, attempt.gateway, outcome)
 
     def _end_span(self, attempt: Attempt, result: str) -> None:

@@ -26,6 +26,7 @@ from mutoscope.protocol.internal import (
     ModelInfo,
     Outcome,
     Report,
+    Shape,
     Start,
 )
 from mutoscope.protocol.public import Problem, ServiceStatus
@@ -36,7 +37,6 @@ log = logging.getLogger(__name__)
 REPORT_EVERY_S = 1.0
 START_TIMEOUT_S = 5.0
 DELIVERY_TIMEOUT_S = 30.0
-GRACE_S = 30.0
 
 
 @dataclass
@@ -57,7 +57,8 @@ class Worker(Service):
         self._token: str | None = None
         self._busy_since_s = 0.0
         self._last_job_s: float | None = None
-        self._stopping = False
+        self._shape: Shape | None = None
+        self._is_busy = self._is_drained = self._is_stopping = False
 
     async def start(self) -> None:
         link = self.link
@@ -66,26 +67,38 @@ class Worker(Service):
         await link.serve(subjects.ASSIGN, link.address, self._on_assignment)
         await link.serve(subjects.PROBE, link.address, self._on_probe)
         await link.serve(subjects.DROP, link.address, self._on_drop)
+        await link.serve(subjects.DRAIN, link.address, self._on_drain)
         await link.serve(subjects.HELLO, self.region, self._announce)
         self._token = secrets.token_hex(8)
         await self._announce(Hello())
         link.spawn(self._keep_reporting())
 
     async def stop(self) -> None:
-        """Withdraws the claim, and lets the job in hand finish."""
-        self._stopping, self._token = True, None
+        """Withdraws the claim, and finishes the job in hand or, after the grace, hands it back."""
+        self._is_stopping, self._token = True, None
+        await self._report()
         with suppress(TimeoutError):
-            async with asyncio.timeout(GRACE_S):
+            async with asyncio.timeout(self.settings.grace_s):
                 for held in list(self._held.values()):
                     await held.done.wait()
+        for attempt, held in list(self._held.items()):
+            log.info("Handing a job back, as %g s have passed.", self.settings.grace_s)
+            with suppress(NatsError):
+                outcome = Outcome(attempt, self.link.address, handed_back=True)
+                await self.link.ask(subjects.OUTCOME, attempt.gateway, outcome)
+            held.reporter.cancelled.set()
         if self._engine.running:
             abandon(0)
 
     def status(self) -> ServiceStatus:
         status = super().status()
         status.models = [self.settings.model]
-        if self.ready:
-            status.state = "stopping" if self._stopping else "idle" if self._token else "busy"
+        if self._is_stopping:
+            status.state = "stopping"
+        elif self._is_drained:
+            status.state = "draining" if self._held else "drained"
+        elif self.ready:
+            status.state = "busy" if self._is_busy else "idle"
         status.jobs = len(self._held)
         return status
 
@@ -107,6 +120,8 @@ class Worker(Service):
             expected_s=self._engine.model.expected_s,
             busy_s=0.0 if self._token else time.monotonic() - self._busy_since_s,
             last_job_s=self._last_job_s,
+            shape=self._shape,
+            leaving=self._is_drained or self._is_stopping,
         )
         await self.link.tell(subjects.REPORT, self.region, report)
 
@@ -121,7 +136,8 @@ class Worker(Service):
             )
             loop.call_soon_threadsafe(self.link.spawn, telling)
 
-        self._token, self._busy_since_s = None, time.monotonic()
+        self._token, self._shape = None, assignment.shape
+        self._is_busy, self._busy_since_s = True, time.monotonic()
         self._held[attempt] = Held(Reporter(on_progress))
         self.link.spawn(self._work(attempt))
         return True
@@ -135,6 +151,11 @@ class Worker(Service):
             await held.done.wait()
         return True
 
+    async def _on_drain(self, on: bool) -> bool:
+        self._is_drained, self._last_job_s = on, None
+        await self._claim()
+        return on
+
     async def _work(self, attempt: Attempt) -> None:
         held, outcome = self._held[attempt], None
         watching = self.link.spawn(self._cancel_if_unwanted(attempt, held.reporter))
@@ -144,7 +165,9 @@ class Worker(Service):
                     outcome = await self._run(attempt, held.reporter)
                 finally:
                     # Claim first: the caller's next job must not find this worker still busy.
-                    await self._claim(measured=bool(outcome and outcome.output))
+                    took_s, self._is_busy = time.monotonic() - self._busy_since_s, False
+                    self._last_job_s = took_s if outcome and outcome.output else None
+                    await self._claim()
                 if outcome and not held.reporter.cancelled.is_set():
                     with suppress(NoRespondersError):
                         await self.link.ask(
@@ -174,11 +197,10 @@ class Worker(Service):
         log.info("Job %r took %.3f s.", job.job_id, output.timings["work_s"])
         return Outcome(attempt, me, output=output)
 
-    async def _claim(self, measured: bool) -> None:
-        if not self._stopping:
-            self._token = secrets.token_hex(8)
-            self._last_job_s = time.monotonic() - self._busy_since_s if measured else None
-            await self._report()
+    async def _claim(self) -> None:
+        is_free = not (self._is_busy or self._is_drained or self._is_stopping)
+        self._token = secrets.token_hex(8) if is_free else None
+        await self._report()
 
     async def _cancel_if_unwanted(self, attempt: Attempt, reporter: Reporter) -> None:
         """The gateway may die, or give the job to another, without a word reaching us."""

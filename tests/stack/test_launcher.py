@@ -45,7 +45,7 @@ def test_a_stack_describes_itself_and_serves_each_region(tmp_path):
         assert facts["nats_url"] == facts["reader_nats_url"] == facts["admin_nats_url"]
         assert facts["http_url"] is facts["api_key"] is None
         east = [each["service"] for each in facts["processes"] if each["region"] == "east"]
-        assert east == ["gateway", "router", "worker", "worker"] and len(facts["processes"]) == 11
+        assert east == ["gateway", "router", "worker", "worker"] and len(facts["processes"]) == 12
         sockets = [
             c for p in facts["processes"] for c in psutil.Process(p["pid"]).net_connections()
         ]

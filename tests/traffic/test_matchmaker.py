@@ -3,10 +3,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mutoscope.errors import JobError
-from mutoscope.protocol.internal import Attempt, Offer, Report
+from mutoscope.protocol.internal import Attempt, Offer, Report, Shape
 from mutoscope.traffic.attempts import MAX_RUNS, Attempts
+from mutoscope.traffic.costs import Costs
 from mutoscope.traffic.liveness import SILENCE_S, Liveness, Probed
 from mutoscope.traffic.matchmaker import WORKER_SILENCE_S, Assign, Matchmaker, Refuse
+from mutoscope.traffic.steering import Step
+
+PRIORITIES = ("high", "normal", "low")
 
 
 def offer(job, model="m", **more):
@@ -27,7 +31,7 @@ def test_a_job_waits_if_two_job_times_will_do_and_is_refused_at_once_if_not():
     assert [kinds(matchmaker.offer(offer(n), 0)) for n in range(4)] == [[Assign], [], [], [Refuse]]
     assert matchmaker.report(claim("w", 2), 1)[0].offer == offer(1)
     (late,) = matchmaker.expire(2)
-    assert late.offer == offer(2) and late.problem.retry_after_s > 0
+    assert late.offer == offer(2) and late.refusal.problem.retry_after_s > 0
 
 
 def test_the_wait_follows_each_models_own_measured_time():
@@ -54,8 +58,8 @@ def test_a_job_passes_over_a_dead_worker_and_a_silent_one_is_forgotten():
     (first,) = matchmaker.offer(offer(1), 0)
     (second,) = matchmaker.declined(first, 0, gone=True)
     assert (first.worker, second.worker) == ("dead", "alive")
-    matchmaker.expire(WORKER_SILENCE_S)
-    assert "No worker" in matchmaker.offer(offer(2), WORKER_SILENCE_S)[0].problem.message
+    matchmaker.forget_silent(WORKER_SILENCE_S)
+    assert "No worker" in matchmaker.offer(offer(2), WORKER_SILENCE_S)[0].refusal.problem.message
 
 
 def test_a_job_that_lost_its_worker_goes_first():
@@ -64,6 +68,39 @@ def test_a_job_that_lost_its_worker_goes_first():
     for job in (offer(1), offer(2), offer(3), offer(4, rerun=True)):
         matchmaker.offer(job, 0)
     assert matchmaker.report(claim("w", 2), 1)[0].offer.attempt.job == "4"
+
+
+def test_a_high_job_goes_first_and_the_lowest_is_refused_to_make_room():
+    matchmaker = Matchmaker()
+    matchmaker.report(claim("w", 1), 0)
+    for job in (offer(1), offer(2, priority="low"), offer(3)):
+        matchmaker.offer(job, 0)
+    (crowded_out,) = matchmaker.offer(offer(4, priority="high"), 0)
+    assert isinstance(crowded_out, Refuse) and crowded_out.offer.attempt.job == "2"
+    order = [matchmaker.report(claim("w", n + 1), n)[0].offer.attempt.job for n in (1, 2)]
+    assert order == ["4", "3"]
+
+
+def test_a_worker_that_is_leaving_gets_no_job_and_its_waiting_jobs_move_on():
+    matchmaker = Matchmaker()
+    matchmaker.report(claim("w", 1), 0)
+    matchmaker.offer(offer(1), 0)
+    assert matchmaker.offer(offer(2, can_spill=True), 0) == []
+    (moved,) = matchmaker.report(Report("w", "m", None, 1.0, leaving=True), 0)
+    assert isinstance(moved, Refuse) and moved.offer.attempt.job == "2"
+
+
+def test_a_new_shape_is_costed_from_its_size_frames_and_parameters():
+    def true_s(size, frames, steps):
+        return 0.5 + size**2 * frames * steps / 1e8
+
+    costs = Costs()
+    for size in (256, 512, 768):
+        for frames, steps in ((24, 10), (48, 30), (96, 20), (24, 40)):
+            costs.measure(Shape(size, frames, (("steps", steps),)), true_s(size, frames, steps))
+    for size, frames, steps in ((640, 72, 25), (1024, 48, 50), (400, 48, 15)):
+        estimate_s = costs.estimate_s(Shape(size, frames, (("steps", steps),)))
+        assert estimate_s == pytest.approx(true_s(size, frames, steps), rel=0.05)
 
 
 @given(
@@ -90,7 +127,7 @@ def test_any_traffic_keeps_the_promises(max_wait_s, events):
         settle(matchmaker.expire(now_s))
         if event < 0:
             waiting[offer(number).attempt] = now_s
-            settle(matchmaker.offer(offer(number), now_s), decline)
+            settle(matchmaker.offer(offer(number, priority=PRIORITIES[event]), now_s), decline)
         else:
             claims.add((str(event), str(number)))
             settle(matchmaker.report(claim(event, number), now_s), decline)
@@ -100,8 +137,8 @@ def test_any_traffic_keeps_the_promises(max_wait_s, events):
 
 
 def test_only_the_current_attempt_may_start_and_only_once():
-    attempts = Attempts("g", "job", "m", 0)
-    stale, current = attempts.next_offer(0).attempt, attempts.next_offer(1).attempt
+    attempts = Attempts(Attempt("g", "job", 0), "m", 0)
+    stale, current = (attempts.next_offer(Step("r"), now_s).attempt for now_s in (0, 1))
     grants = [attempts.grant(*asked) for asked in ((stale, "a"), (current, "b"), (current, "c"))]
     assert grants == [False, True, False]
     assert attempts.may_end(current, "b")
@@ -109,12 +146,14 @@ def test_only_the_current_attempt_may_start_and_only_once():
 
 
 def test_a_job_runs_a_bounded_number_of_times():
-    attempts = Attempts("g", "job", "m", 0)
-    for run in range(MAX_RUNS):
-        offered = attempts.next_offer(run)
+    attempts = Attempts(Attempt("g", "job", 0), "m", 0)
+    for run in range(MAX_RUNS + 1):
+        offered = attempts.next_offer(Step("r"), run)
         assert offered.rerun == (run > 0) and attempts.grant(offered.attempt, "w")
+        if run == 0:
+            attempts.hand_back()  # which does not count
     with pytest.raises(JobError, match="died or froze"):
-        attempts.next_offer(9)
+        attempts.next_offer(Step("r"), 9)
 
 
 def test_death_shows_at_once_and_a_freeze_only_after_a_silence():

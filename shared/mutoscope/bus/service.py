@@ -18,6 +18,7 @@ from mutoscope.bus.link import Link
 from mutoscope.bus.tracing import start_logging, start_tracing
 from mutoscope.protocol import subjects
 from mutoscope.protocol.public import ServiceStatus
+from mutoscope.traffic.config import Config
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +33,8 @@ class Settings:
     compile: bool
     store: Path | None
     flight_host: str | None
+    config: Config
+    grace_s: float
 
 
 class Service:
@@ -58,9 +61,11 @@ class Service:
             state="ready" if self.ready else "starting",
         )
 
-    async def answer(self, inbox: str, reply: msgspec.Struct) -> None:
+    async def answer(
+        self, inbox: str, reply: msgspec.Struct, headers: dict[str, str] | None = None
+    ) -> None:
         if subjects.is_client_inbox(inbox):
-            await self.link.nats.publish(inbox, msgspec.json.encode(reply))
+            await self.link.nats.publish(inbox, msgspec.json.encode(reply), headers=headers)
 
     @classmethod
     def run(cls, settings: Settings) -> None:

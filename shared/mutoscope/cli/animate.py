@@ -13,13 +13,13 @@ import typer
 
 from mutoscope.bus.tracing import start_tracing
 from mutoscope.cli import options
-from mutoscope.cli.output import Show, print_json, progress_bar
+from mutoscope.cli.output import Show, print_json, progress_bar, warn
 from mutoscope.client import Animation, connect
 from mutoscope.client.animation import FORMATS, picture_bytes
 from mutoscope.client.asynchronous import Options, make_request
 from mutoscope.errors import JobError, MutoscopeError
 from mutoscope.protocol import limits
-from mutoscope.protocol.public import Problem, VideoFormat
+from mutoscope.protocol.public import Priority, Problem, VideoFormat
 
 
 def animate(
@@ -44,6 +44,10 @@ def animate(
     region: Annotated[
         str | None, typer.Option(metavar="R", envvar="MUTOSCOPE_REGION", help="Where to send it.")
     ] = None,
+    pin: Annotated[bool, typer.Option("--pin", help="Never run it in another region.")] = False,
+    priority: Annotated[
+        Priority, typer.Option(case_sensitive=False, help="The lowest are refused first.")
+    ] = "normal",
     timeout: Annotated[
         float, typer.Option(metavar="SECONDS", help="Give the job up after this long.")
     ] = limits.DEFAULT_TIMEOUT_S,
@@ -58,7 +62,8 @@ def animate(
     try:
         fields = Options(
             seed=seed, size=size, frames=frames, format=_format_of(out, image), model=model,
-            params=dict(map(_parse_param, param or [])), timeout_s=timeout,
+            params=dict(map(parse_param, param or [])), timeout_s=timeout,
+            priority=priority, pin=pin,
         )  # fmt: skip
         picture = picture_bytes(image)
         request = make_request(picture, prompt, fields)
@@ -77,7 +82,7 @@ def animate(
         raise
     animation.save(out)
     for warning in animation.warnings:
-        print(f"Warning: {warning}", file=sys.stderr)
+        warn(warning)
     if json:
         facts = {k: v for k, v in dataclasses.asdict(animation).items() if k != "video"}
         print_json(facts | {"path": _printable(out)})
@@ -108,7 +113,7 @@ def _format_of(out: Path, image: Path) -> VideoFormat:
     return FORMATS[out.suffix.lower()]
 
 
-def _parse_param(pair: str) -> tuple[str, Any]:
+def parse_param(pair: str) -> tuple[str, Any]:
     """A value is JSON if it reads as JSON, and else text."""
     name, equals, value = pair.partition("=")
     if not equals:

@@ -1,6 +1,5 @@
 """`mutoscope events load`, `scan`, `stats` and `compact`."""
 
-import sys
 from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -9,7 +8,7 @@ import typer
 from rich.filesize import decimal as in_bytes
 
 from mutoscope.cli import options
-from mutoscope.cli.output import print_json, print_table, progress_bar
+from mutoscope.cli.output import print_json, print_table, progress_bar, warn
 from mutoscope.errors import MutoscopeError
 from mutoscope.stack.stack_file import STORE, StackFile
 
@@ -70,7 +69,7 @@ def load(
             skip_bad_rows=skip_bad_rows,
         )  # fmt: skip
     for warning in loaded.warnings:
-        print(f"Warning: {warning}", file=sys.stderr)
+        warn(warning)
     if json:
         print_json(loaded)
         return

@@ -7,14 +7,16 @@ from typing import Annotated
 import typer
 
 from mutoscope.bus.connection import default_url
+from mutoscope.errors import MutoscopeError
 from mutoscope.stack.stack_file import StackFile
+from mutoscope.traffic.config import Config, parse_config
 
 MODEL_HELP = "builtin, a folder of built-in weights, package.module:Class or sleep:SECONDS."
 
 
-def _finite(value: float | None) -> float | None:
+def finite(value: float | None) -> float | None:
     if value is not None and not math.isfinite(value):
-        raise typer.BadParameter("give a number of seconds.")
+        raise typer.BadParameter("give a finite number.")
     return value
 
 
@@ -29,7 +31,7 @@ MaxWait = Annotated[
     typer.Option(
         metavar="SECONDS",
         min=0,
-        callback=_finite,
+        callback=finite,
         envvar="MUTOSCOPE_MAX_WAIT",
         help="How long a job may wait for a worker. Default: two job times. 0: nothing waits.",
     ),
@@ -46,6 +48,22 @@ Compile = Annotated[
         envvar="MUTOSCOPE_COMPILE", help="Use torch.compile: a slower start, faster work."
     ),
 ]
+ConfigFile = Annotated[
+    Path | None,
+    typer.Option(
+        "--config",
+        metavar="FILE",
+        envvar="MUTOSCOPE_CONFIG",
+        help="A TOML file of thresholds, rings and round trips between regions.",
+    ),
+]
+
+
+def read_config(path: Path | None) -> Config:
+    try:
+        return parse_config(path.read_text("utf-8-sig"), str(path)) if path else Config()
+    except UnicodeError as error:
+        raise MutoscopeError(f"{path} is not UTF-8 text.") from error
 
 
 def nats_url(data: Path | None) -> str:

@@ -1,5 +1,6 @@
 """Results go to standard output, and everything else to standard error."""
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -15,13 +16,25 @@ def print_json(value: object) -> None:
     print(msgspec.json.encode(value).decode())
 
 
-def print_table(headings: list[str], rows: list[list[object]]) -> None:
+def make_table(headings: list[str], rows: list[list[object]]) -> Table:
     table = Table(*headings, box=None, pad_edge=False)
     for row in rows:
         table.add_row(*map(str, row))
+    return table
+
+
+def plain_console() -> Console:
     console = Console(markup=False, emoji=False, highlight=False)
     console.width = console.width if console.is_terminal else 1000
-    console.print(table)
+    return console
+
+
+def print_table(headings: list[str], rows: list[list[object]]) -> None:
+    plain_console().print(make_table(headings, rows))
+
+
+def warn(message: str) -> None:
+    print(f"Warning: {message}", file=sys.stderr)
 
 
 @contextmanager

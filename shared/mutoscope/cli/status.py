@@ -1,29 +1,81 @@
 """`mutoscope status`."""
 
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Annotated
+
+import typer
+from rich.console import Group, RenderableType
+from rich.live import Live
+
 from mutoscope.cli import options
-from mutoscope.cli.output import print_json, print_table
-from mutoscope.client import connect_blocking
+from mutoscope.cli.output import make_table, plain_console, print_json
+from mutoscope.client import BlockingClient, connect_blocking
+from mutoscope.protocol.public import RegionStatus, ServiceStatus
+
+PAUSE_S = 0.75  # and asking takes a quarter of a second
 
 
-def status(data: options.Data = None, json: options.Json = False) -> None:
-    """Show every process on the bus, and the load on each model."""
-    with connect_blocking(options.nats_url(data)) as client:
-        processes = client.status()
-    if json:
-        print_json({"processes": processes})
-        return
-    if processes:
-        print_table(
-            ["region", "process", "pid", "state", "jobs", "models"],
-            [[p.region, p.id, p.pid, p.state, p.jobs, ", ".join(p.models)] for p in processes],
-        )
+def status(
+    data: options.Data = None,
+    watch: Annotated[bool, typer.Option("--watch", help="Renew it each second.")] = False,
+    json: options.Json = False,
+) -> None:
+    """Show the regions, the routing table, and every process on the bus."""
+    console = plain_console()
+    with connect_blocking(options.nats_url(data)) as client, suppress(KeyboardInterrupt):
+        if watch and console.is_terminal and not json:
+            with Live(console=console, screen=True, auto_refresh=False) as live:
+                for processes in _looks(client, watch):
+                    live.update(Group(*_parts(processes)), refresh=True)
+        for processes in _looks(client, watch):
+            if json:
+                print_json({"processes": processes, "regions": _regions(processes)})
+            else:
+                console.print(Group(*_parts(processes)))
+            sys.stdout.flush()
+
+
+def _looks(client: BlockingClient, watch: bool) -> Iterator[list[ServiceStatus]]:
+    yield client.status()
+    while watch:
+        time.sleep(PAUSE_S)
+        yield client.status()
+
+
+def _regions(processes: list[ServiceStatus]) -> list[RegionStatus]:
+    return next((process.regions for process in processes if process.regions), [])
+
+
+def _parts(processes: list[ServiceStatus]) -> Iterator[RenderableType]:
     loads: list[list[object]] = [
         [p.region, m.model, m.idle, m.busy, m.waiting, f"{m.job_s:.2f} s", f"{m.max_wait_s:.2f} s"]
         for p in processes
         for m in p.load
     ]
-    if loads:
-        print()
-        print_table(["region", "model", "idle", "busy", "waiting", "job time", "max wait"], loads)
-    for service in sorted({"gateway", "router", "worker"} - {p.service for p in processes}):
-        print(f"No {service} is running. Start one with `mutoscope run {service}`.")
+    tables: dict[str, list[list[object]]] = {
+        "region,model,idle,busy,waiting,job time,max wait": loads,
+        "from,model,jobs/s,load,once routed,sends to": list(map(_route, _regions(processes))),
+        "region,process,pid,state,jobs,models": [
+            [p.region, p.id, p.pid, p.state, p.jobs, ", ".join(p.models)] for p in processes
+        ],
+    }
+    for headings, rows in tables.items():
+        if rows:
+            yield make_table(headings.split(","), rows)
+            yield ""
+    needed = {"gateway", "router", "worker"}
+    needed |= (
+        {"aggregator"} if len({p.region for p in processes if p.service in needed}) > 1 else set()
+    )
+    for service in sorted(needed - {p.service for p in processes}):
+        yield f"No {service} is running. Start one with `mutoscope run {service}`."
+
+
+def _route(row: RegionStatus) -> list[object]:
+    absent = "drained" if row.drained else "-"
+    loads = [absent if load is None else f"{load:.0%}" for load in (row.load, row.routed_load)]
+    sends = ", ".join(f"{region} {share:.0%}" for region, share in row.shares.items())
+    return [row.region, row.model, f"{row.jobs_per_s:.2f}", *loads, sends]

@@ -1,9 +1,11 @@
 """The client itself."""
 
 import asyncio
+import time
 import uuid
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from random import Random
 from typing import Any, TypedDict, Unpack
 
 import msgspec
@@ -16,11 +18,15 @@ from mutoscope.bus.connection import default_url, fits_as_json, open_connection
 from mutoscope.bus.files import Files
 from mutoscope.bus.tracing import tracer
 from mutoscope.client.animation import Animation, Picture, picture_bytes
-from mutoscope.client.exchange import OnProgress, exchange
+from mutoscope.client.exchange import OnProgress, SustainedOverload, exchange
 from mutoscope.errors import JobError
 from mutoscope.protocol import public, subjects
+from mutoscope.traffic.backoff import RetryBudget, backoff_s
 
 STATUS_WINDOW_S = 0.25
+RETRIES = 3
+RETRY_SHARE, RETRY_RESERVE = 0.1, 10
+FIRST_BACKOFF_S = 0.25
 
 
 class Options(TypedDict, total=False):
@@ -33,6 +39,7 @@ class Options(TypedDict, total=False):
     model: str | None
     params: dict[str, Any]
     priority: public.Priority
+    pin: bool
     user: str | int | None
     job_id: str | None
     timeout_s: float
@@ -51,6 +58,7 @@ class Client:
     def __init__(self, nats: Nats, region: str | None) -> None:
         self._nats = nats
         self._region = region
+        self._budget = RetryBudget(RETRY_SHARE, RETRY_RESERVE)
 
     async def animate(
         self,
@@ -59,18 +67,20 @@ class Client:
         *,
         region: str | None = None,
         on_progress: OnProgress | None = None,
+        retries: int = RETRIES,
         **options: Unpack[Options],
     ) -> Animation:
         """Runs one job. Raises JobError if it ends without a video.
 
-        `image` is a path or a file's bytes. Cancelling the calling task cancels the job.
+        `image` is a path or a file's bytes. Cancelling the calling task cancels the job. Under
+        sustained overload it backs off and sends again, up to `retries` times.
         """
         request = make_request(image, prompt, options)
         with tracer.start_as_current_span("animate", kind=SpanKind.CLIENT):
             try:
                 region = await self._choose(region)
                 try:
-                    return await self._run(request, region, on_progress)
+                    return await self._run(request, region, on_progress, retries)
                 except JobError:
                     raise
                 except BaseException:
@@ -115,7 +125,11 @@ class Client:
         return subjects.check_region(region or self._region or subjects.DEFAULT_REGION)
 
     async def _run(
-        self, request: public.AnimateRequest, region: str, on_progress: OnProgress | None
+        self,
+        request: public.AnimateRequest,
+        region: str,
+        on_progress: OnProgress | None,
+        retries: int,
     ) -> Animation:
         files = Files(self._nats, region)
         try:
@@ -129,7 +143,7 @@ class Client:
                 "store: that needs a gateway, and JetStream.",
             ) from error
         try:
-            result = await exchange(self._nats, region, request, on_progress)
+            result = await self._persist(request, region, on_progress, retries)
             video = await files.get(result.video_ref) if result.video_ref else result.video
         except NoRespondersError as error:
             raise _no_gateway(region) from error
@@ -138,6 +152,25 @@ class Client:
         fields: dict[str, Any] = msgspec.structs.asdict(result) | {"video": video}
         del fields["video_ref"]
         return Animation(**fields)
+
+    async def _persist(
+        self, request: public.AnimateRequest, region: str, on_progress: OnProgress | None, most: int
+    ) -> public.AnimateResult:
+        self._budget.earn()
+        deadline_s, retries = time.monotonic() + request.timeout_s, 0
+        while True:
+            try:
+                return await exchange(self._nats, region, request, on_progress)
+            except SustainedOverload as error:
+                first_s = max(error.retry_after_s or 0, FIRST_BACKOFF_S)
+                delay_s = backoff_s(first_s, retries, 0, Random())
+                request.timeout_s = deadline_s - time.monotonic() - delay_s
+                if retries >= most or request.timeout_s <= 0 or not self._budget.spend():
+                    raise JobError(error.code, error.message, error.retry_after_s) from None
+            if on_progress:
+                on_progress(public.Progress(request.job_id or "", "back off", 0.0))
+            await asyncio.sleep(delay_s)
+            retries += 1
 
     async def _abandon(self, job_id: str, region: str) -> None:
         with suppress(NatsError):

@@ -6,7 +6,7 @@ from typing import Unpack
 
 from mutoscope.bus.background import Background
 from mutoscope.client.animation import Animation, Picture
-from mutoscope.client.asynchronous import Client, Options, connect
+from mutoscope.client.asynchronous import RETRIES, Client, Options, connect
 from mutoscope.client.exchange import OnProgress
 from mutoscope.protocol.public import ServiceStatus
 
@@ -25,10 +25,13 @@ class BlockingClient:
         *,
         region: str | None = None,
         on_progress: OnProgress | None = None,
+        retries: int = RETRIES,
         **options: Unpack[Options],
     ) -> Animation:
         """`on_progress` is called from the client's own thread. Ctrl-C cancels the job."""
-        job = self._client.animate(image, prompt, region=region, on_progress=on_progress, **options)
+        job = self._client.animate(
+            image, prompt, region=region, on_progress=on_progress, retries=retries, **options
+        )
         return self._background.run(job)
 
     def cancel(self, job_id: str, *, region: str | None = None) -> bool:

@@ -15,6 +15,7 @@ from mutoscope.bus.tracing import trace_headers
 from mutoscope.errors import JobError
 from mutoscope.protocol import subjects
 from mutoscope.protocol.public import (
+    BACK_OFF_HEADER,
     PROGRESS_HEADER,
     AnimateRequest,
     AnimateResult,
@@ -28,6 +29,10 @@ SILENCE_S = 3.0  # a gateway sends progress every second
 PATIENCE_S = 30.0
 RETRY_S = 0.25
 LATE_REPLY_S = 1.0
+
+
+class SustainedOverload(JobError):
+    """The gateway refused at once, and left the backing off to its caller."""
 
 
 class _Failure(msgspec.Struct):
@@ -67,7 +72,9 @@ async def exchange(
                     on_progress(msgspec.json.decode(message.data, type=Progress))
             elif message.data:
                 if problem := msgspec.json.decode(message.data, type=_Failure).error:
-                    raise problem.error()
+                    is_ours = BACK_OFF_HEADER in (message.headers or {})
+                    kind = SustainedOverload if is_ours else JobError
+                    raise kind(problem.code, problem.message, problem.retry_after_s)
                 return msgspec.json.decode(message.data, type=AnimateResult)
             elif sent == 1:  # an empty reply is the server's word that nobody listens
                 raise NoRespondersError

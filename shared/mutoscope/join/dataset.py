@@ -230,7 +230,7 @@ def _read_rows(rows: Paths | pa.Table, options: ReadOptions, table: Table) -> tu
         sources = open_sources(rows, options, Path(scratch))
         # An item called 123 must get the same id in a row as in a history.
         named = {folded(name) for source in sources for name in source.names} - {
-            folded(options.user)
+            folded(options.user or "")
         }
         texts = {k: v for k, v in table.columns.items() if v == "text" and folded(k) in named}
         reader = Reader(sources, dataclasses.replace(options, types=texts | options.types), [])

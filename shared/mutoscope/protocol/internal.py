@@ -8,7 +8,9 @@ from typing import Any
 
 from msgspec import Struct
 
-from mutoscope.protocol.public import AnimateRequest, Problem, VideoFormat
+from mutoscope.protocol.public import AnimateRequest, Priority, Problem, VideoFormat
+
+MAX_SETTINGS, MAX_CHOICE_CHARACTERS, MAX_NUMBER = 16, 64, 1e12
 
 
 class Attempt(Struct, frozen=True):
@@ -30,8 +32,29 @@ class ModelInfo(Struct):
     params_schema: dict[str, Any]
 
 
+class Shape(Struct, frozen=True):
+    """What a job's cost may depend on. A setting is a number, or 1 for a choice `NAME=VALUE`."""
+
+    size: int
+    frames: int
+    settings: tuple[tuple[str, float], ...] = ()
+
+    @classmethod
+    def of(cls, request: AnimateRequest) -> "Shape":
+        settings = [(f"format={request.format}", 1.0)]
+        for name, value in sorted(request.params.items()):
+            if isinstance(value, int | float) and abs(value) <= MAX_NUMBER:
+                settings.append((name[:MAX_CHOICE_CHARACTERS], float(value)))
+            elif isinstance(value, str) and len(name + value) < MAX_CHOICE_CHARACTERS:
+                settings.append((f"{name}={value}", 1.0))
+        return cls(request.size, request.frames, tuple(settings[:MAX_SETTINGS]))
+
+
 class Report(Struct):
-    """A worker's heartbeat. With a `token` it is a claim, good for one job."""
+    """A worker's heartbeat. With a `token` it is a claim, good for one job.
+
+    `shape` is that of its job, or of its last. A worker that is `leaving` will claim no more.
+    """
 
     worker: str
     model: str
@@ -39,22 +62,43 @@ class Report(Struct):
     expected_s: float
     busy_s: float = 0.0
     last_job_s: float | None = None
+    shape: Shape | None = None
+    leaving: bool = False
 
 
 class Offer(Struct):
-    """A job in search of a worker. `rerun` says that a worker was lost while running it."""
+    """A job in search of a worker.
+
+    `rerun`: it lost a worker. `can_spill`: it has other regions to try. `repeat`: it was offered
+    before, here or elsewhere. `fleet_has_room` is its route's.
+    """
 
     attempt: Attempt
     model: str
     waited_s: float = 0.0
     rerun: bool = False
+    priority: Priority = "normal"
+    shape: Shape | None = None
+    can_spill: bool = False
+    repeat: bool = False
+    fleet_has_room: bool = False
+
+
+class Refusal(Struct):
+    """The job would have started `late_s` too late. Its gateway may back off for `patience_s`."""
+
+    problem: Problem
+    late_s: float = 0.0
+    patience_s: float = 0.0
+    sustained: bool = False
+    unreachable: bool = False
 
 
 class Receipt(Struct):
     """Which router took an offer, or why it refused at once."""
 
     router: str
-    refusal: Problem | None = None
+    refusal: Refusal | None = None
 
 
 class Assignment(Struct):
@@ -62,6 +106,7 @@ class Assignment(Struct):
 
     attempt: Attempt
     token: str
+    shape: Shape | None = None
 
 
 class Start(Struct):
@@ -106,12 +151,68 @@ class JobOutput(Struct):
 
 
 class Outcome(Struct):
-    """The end of an attempt: its output or problem from a worker, or a router's late refusal."""
+    """The end of an attempt. A router sends a late refusal, and a worker any of the others."""
 
     attempt: Attempt
     sender: str
     output: JobOutput | None = None
     problem: Problem | None = None
+    refusal: Refusal | None = None
+    handed_back: bool = False
+
+
+class Drain(Struct, frozen=True, order=True):
+    """Whether a region takes no new jobs. The greater of two is the later word."""
+
+    number: int = 0
+    on: bool = False
+
+
+class Demand(Struct):
+    """A gateway's arrivals for one model, and its jobs that each region did since last time."""
+
+    jobs_per_s: float
+    served: dict[str, int]
+
+
+class Supply(Struct):
+    """One model's workers in a region, and the time that they worked since last time."""
+
+    workers: int
+    worked_s: float
+    job_s: float
+    max_wait_s: float
+
+
+class Load(Struct):
+    """A gateway's `demand`, or the `supply` that one of a region's `routers` sees, by model."""
+
+    process: str
+    region: str
+    demand: dict[str, Demand] = {}
+    supply: dict[str, Supply] = {}
+    routers: int = 0
+    drain: Drain = Drain()
+
+
+class Route(Struct):
+    """The shares of new jobs that go to each region, and where refused ones go, in order.
+
+    `delay_s` is the longest marginal delay, and 0 unless the home is hot. `fleet_has_room`: there
+    are other regions in reach, and with the home they can meet their demand.
+    """
+
+    shares: dict[str, float]
+    spill: list[str]
+    delay_s: float = 0.0
+    fleet_has_room: bool = False
+
+
+class Routes(Struct):
+    """One region's part of the routing table."""
+
+    aggregator: str
+    models: dict[str, Route]
 
 
 class ChunkRequest(Struct):

@@ -16,6 +16,7 @@ Ref = Annotated[
 ]
 
 PROGRESS_HEADER = "Mutoscope-Progress-To"
+BACK_OFF_HEADER = "Mutoscope-Back-Off"
 
 
 def _at_most(keyword: str, limit: float) -> Meta:
@@ -36,6 +37,7 @@ class AnimateRequest(Struct, kw_only=True, forbid_unknown_fields=True, omit_defa
     model: Annotated[str, Meta(max_length=1024)] | None = None
     params: dict[str, Any] = {}
     priority: Priority = "normal"
+    pin: Annotated[bool, Meta(description="Run it in the region that it is sent to alone.")] = False
     user: Annotated[str, Meta(max_length=256)] | int | None = None
     job_id: JobId | None = None
     timeout_s: Annotated[float, Meta(gt=0, le=limits.MAX_TIMEOUT_S)] = limits.DEFAULT_TIMEOUT_S
@@ -169,6 +171,23 @@ class ModelStatus(Struct):
     max_wait_s: float
 
 
+class RegionStatus(Struct, kw_only=True):
+    """One model in one region, as an aggregator sees it, and its row of the routing table.
+
+    `load` is the region's own demand over its capacity, and `routed_load` what the table leaves.
+    """
+
+    region: str
+    model: str
+    workers: int
+    drained: bool
+    jobs_per_s: float
+    job_s: float | None
+    load: float | None
+    routed_load: float | None
+    shares: dict[str, float]
+
+
 class ServiceStatus(Struct, kw_only=True):
     """One process's answer to a status request. Every process answers."""
 
@@ -176,7 +195,8 @@ class ServiceStatus(Struct, kw_only=True):
     id: str
     region: str
     pid: int
-    state: Literal["starting", "ready", "idle", "busy", "stopping"]
+    state: Literal["starting", "ready", "idle", "busy", "draining", "drained", "stopping"]
     models: list[str] = []
     jobs: Annotated[int, Meta(description="Jobs that it holds now.")] = 0
     load: list[ModelStatus] = []
+    regions: list[RegionStatus] = []

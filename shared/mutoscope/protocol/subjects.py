@@ -99,6 +99,15 @@ OWNS = Channel[str, bool](
 DROP = Channel[internal.Attempt, bool](
     "drop", "process", internal.Attempt, bool, "Lets an attempt go. Answered once it has."
 )
+LOAD = Channel[internal.Load, None](
+    "load", "region", internal.Load, None, "To aggregators, and to the region's own processes."
+)
+TABLE = Channel[internal.Routes, None](
+    "table", "region", internal.Routes, None, "A region's routes, to its gateways."
+)
+DRAIN = Channel[bool, bool](
+    "drain", "process", bool, bool, "Drains a worker or a router's region, or undoes that."
+)
 CHUNK = Channel[internal.ChunkRequest, bytes](
     "chunk", "process", internal.ChunkRequest, bytes, "The rest of a large body.", "bulk"
 )
@@ -112,6 +121,6 @@ ALIVE = Channel[None, bool](
     "alive", "process", None, bool, "Shows that a long call is still under way.", "bulk"
 )
 CHANNELS: tuple[Channel[Any, Any], ...] = (
-    HELLO, MODELS, REPORT, OFFER, ASSIGN, START, ADVANCE, OUTCOME, PROBE, OWNS, DROP, CHUNK,
-    FIND, CALL, ALIVE,
+    HELLO, MODELS, REPORT, OFFER, ASSIGN, START, ADVANCE, OUTCOME, PROBE, OWNS, DROP, LOAD,
+    TABLE, DRAIN, CHUNK, FIND, CALL, ALIVE,
 )  # fmt: skip

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from mutoscope.client import connect
 from mutoscope.errors import MutoscopeError
+from mutoscope.protocol.public import ServiceStatus
 from mutoscope.stack import nats_server, stack_file
 from mutoscope.stack.children import Child, doomed_group
 
@@ -61,7 +62,7 @@ class Stack:
         (store := plan.folder / stack_file.STORE).mkdir(exist_ok=True)
         shared |= plan.settings | {"MUTOSCOPE_NATS_URL": self._url, "MUTOSCOPE_STORE": str(store)}
         for region in plan.regions:
-            once = ("store", "connector") if region == plan.regions[0] else ()
+            once = ("aggregator", "store", "connector") if region == plan.regions[0] else ()
             for service in ("gateway", "router", *["worker"] * plan.workers, *once):
                 command = [sys.executable, "-m", "mutoscope", "run", service]
                 self._start(service, region, command, shared | {"MUTOSCOPE_REGION": region})
@@ -86,8 +87,14 @@ class Stack:
                 async with connect(self._url) as client:
                     found = await client.status() if self._children[1:] else []
                 ready = {process.pid for process in found if process.state != "starting"}
-                if all(child.pid in ready for child in self._children[1:]):
+                if all(child.pid in ready for child in self._children[1:]) and self._routes(found):
                     return
+
+    def _routes(self, found: list[ServiceStatus]) -> bool:
+        """Whether the routing table has every worker, if there are regions to choose from."""
+        routed = sum(row.workers for process in found for row in process.regions)
+        workers = sum(child.service == "worker" for child in self._children)
+        return len(self._plan.regions) == 1 or routed >= workers
 
     def _describe(self) -> None:
         stack_file.StackFile(

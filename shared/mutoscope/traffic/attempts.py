@@ -1,18 +1,29 @@
 """A gateway's view of one job: which attempt is current, who may run it, and when to give up."""
 
 from mutoscope.errors import JobError
-from mutoscope.protocol.internal import Attempt, Offer
+from mutoscope.protocol.internal import Attempt, Offer, Shape
+from mutoscope.protocol.public import Priority
+from mutoscope.traffic.steering import Step
 
 MAX_RUNS = 3  # so that one poisonous job cannot take down the fleet
 
 
 class Attempts:
-    def __init__(self, gateway: str, job: str, model: str, now_s: float) -> None:
-        self.current = Attempt(gateway, job, 0)
+    def __init__(
+        self,
+        first: Attempt,
+        model: str,
+        now_s: float,
+        priority: Priority = "normal",
+        shape: Shape | None = None,
+    ) -> None:
+        self.current = first
+        self.model = model
         self.router: str | None = None
         self.worker: str | None = None
-        self._model = model
+        self._priority, self._shape = priority, shape
         self._waiting_since_s = now_s
+        self._has_run = False
         self._runs = 0
 
     @property
@@ -20,7 +31,7 @@ class Attempts:
         """The process that answers for the current attempt."""
         return self.worker or self.router
 
-    def next_offer(self, now_s: float) -> Offer:
+    def next_offer(self, step: Step, now_s: float) -> Offer:
         """Begins an attempt, and voids the one before. Raises JobError if it has run enough."""
         if self._runs >= MAX_RUNS:
             raise JobError(
@@ -28,22 +39,36 @@ class Attempts:
             )
         if self.worker is not None:
             self._waiting_since_s = now_s
-        self.current = Attempt(self.current.gateway, self.current.job, self.current.number + 1)
-        self.router = self.worker = None
+        elif step.repeat:
+            self._waiting_since_s += step.delay_s  # or backing off could never gain a place
+        self.void()
         return Offer(
             self.current,
-            self._model,
-            waited_s=now_s - self._waiting_since_s,
-            rerun=self._runs > 0,
+            self.model,
+            max(now_s - self._waiting_since_s, 0.0),
+            self._has_run,
+            self._priority,
+            self._shape,
+            step.can_spill,
+            step.repeat,
+            step.fleet_has_room,
         )
+
+    def void(self) -> None:
+        self.current = Attempt(self.current.gateway, self.current.job, self.current.number + 1)
+        self.router = self.worker = None
 
     def grant(self, attempt: Attempt, worker: str) -> bool:
         """Only the current attempt may start, and only once."""
         if attempt != self.current or self.worker is not None:
             return False
-        self.worker = worker
+        self.worker, self._has_run = worker, True
         self._runs += 1
         return True
+
+    def hand_back(self) -> None:
+        """A worker that had to stop says nothing against the job."""
+        self._runs -= self.worker is not None
 
     def may_end(self, attempt: Attempt, sender: str) -> bool:
         """Once a worker has started, a router's refusal no longer counts."""

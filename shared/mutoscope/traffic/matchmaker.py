@@ -1,186 +1,231 @@
 """Pairs waiting jobs with idle workers in one region."""
 
 from collections import OrderedDict
-from dataclasses import dataclass
-from itertools import islice
+from typing import NamedTuple
 
-from mutoscope.protocol.internal import Attempt, Offer, Report
+from mutoscope.protocol.internal import Attempt, Offer, Refusal, Report, Supply
 from mutoscope.protocol.public import ModelStatus, Problem
+from mutoscope.traffic.config import Config
+from mutoscope.traffic.pool import LANES, RERUN_LANE, Held, Pool
 
 WAIT_JOB_TIMES = 2
+MOST_AHEAD = 4  # mean job times, so that one endless job cannot stretch every wait
+CUT_SHARE = 0.2  # of the wait, what is left under sustained overload
+SPILL_MARGIN = 0.1  # of the wait: a job that would only just start in time does better elsewhere
+BACKOFF_SHARE = 0.5  # of the wait, what a gateway may add by backing off
 RERUN_WAIT_S = 60.0  # long enough for a lost worker's replacement to warm up
 WORKER_SILENCE_S = 5.0
 NO_WORKER_RETRY_S = 2.0
 MAX_WAITING = 10_000
-SMOOTHING = 0.2
 
 
-@dataclass(frozen=True)
-class Assign:
+class Assign(NamedTuple):
     offer: Offer
     worker: str
     token: str
 
 
-@dataclass(frozen=True)
-class Refuse:
+class Refuse(NamedTuple):
     offer: Offer
-    problem: Problem
+    refusal: Refusal
 
 
 Action = Assign | Refuse
 
 
-@dataclass(frozen=True)
-class _Held:
-    offer: Offer
-    until_s: float
-
-
-class _Pool:
-    """The workers and the waiting jobs of one model. Every collection is oldest first."""
-
-    def __init__(self, expected_s: float) -> None:
-        self.job_s = expected_s
-        self.measured = 0
-        self.idle: OrderedDict[str, str] = OrderedDict()  # worker -> token
-        self.busy: OrderedDict[str, float] = OrderedDict()  # worker -> since when
-        self.waiting: OrderedDict[Attempt, _Held] = OrderedDict()
-
-    def measure(self, job_s: float) -> None:
-        self.measured += 1
-        self.job_s += max(1 / self.measured, SMOOTHING) * (job_s - self.job_s)
-
-    def predicted_wait_s(self, now_s: float) -> float:
-        """For a job that joins the end of the line while every worker is busy."""
-        rounds, turn = divmod(len(self.waiting), len(self.busy))
-        since_s = next(islice(self.busy.values(), turn, None))
-        return max(since_s + self.job_s - now_s, 0) + rounds * self.job_s
-
-
 class Matchmaker:
     """`max_wait_s` bounds an offer's wait. None means two job times, and 0 that nothing waits."""
 
-    def __init__(self, max_wait_s: float | None = None) -> None:
+    def __init__(self, max_wait_s: float | None = None, config: Config | None = None) -> None:
+        self.drained = False
+        self.routers = 1  # each sees every claim of the region, and only its share of the offers
         self._max_wait_s = max_wait_s
-        self._pools: dict[str, _Pool] = {}
-        self._heard: OrderedDict[str, tuple[float, _Pool]] = OrderedDict()
+        self._overload = (config or Config()).overload
+        self._pools: dict[str, Pool] = {}
+        self._heard: OrderedDict[str, tuple[float, Pool]] = OrderedDict()
         self._tokens: dict[str, str] = {}
-        self._assigning: dict[Attempt, _Held] = {}
+        self._assigning: dict[Attempt, Held] = {}
+
+    @property
+    def workers(self) -> int:
+        return len(self._heard)
 
     def report(self, report: Report, now_s: float) -> list[Action]:
         """Takes a worker's claim or heartbeat. Repeating one changes nothing."""
         worker, pool = report.worker, self._pool(report.model)
-        if not pool.measured:
-            pool.job_s = report.expected_s
+        if report.leaving:
+            return self._forget(worker)
+        pool.costs.expect(report.expected_s)
         self._heard[worker] = (now_s, pool)
         self._heard.move_to_end(worker)
         if report.token is None:
-            pool.idle.pop(worker, None)
-            pool.busy.setdefault(worker, now_s - report.busy_s)
+            pool.occupy(worker, now_s - report.busy_s, pool.costs.estimate_s(report.shape))
         elif report.token != self._tokens.get(worker):
             self._tokens[worker] = pool.idle[worker] = report.token
-            pool.busy.pop(worker, None)
+            pool.release(worker)
             if report.last_job_s is not None:
-                pool.measure(report.last_job_s)
+                pool.costs.measure(report.shape, report.last_job_s)
+                pool.worked_s += report.last_job_s
         return self._match(pool, now_s)
 
     def offer(self, offer: Offer, now_s: float) -> list[Action]:
-        if self.holds(offer.attempt):
-            return []
+        """If the offer itself is refused, that is the only action."""
         pool = self._pool(offer.model)
-        # A job that lost its worker was promised a turn, so it goes first and may wait longer.
-        favoured = offer.rerun and self._max_wait_s != 0
-        limit_s = self._limit_s(pool)
-        allowed_s = (max(limit_s, RERUN_WAIT_S) if favoured else limit_s) - offer.waited_s
-        if not pool.idle and not favoured:
-            hopeless = not pool.busy or allowed_s <= 0 or len(pool.waiting) >= MAX_WAITING
-            if hopeless or pool.predicted_wait_s(now_s) > allowed_s:
-                return [self._refuse(offer, pool, now_s)]
-        pool.waiting[offer.attempt] = _Held(offer, now_s + allowed_s)
-        pool.waiting.move_to_end(offer.attempt, last=not favoured)
-        return self._match(pool, now_s)
+        if offer.attempt in pool.waiting or offer.attempt in self._assigning:
+            return []
+        if self.drained:
+            message = "The region is drained, and no other can take this job."
+            return [Refuse(offer, Refusal(Problem("overloaded", message, NO_WORKER_RETRY_S)))]
+        cost_s = pool.costs.estimate_s(offer.shape)
+        limit_s = usual_limit_s = self._limit_s(pool, cost_s)
+        lane = LANES[offer.priority]
+        if offer.rerun and limit_s and (pool.busy or not offer.can_spill):
+            # A job that lost its worker was promised a turn, so it goes first and may wait longer.
+            limit_s, lane = max(limit_s, RERUN_WAIT_S), RERUN_LANE
+        held = Held(offer, lane, cost_s, usual_limit_s, now_s + limit_s - offer.waited_s)
+        pool.pressure.advance(pool.costs.job_s, pool.workers, now_s)
+        refuse = None if pool.idle or lane == RERUN_LANE else self._admit(held, pool, now_s)
+        if not (refuse and offer.repeat):  # or a burst's echoes would pass for an overload
+            pool.pressure.add(self.routers * cost_s)
+        if refuse:
+            return [refuse]
+        pool.add(held)
+        actions = self._match(pool, now_s)
+        if pool.busy and pool.has_jobs_behind(lane):
+            actions += self._evict(pool, pool.crowded_out(lane, now_s, self.routers))
+        return actions
 
     def accepted(self, assign: Assign) -> None:
         self._assigning.pop(assign.offer.attempt, None)
 
     def declined(self, assign: Assign, now_s: float, *, gone: bool) -> list[Action]:
         """The worker had spent its claim elsewhere or, if `gone`, did not answer."""
+        pool, actions = self._pool(assign.offer.model), []
+        if held := self._assigning.pop(assign.offer.attempt, None):
+            pool.add(held, first=True)
         if gone and self._tokens.get(assign.worker) == assign.token:
-            self._forget(assign.worker)
-        held = self._assigning.pop(assign.offer.attempt, None)
-        if held is None:
-            return []
-        pool = self._pool(held.offer.model)
-        if not pool.idle and held.until_s <= now_s:
-            return [self._refuse(held.offer, pool, now_s)]
-        pool.waiting[held.offer.attempt] = held
-        pool.waiting.move_to_end(held.offer.attempt, last=False)
-        return self._match(pool, now_s)
+            actions += self._forget(assign.worker)
+        if held and not pool.idle and held.until_s <= now_s:
+            actions += self._evict(pool, [held])
+        return actions + self._match(pool, now_s)
 
     def withdraw(self, attempt: Attempt) -> None:
         self._assigning.pop(attempt, None)
         for pool in self._pools.values():
-            pool.waiting.pop(attempt, None)
+            pool.remove(attempt)
 
-    def expire(self, now_s: float) -> list[Action]:
-        """Forgets silent workers, and refuses the offers that have waited their limit."""
+    def forget_silent(self, now_s: float) -> list[Action]:
+        actions: list[Action] = []
         while self._heard:
             worker, (heard_s, _) = next(iter(self._heard.items()))
             if now_s - heard_s < WORKER_SILENCE_S:
                 break
-            self._forget(worker)
-        refusals: list[Action] = []
+            actions += self._forget(worker)
+        return actions
+
+    def expire(self, now_s: float) -> list[Action]:
+        """Refuses the offers that have waited their limit."""
+        actions: list[Action] = []
         for pool in self._pools.values():
-            for held in [held for held in pool.waiting.values() if held.until_s <= now_s]:
-                del pool.waiting[held.offer.attempt]
-                refusals.append(self._refuse(held.offer, pool, now_s))
-        return refusals
+            actions += self._evict(pool, [h for h in pool.waiting.values() if h.until_s <= now_s])
+        return actions
 
     def holds(self, attempt: Attempt) -> bool:
         return attempt in self._assigning or any(attempt in p.waiting for p in self._pools.values())
 
+    def due_s(self, offer: Offer) -> float | None:
+        """When a waiting offer expires."""
+        held = self._pool(offer.model).waiting.get(offer.attempt)
+        return held.until_s if held else None
+
     def load(self) -> list[ModelStatus]:
         return [
-            ModelStatus(name, len(p.idle), len(p.busy), len(p.waiting), p.job_s, self._limit_s(p))
+            ModelStatus(name, len(p.idle), len(p.busy), len(p.waiting), p.costs.job_s, limit_s)
             for name, p in self._pools.items()
+            for limit_s in [self._limit_s(p, 0.0)]
         ]
 
-    def _match(self, pool: _Pool, now_s: float) -> list[Action]:
+    def take_supply(self) -> dict[str, Supply]:
+        """For the aggregator: each model's workers, and their work since the last call."""
+        supply = {}
+        for name, pool in self._pools.items():
+            if pool.workers:
+                limit_s = self._limit_s(pool, 0.0)
+                supply[name] = Supply(pool.workers, pool.worked_s, pool.costs.job_s, limit_s)
+            pool.worked_s = 0.0
+        return supply
+
+    def _admit(self, held: Held, pool: Pool, now_s: float) -> Refuse | None:
+        """Decides whether a job may wait, when no worker is idle."""
+        if not pool.busy:
+            return self._refuse(held, pool)
+        limit_s = held.limit_s
+        is_cut = _is_sustained(held, pool) and held.offer.priority != "high"
+        by_s = held.until_s - (1 - CUT_SHARE) * limit_s if is_cut else held.until_s
+        if held.offer.can_spill:
+            by_s = min(by_s, held.until_s - SPILL_MARGIN * limit_s)
+        has_room = by_s > now_s and len(pool.waiting) < MAX_WAITING
+        if has_room and pool.latest_start_s(now_s, self.routers) <= by_s:
+            return None
+        late_s = pool.start_s(held.lane, now_s, self.routers) - by_s
+        if has_room and late_s <= 0:
+            return None
+        return self._refuse(held, pool, max(late_s, 0), 0 if is_cut else BACKOFF_SHARE * limit_s)
+
+    def _match(self, pool: Pool, now_s: float) -> list[Action]:
         assignments: list[Action] = []
         while pool.idle and pool.waiting:
             worker, token = pool.idle.popitem(last=False)
-            attempt, held = pool.waiting.popitem(last=False)
-            pool.busy[worker] = now_s
-            self._assigning[attempt] = held
+            held = pool.take_next()
+            pool.occupy(worker, now_s, held.cost_s)
+            self._assigning[held.offer.attempt] = held
             assignments.append(Assign(held.offer, worker, token))
         return assignments
 
-    def _refuse(self, offer: Offer, pool: _Pool, now_s: float) -> Refuse:
+    def _evict(self, pool: Pool, jobs: list[Held]) -> list[Action]:
+        return [self._refuse(held, pool) for held in jobs if pool.remove(held.offer.attempt)]
+
+    def _refuse(self, held: Held, pool: Pool, late_s: float = 0, patience_s: float = 0) -> Refuse:
+        model = held.offer.model
         if not pool.busy:
             message = (
-                f"No worker is ready for the model {offer.model!r}. Wait for one to warm up, or "
-                "start one with `mutoscope run worker`."
+                f"No worker is ready for the model {model!r}. Wait for one to warm up, or start "
+                "one with `mutoscope run worker`."
             )
-            return Refuse(offer, Problem("overloaded", message, NO_WORKER_RETRY_S))
-        message = (
-            f"Every worker of the model {offer.model!r} is busy, and a job may wait only "
-            f"{self._limit_s(pool):.3g} s."
-        )
-        between_finishes_s = pool.job_s / len(pool.busy)
-        after_s = max(pool.predicted_wait_s(now_s) - self._limit_s(pool), between_finishes_s, 0.001)
-        return Refuse(offer, Problem("overloaded", message, round(after_s, 3)))
+            return Refuse(held.offer, Refusal(Problem("overloaded", message, NO_WORKER_RETRY_S)))
+        limit_s = held.limit_s
+        sustained = _is_sustained(held, pool) and limit_s > 0
+        cause = "more jobs arrive than they can do"
+        cause = cause if sustained else f"a job may wait only {limit_s:.3g} s"
+        message = f"Every worker of the model {model!r} is busy, and {cause}."
+        between_finishes_s = pool.costs.job_s / len(pool.busy)
+        problem = Problem("overloaded", message, round(max(late_s, between_finishes_s, 0.001), 3))
+        return Refuse(held.offer, Refusal(problem, late_s, patience_s, sustained))
 
-    def _limit_s(self, pool: _Pool) -> float:
-        return WAIT_JOB_TIMES * pool.job_s if self._max_wait_s is None else self._max_wait_s
+    def _limit_s(self, pool: Pool, cost_s: float) -> float:
+        if self._max_wait_s is not None:
+            return self._max_wait_s
+        # Long jobs hold workers far more of the time than their share of the mean says.
+        ahead_s = 0.0 if pool.idle else min(pool.running_s, MOST_AHEAD * pool.costs.job_s)
+        return WAIT_JOB_TIMES * max(pool.costs.job_s, cost_s, ahead_s)
 
-    def _pool(self, model: str) -> _Pool:
+    def _pool(self, model: str) -> Pool:
         if model not in self._pools:
-            self._pools[model] = _Pool(expected_s=1.0)
+            self._pools[model] = Pool(self._overload)
         return self._pools[model]
 
-    def _forget(self, worker: str) -> None:
+    def _forget(self, worker: str) -> list[Action]:
+        """Jobs that are left with no worker move on, if they have anywhere to go."""
+        if worker not in self._heard:
+            return []
         _, pool = self._heard.pop(worker)
         self._tokens.pop(worker, None)
         pool.idle.pop(worker, None)
-        pool.busy.pop(worker, None)
+        pool.release(worker)
+        stranded = [] if pool.workers else [h for h in pool.waiting.values() if h.offer.can_spill]
+        return self._evict(pool, stranded)
+
+
+def _is_sustained(held: Held, pool: Pool) -> bool:
+    """While the fleet has room, one region's overload lasts only until the table moves it."""
+    return pool.pressure.is_overloaded and not held.offer.fleet_has_room

@@ -125,7 +125,12 @@ def _find_layout(head: list[str], label: str, options: ReadOptions) -> tuple[str
     given = SPELT_DELIMITERS.get(options.delimiter or "", options.delimiter)
     if given is not None and (not 0 < len(given.encode()) <= 4 or set(given) & set('"\r\n')):
         raise MutoscopeError(f"--delimiter takes one to four characters, and got {given!r}.")
-    keys = {folded(name) for name in (options.user, options.time) if name}
+
+    def has_keys(names: list[str]) -> bool:
+        found = {None, *map(folded, names)}
+        user, *times = (n and folded(n) for n in (options.user, options.time, *options.other_times))
+        return user in found and not found.isdisjoint(times)
+
     splits = [
         (number, delimiter, _fields(line, delimiter))
         for number, line in enumerate(head)
@@ -137,11 +142,8 @@ def _find_layout(head: list[str], label: str, options: ReadOptions) -> tuple[str
         bare = [TYPE_SUFFIX.sub("", name) for name in [fields[0].lstrip("# "), *fields[1:]]]
         if options.names:
             if len(fields) == len(options.names):
-                is_header = keys <= set(map(folded, bare))
-                return delimiter, options.names, number + 1 if is_header else 0
-        elif names := next(
-            (each for each in (bare, fields) if keys <= set(map(folded, each))), None
-        ):
+                return delimiter, options.names, number + 1 if has_keys(bare) else 0
+        elif names := next(filter(has_keys, (bare, fields)), None):
             return delimiter, names, number + 1
     number, _, fields = max(splits[:60], key=lambda split: (split[1] != " ", len(split[2])))
     found = f"Line {number + 1} has: {', '.join(fields)[:200]}."
@@ -151,6 +153,10 @@ def _find_layout(head: list[str], label: str, options: ReadOptions) -> tuple[str
             "Check --names and --delimiter."
         )
     wanted = " and ".join(repr(name) for name in (options.user, options.time) if name)
+    if options.user is None:
+        raise MutoscopeError(
+            f"{label}: no header names a column {wanted}. {found} Check --time-column."
+        )
     raise MutoscopeError(
         f"{label}: no header names the columns {wanted}. {found} Check --user and --time or, if "
         "the file has no header, pass --names."

@@ -46,8 +46,10 @@ class _File:
                 )
                 raise MutoscopeError(f"{source.label} has {fault}.")
         self.names = names
-        self.user = find_name(names, options.user, source.label)
-        self.time = None if options.time is None else find_name(names, options.time, source.label)
+        times = (options.time or "", *options.other_times)
+        time = next((each for each in times if folded(each) in map(folded, names)), options.time)
+        self.user = None if options.user is None else find_name(names, options.user, source.label)
+        self.time = None if time is None else find_name(names, time, source.label)
         if self.user == self.time:
             raise MutoscopeError("--user and --time name the same column.")
         self.fields: dict[int, Field] = {}
@@ -60,7 +62,8 @@ class _File:
                 self.fields[i].settle_decimals(options.decimal)
             if folded(name) in known and known[folded(name)].kind == "time":
                 self._times.add(i)
-        del self.fields[self.user]
+        if self.user is not None:
+            del self.fields[self.user]
 
     def survey(self) -> None:
         source, rows = self.source, 0
@@ -104,7 +107,7 @@ class Reader:
         self._known = {folded(column.name): column for column in known}
         self._files = [_File(source, options, self._given | self._known) for source in sources]
         first = self._files[0]
-        self.user = first.names[first.user]
+        self.user = "" if first.user is None else first.names[first.user]
         self._columns = dict(self._known)
         if first.time is not None and not known:
             self._columns[folded(first.names[first.time])] = Column(first.names[first.time], "time")
@@ -177,9 +180,11 @@ class Reader:
 
     def _convert(self, file: _File, batch: pa.RecordBatch, start: int) -> Rows:
         count = len(batch)
-        users, no_user, user_words = values.convert_users(batch[file.user])
-        words: dict[str | None, pa.RecordBatch | None] = {None: user_words}
-        faults: dict[int, Flags] = {file.user: no_user}
+        users: Values = np.zeros(count, np.int64)
+        words: dict[str | None, pa.RecordBatch | None] = {}
+        faults: dict[int, Flags] = {}
+        if file.user is not None:
+            users, faults[file.user], words[None] = values.convert_users(batch[file.user])
         columns: dict[str, Values] = {}
         indices = {self._key(file, index): index for index in file.fields}
         for key, column in self._columns.items():

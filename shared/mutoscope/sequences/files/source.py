@@ -15,10 +15,14 @@ LIST_BATCH_ROWS = 4096  # a list may be an embedding of a thousand numbers
 
 @dataclass(frozen=True, kw_only=True)
 class ReadOptions:
-    """`user` and `time` name columns. docs/event-files.md explains the rest."""
+    """`user` and `time` name columns. docs/event-files.md explains the rest.
 
-    user: str
+    `other_times` are names to try, in order, in a file that has no column `time`.
+    """
+
+    user: str | None
     time: str | None
+    other_times: tuple[str, ...] = ()
     names: list[str] | None = None
     delimiter: str | None = None
     encoding: str = "utf-8"

@@ -1,0 +1,1 @@
+"""Dispatch, routing and overload: live, simulated, and across network namespaces."""

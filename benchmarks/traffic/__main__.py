@@ -1,0 +1,25 @@
+"""Measures dispatch, routing and overload against their limits."""
+
+import argparse
+from pathlib import Path
+
+from benchmarks.traffic import live, simulated, supercluster, table
+
+PARTS = {
+    "table": lambda options: table.run(options.round_trips),
+    "simulated": lambda options: simulated.run(options.trace),
+    "mechanisms": lambda options: simulated.mechanisms(options.chart),
+    "live": lambda options: live.run(options.jobs),
+    "supercluster": lambda options: supercluster.run(options.jobs),
+}
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--only", nargs="+", choices=list(PARTS), default=list(PARTS))
+parser.add_argument("--jobs", type=int, default=5000, help="In each live case.")
+parser.add_argument("--round-trips", type=Path, help="A CSV file with src, dst and avg_ms.")
+parser.add_argument("--trace", type=Path, help="Past jobs with their durations.")
+parser.add_argument("--chart", help="Where to draw a spike.")
+options = parser.parse_args()
+for name in options.only:
+    print(f"\n== {name}", flush=True)
+    PARTS[name](options)

@@ -1,0 +1,48 @@
+"""The bus around a Survey."""
+
+import asyncio
+import time
+from contextlib import suppress
+
+from mutoscope.bus.link import Link
+from mutoscope.bus.service import Service, Settings
+from mutoscope.protocol import subjects
+from mutoscope.protocol.internal import Load, Routes
+from mutoscope.protocol.public import ServiceStatus
+from mutoscope.traffic.survey import Survey
+
+FIRST_INTERVALS = 1.2  # a table made before everyone has reported would lack regions
+SOONEST_S = 0.05
+
+
+class Aggregator(Service):
+    name = "aggregator"
+
+    def __init__(self, link: Link, settings: Settings) -> None:
+        super().__init__(link, settings)
+        self._survey = Survey(settings.config)
+        self._changed = asyncio.Event()
+
+    async def start(self) -> None:
+        await self.link.serve(subjects.LOAD, "*", self._on_load)
+        self.link.spawn(self._keep_publishing())
+
+    def status(self) -> ServiceStatus:
+        status = super().status()
+        status.regions = self._survey.regions
+        return status
+
+    async def _on_load(self, load: Load) -> None:
+        if self._survey.hear(load, time.monotonic()):
+            self._changed.set()
+
+    async def _keep_publishing(self) -> None:
+        interval_s = self.settings.config.interval_s
+        await asyncio.sleep(FIRST_INTERVALS * interval_s)
+        while True:
+            self._changed.clear()
+            for home, routes in self._survey.table(time.monotonic()).items():
+                await self.link.tell(subjects.TABLE, home, Routes(self.link.address, routes))
+            await asyncio.sleep(SOONEST_S)
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._changed.wait(), interval_s - SOONEST_S)

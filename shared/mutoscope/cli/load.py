@@ -1,0 +1,103 @@
+"""`mutoscope load`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from mutoscope.cli import options
+from mutoscope.cli import traffic_options as traffic
+from mutoscope.cli.animate import parse_param
+from mutoscope.cli.output import progress_bar, warn
+from mutoscope.cli.recipe import Recipe, Sources
+from mutoscope.client import connect_blocking
+from mutoscope.client.animation import picture_bytes
+from mutoscope.errors import MutoscopeError
+from mutoscope.load.target import Target
+from mutoscope.protocol.limits import MAX_TIMEOUT_S
+from mutoscope.protocol.public import parse_request
+
+USUAL_S, LONGEST_S = 30.0, 86_400.0
+LAG_S = 0.25
+
+
+def load(
+    data: options.Data = None,
+    load: traffic.Load = None,
+    rate: traffic.Rate = None,
+    demand: traffic.Demand = None,
+    pattern: traffic.Shape = "steady",
+    peak: traffic.Peak = None,
+    spike: traffic.Spike = None,
+    jobs: traffic.Jobs = None,
+    duration: traffic.Duration = None,
+    high: traffic.High = 0,
+    low: traffic.Low = 0,
+    trace: traffic.TraceFile = None,
+    speed: traffic.Speed = 1,
+    busiest: traffic.Busiest = False,
+    durations: traffic.Durations = None,
+    job_time: traffic.JobTime = None,
+    time_column: traffic.TimeColumn = None,
+    seconds_column: traffic.SecondsColumn = None,
+    region_column: traffic.RegionColumn = None,
+    time_format: traffic.TimeFormat = None,
+    decimal: traffic.Decimal = None,
+    model: Annotated[str | None, traffic.text("SPEC", "Needed if workers serve several.")] = None,
+    image: Annotated[Path | None, traffic.text("FILE", "Default: an example photo.")] = None,
+    prompt: Annotated[str, traffic.text("TEXT", "Of every job.")] = "slow zoom in",
+    size: Annotated[int, traffic.text("PX", "The longer side.")] = 512,
+    frames: Annotated[int, traffic.text("N", "At 24 a second.")] = 48,
+    param: Annotated[list[str] | None, traffic.text("K=V", "A model's parameter.")] = None,
+    pin: Annotated[bool, typer.Option("--pin", help="Keep every job in its region.")] = False,
+    seed: traffic.Seed = 0,
+    chart: traffic.Chart = None,
+    json: options.Json = False,
+) -> None:
+    """Load-test a running fleet, for 30 s unless --jobs or --duration says otherwise.
+
+    Jobs arrive at random, whatever became of earlier ones, and none is sent twice. Ctrl-C stops
+    the test, and reports the jobs that have ended.
+    """
+    from mutoscope.cli.summary import show_summary
+    from mutoscope.load.chart import check_chart
+    from mutoscope.load.sender import send_all
+    from mutoscope.traffic.summary import summarise
+
+    recipe = Recipe(
+        load=load, rate=rate, demand=demand, pattern=pattern, peak=peak, spike=spike, jobs=jobs,
+        duration=duration, high=high, low=low, busiest=busiest, seed=seed,
+    )  # fmt: skip
+    if chart:
+        check_chart(chart)
+    past, seconds = Sources(
+        trace=trace, durations=durations, job_time=job_time, time_column=time_column,
+        seconds_column=seconds_column, region_column=region_column, time_format=time_format,
+        decimal=decimal,
+    ).read(speed)  # fmt: skip
+    url = options.nats_url(data)
+    with connect_blocking(url) as client:
+        target = Target.of(client.status(), model)
+    if seconds and not target.sleeps:
+        warn(f"Only a sleep: model takes a given time, so jobs take what {target.model} needs.")
+    is_timed = bool(seconds and target.sleeps)
+    seconds = seconds if seconds and is_timed else [target.job_s]
+    arrivals = recipe.arrivals(target.workers, target.homes, past, seconds, USUAL_S)
+    if (span_s := arrivals[-1].at_s) > LONGEST_S:
+        raise MutoscopeError(f"That would take {span_s / 86_400:.1f} days. The limit is one.")
+    request = parse_request({
+        "image": picture_bytes(image) if image else target.picture(), "prompt": prompt,
+        "size": size, "frames": frames, "model": target.model, "pin": pin,
+        "params": dict(map(parse_param, param or [])),
+        "timeout_s": min(60 + 10 * max(seconds), MAX_TIMEOUT_S),
+    })  # fmt: skip
+    part = f" of the trace's {len(past.at_s):,}" if past else ""
+    print(f"Sending {len(arrivals):,}{part} jobs over {span_s:,.1f} s.", file=sys.stderr)
+    with progress_bar() as show:
+        sender = send_all(url, request, is_timed, arrivals, show)
+    if sender.lag_s > LAG_S:
+        warn(f"This process fell up to {sender.lag_s:.2f} s behind, which the latencies include.")
+    if not sender.fates:
+        raise MutoscopeError("Stopped before any job had ended.")
+    show_summary(summarise(sender.fates, target.workers), json, chart)

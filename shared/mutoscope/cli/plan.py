@@ -1,0 +1,124 @@
+"""`mutoscope plan`."""
+
+from pathlib import Path
+from random import Random
+from typing import TYPE_CHECKING, Annotated
+
+from mutoscope.cli import options
+from mutoscope.cli import traffic_options as traffic
+from mutoscope.cli.output import print_json, print_table, progress_bar
+from mutoscope.cli.recipe import Sources
+from mutoscope.client import connect_blocking
+from mutoscope.errors import MutoscopeError
+from mutoscope.load.target import Target
+from mutoscope.protocol.subjects import DEFAULT_REGION
+
+if TYPE_CHECKING:
+    from mutoscope.traffic.sizing import Plan
+    from mutoscope.traffic.trace import Trace
+
+REPLAYED_JOBS = 30_000
+
+
+def plan(
+    trace: traffic.TraceFile = None,
+    rate: Annotated[
+        str | None, traffic.text("R", "A forecast of the peak, in jobs a second: 4, or eu=3,us=1.")
+    ] = None,
+    demand: Annotated[
+        str | None, traffic.text("A=3,B=1", "How regions share traffic that names none.")
+    ] = None,
+    growth: Annotated[float, traffic.number("X", "Multiplies the traffic.", most=10_000)] = 1,
+    window: Annotated[
+        float, traffic.number("SECONDS", "A trace's peak is its busiest stretch of this length.")
+    ] = 900,
+    job_time: traffic.JobTime = None,
+    durations: traffic.Durations = None,
+    data: Annotated[Path | None, traffic.text("DIR", "Take the job time from this stack.")] = None,
+    model: Annotated[str | None, traffic.text("SPEC", "With --data, if it has several.")] = None,
+    success: Annotated[float, traffic.number("SHARE", "The share to serve.", 0.5, 0.9999)] = 0.999,
+    latency: Annotated[float | None, traffic.number("SECONDS", "At the --percentile.")] = None,
+    percentile: Annotated[float, traffic.number("P", "Of latency.", 50, 99.9)] = 95,
+    time_column: traffic.TimeColumn = None,
+    seconds_column: traffic.SecondsColumn = None,
+    region_column: traffic.RegionColumn = None,
+    time_format: traffic.TimeFormat = None,
+    decimal: traffic.Decimal = None,
+    max_wait: options.MaxWait = None,
+    config: options.ConfigFile = None,
+    seed: traffic.Seed = 0,
+    json: options.Json = False,
+) -> None:
+    """Work out the GPUs that each region needs, with and without the loss of one region."""
+    from mutoscope.traffic import sizing
+
+    if bool(trace) == bool(rate):
+        raise MutoscopeError("Give past traffic as --trace FILE, or a forecast as --rate R.")
+    if data and not (job_time or durations):
+        with connect_blocking(options.nats_url(data)) as client:
+            job_time = str(Target.of(client.status(), model).job_s)
+    past, seconds = Sources(
+        trace=trace, durations=durations, job_time=job_time, time_column=time_column,
+        seconds_column=seconds_column, region_column=region_column, time_format=time_format,
+        decimal=decimal,
+    ).read()  # fmt: skip
+    if not seconds:
+        raise MutoscopeError("Say how long jobs take, with --job-time, --durations or --data.")
+    replayed = past and past.busiest(jobs=max(int(REPLAYED_JOBS / growth), 1))
+    need = sizing.Need(
+        rates={
+            region: growth * each for region, each in _rates(past, rate, demand, window).items()
+        },
+        seconds=seconds,
+        success=success,
+        latency_s=latency,
+        percentile=percentile,
+        trace=replayed and replayed.grown(growth, window, Random(seed)),
+        config=options.read_config(config),
+        max_wait_s=max_wait,
+        seed=seed,
+    )
+    with progress_bar() as show:
+        found = sizing.plan(need, lambda workers: show(f"try {workers:,} GPUs", None))
+    if json:
+        print_json(found)
+    else:
+        _print(found, percentile)
+
+
+def _rates(
+    past: "Trace | None", rate: str | None, demand: str | None, window_s: float
+) -> dict[str, float]:
+    if past:
+        rates = past.peak_rates(window_s)
+    else:
+        rates = traffic.by_region(rate or "", "--rate", [DEFAULT_REGION])
+    if set(rates) - {"", DEFAULT_REGION}:
+        if demand:
+            raise MutoscopeError("This traffic names its regions, so --demand has no use.")
+        if len(rates) > traffic.MAX_REGIONS:
+            raise MutoscopeError(f"A plan covers at most {traffic.MAX_REGIONS} regions.")
+        return rates
+    shares = traffic.by_region(demand, "--demand") if demand else {DEFAULT_REGION: 1.0}
+    return {r: sum(rates.values()) * share / sum(shares.values()) for r, share in shares.items()}
+
+
+def _print(plan: "Plan", percentile: float) -> None:
+    fleets = [plan.all_regions, *filter(None, [plan.one_region_lost])]
+    rows: list[list[object]] = [
+        [region, f"{rate:.3g}", f"{plan.busy_gpus[region]:.1f}", *(f.gpus[region] for f in fleets)]
+        for region, rate in plan.jobs_per_s.items()
+    ]
+    rate, busy = sum(plan.jobs_per_s.values()), sum(plan.busy_gpus.values())
+    rows += [
+        ["total", f"{rate:.3g}", f"{busy:.1f}", *(f.total for f in fleets)],
+        ["served", "", "", *(f"{f.served:.2%}" for f in fleets)],
+        [f"p{percentile:g} latency", "", "", *(f"{f.latency_s:.3g} s" for f in fleets)],
+    ]
+    headings = ["region", "peak jobs/s", "busy GPUs", "GPUs needed", "to bear losing a region"]
+    print_table(headings[: 3 + len(fleets)], rows)
+    print(f"\nJobs take {plan.job_s:.3g} s on average. The last two rows are simulated.")
+    if len(plan.jobs_per_s) == 1:
+        print("One region cannot bear its own loss. --demand eu=1,us=1 plans for two.")
+    elif not plan.one_region_lost:
+        print("No fleet meets the target without one region: the others are too far from it.")

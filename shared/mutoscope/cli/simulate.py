@@ -1,0 +1,116 @@
+"""`mutoscope simulate`."""
+
+import math
+from collections.abc import Iterator
+from statistics import fmean
+from typing import Annotated
+
+import typer
+
+from mutoscope.cli import options
+from mutoscope.cli import traffic_options as traffic
+from mutoscope.cli.output import Show, progress_bar
+from mutoscope.cli.recipe import Recipe, Sources
+from mutoscope.errors import MutoscopeError
+from mutoscope.protocol.subjects import DEFAULT_REGION, check_region
+from mutoscope.traffic.fleet import MECHANISMS, Fleet
+from mutoscope.traffic.workload import Arrival
+
+USUAL_JOB_S, USUAL_S = 5.0, 3600.0
+MAX_WORKERS = 100_000
+
+
+def simulate(
+    regions: Annotated[str | None, traffic.text("A,B", "Their names, or how many.")] = None,
+    workers: Annotated[str, traffic.text("N", "In each region, or as eu=8,us=4.")] = "8",
+    job_time: traffic.JobTime = None,
+    load: traffic.Load = None,
+    rate: traffic.Rate = None,
+    demand: traffic.Demand = None,
+    pattern: traffic.Shape = "steady",
+    peak: traffic.Peak = None,
+    spike: traffic.Spike = None,
+    jobs: traffic.Jobs = None,
+    duration: traffic.Duration = None,
+    high: traffic.High = 0,
+    low: traffic.Low = 0,
+    trace: traffic.TraceFile = None,
+    speed: traffic.Speed = 1,
+    busiest: traffic.Busiest = False,
+    durations: traffic.Durations = None,
+    time_column: traffic.TimeColumn = None,
+    seconds_column: traffic.SecondsColumn = None,
+    region_column: traffic.RegionColumn = None,
+    time_format: traffic.TimeFormat = None,
+    decimal: traffic.Decimal = None,
+    max_wait: options.MaxWait = None,
+    config: options.ConfigFile = None,
+    without: Annotated[
+        list[str] | None, traffic.text("A,B", f"Switch off: {', '.join(MECHANISMS)}.")
+    ] = None,
+    baseline: Annotated[
+        bool, typer.Option("--baseline", help="Probe for a free worker instead, with retries.")
+    ] = False,
+    seed: traffic.Seed = 0,
+    chart: traffic.Chart = None,
+    json: options.Json = False,
+) -> None:
+    """Simulate a fleet with the services' own decisions. Default: an hour of 5-second jobs."""
+    from mutoscope.cli.summary import show_summary
+    from mutoscope.load.chart import check_chart
+    from mutoscope.traffic.probing import probe
+    from mutoscope.traffic.simulator import Simulator
+    from mutoscope.traffic.summary import summarise
+
+    recipe = Recipe(
+        load=load, rate=rate, demand=demand, pattern=pattern, peak=peak, spike=spike, jobs=jobs,
+        duration=duration, high=high, low=low, busiest=busiest, seed=seed,
+    )  # fmt: skip
+    if chart:
+        check_chart(chart)
+    past, seconds = Sources(
+        trace=trace, durations=durations, job_time=job_time, time_column=time_column,
+        seconds_column=seconds_column, region_column=region_column, time_format=time_format,
+        decimal=decimal,
+    ).read(speed)  # fmt: skip
+    seconds = seconds or [USUAL_JOB_S]
+    names = _names(regions) if regions else sorted({*(past.regions or ())}) if past else []
+    fleet = Fleet(
+        workers=_workers(workers, names),
+        job_s=fmean(seconds),
+        config=options.read_config(config),
+        max_wait_s=max_wait,
+        without=frozenset(n.strip().lower() for each in without or [] for n in each.split(",")),
+    )
+    usual_s = math.inf if past else USUAL_S
+    arrivals = recipe.arrivals(fleet.workers, list(fleet.workers), past, seconds, usual_s)
+    with progress_bar() as show:
+        if baseline:
+            fates = probe(fleet, _shown(arrivals, show), seed)
+        else:
+            fates = Simulator(fleet, seed).run(_shown(arrivals, show), foreseeable=bool(job_time))
+    show_summary(summarise(fates, fleet.workers), json, chart)
+
+
+def _names(spelt: str) -> list[str]:
+    names = [name.strip() for name in spelt.split(",")]
+    count = int(spelt) if spelt.isdecimal() and len(spelt) < 10 else None
+    if not 0 < (len(names) if count is None else count) <= traffic.MAX_REGIONS:
+        raise MutoscopeError(f"--regions takes from 1 to {traffic.MAX_REGIONS} regions.")
+    if count:
+        return [f"r{number + 1:0{len(str(count))}}" for number in range(count)]
+    return list(dict.fromkeys(map(check_region, names)))
+
+
+def _workers(spelt: str, names: list[str]) -> dict[str, int]:
+    given = traffic.by_region(spelt, "--workers", names or [DEFAULT_REGION])
+    if sum(given.values()) > MAX_WORKERS or any(count % 1 for count in given.values()):
+        raise MutoscopeError(f"--workers takes whole numbers, up to {MAX_WORKERS:,} in all.")
+    return dict.fromkeys(names, 0) | {region: int(count) for region, count in given.items()}
+
+
+def _shown(arrivals: list[Arrival], show: Show) -> Iterator[Arrival]:
+    for number, arrival in enumerate(arrivals):
+        if number % 2000 == 0:
+            show("simulate", number / len(arrivals))
+        yield arrival

@@ -1,0 +1,34 @@
+"""A fleet to simulate, and the mechanisms that a simulation can switch off."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+from mutoscope.errors import MutoscopeError
+from mutoscope.traffic.config import Config
+
+OFF_BY_CONFIG: dict[str, dict[str, Any]] = {
+    "table": {"threshold": math.inf},
+    "spill": {"spill_regions": 0},
+    "backoff": {"retries": 0},
+    "budget": {"retry_share": math.inf},
+    "delay": {"delay_share": 0},
+    "cut": {"overload": math.inf},
+}
+MECHANISMS = ("wait", "priority", "cost", *OFF_BY_CONFIG)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fleet:
+    """`job_s` is what its workers expect at first. `without` names MECHANISMS to switch off."""
+
+    workers: dict[str, int]
+    job_s: float
+    config: Config = field(default_factory=Config)
+    max_wait_s: float | None = None
+    without: frozenset[str] = frozenset()
+
+    def __post_init__(self) -> None:
+        for name in sorted(self.without - set(MECHANISMS)):
+            known = ", ".join(MECHANISMS)
+            raise MutoscopeError(f"There is no mechanism {name!r}. Choose from: {known}.")

@@ -1,0 +1,101 @@
+"""The workers and the waiting jobs of one model in one region, and when each job would start."""
+
+from collections import OrderedDict
+from dataclasses import dataclass
+from heapq import heapify, heapreplace
+
+from mutoscope.protocol.internal import Attempt, Offer
+from mutoscope.traffic.costs import Costs
+from mutoscope.traffic.pressure import Pressure
+
+RERUN_LANE = 0
+LANES = {"high": 1, "normal": 2, "low": 3}
+
+
+@dataclass(slots=True)
+class Held:
+    offer: Offer
+    lane: int
+    cost_s: float
+    limit_s: float
+    until_s: float
+
+
+class Pool:
+    def __init__(self, overload: float) -> None:
+        self.costs = Costs()
+        self.pressure = Pressure(overload)
+        self.idle: OrderedDict[str, str] = OrderedDict()  # worker -> token, longest idle first
+        self.busy: dict[str, float] = {}  # worker -> when it should be free
+        self._running_s: dict[str, float] = {}  # worker -> the cost of its job
+        self.waiting: dict[Attempt, Held] = {}
+        self.waiting_s = 0.0
+        self.worked_s = 0.0
+        self._lanes: list[OrderedDict[Attempt, Held]] = [OrderedDict() for _ in range(4)]
+
+    @property
+    def workers(self) -> int:
+        return len(self.idle) + len(self.busy)
+
+    @property
+    def running_s(self) -> float:
+        """The median cost of the jobs that run now."""
+        costs_s = sorted(self._running_s.values())
+        return costs_s[len(costs_s) // 2] if costs_s else 0.0
+
+    def occupy(self, worker: str, since_s: float, cost_s: float) -> None:
+        self.idle.pop(worker, None)
+        self.busy[worker], self._running_s[worker] = since_s + cost_s, cost_s
+
+    def release(self, worker: str) -> None:
+        self.busy.pop(worker, None)
+        self._running_s.pop(worker, None)
+
+    def add(self, held: Held, *, first: bool = False) -> None:
+        attempt, lane = held.offer.attempt, self._lanes[held.lane]
+        self.waiting[attempt] = lane[attempt] = held
+        self.waiting_s += held.cost_s
+        if first:
+            lane.move_to_end(attempt, last=False)
+
+    def remove(self, attempt: Attempt) -> Held | None:
+        if held := self.waiting.pop(attempt, None):
+            del self._lanes[held.lane][attempt]
+            self.waiting_s = self.waiting_s - held.cost_s if self.waiting else 0.0
+        return held
+
+    def take_next(self) -> Held:
+        held = next(iter(next(filter(None, self._lanes)).values()))
+        self.remove(held.offer.attempt)
+        return held
+
+    def has_jobs_behind(self, lane: int) -> bool:
+        return any(self._lanes[lane + 1 :])
+
+    def latest_start_s(self, now_s: float, routers: int) -> float:
+        """A quick bound on `start_s`, for any lane."""
+        return max(max(self.busy.values()), now_s) + routers * self.waiting_s / len(self.busy)
+
+    def start_s(self, lane: int, now_s: float, routers: int) -> float:
+        """When a job at the end of this lane would start, while every worker is busy."""
+        free_s = self._free_s(now_s)
+        for ahead in self._lanes[: lane + 1]:
+            for held in ahead.values():
+                heapreplace(free_s, free_s[0] + routers * held.cost_s)
+        return free_s[0]
+
+    def crowded_out(self, lane: int, now_s: float, routers: int) -> list[Held]:
+        """The jobs behind this lane that can no longer start in time."""
+        free_s, late = self._free_s(now_s), []
+        for each in self._lanes:
+            for held in each.values():
+                if held.lane > lane and free_s[0] > held.until_s:
+                    late.append(held)
+                else:
+                    heapreplace(free_s, free_s[0] + routers * held.cost_s)
+        return late
+
+    def _free_s(self, now_s: float) -> list[float]:
+        free_s = [each if each > now_s else now_s for each in self.busy.values()]
+        heapify(free_s)
+        return free_s

@@ -1,0 +1,144 @@
+"""A gateway's decisions about regions: where each job goes first, next, and when to stop."""
+
+import math
+from collections import Counter, defaultdict
+from random import Random
+from typing import NamedTuple
+
+from mutoscope.protocol.internal import Demand, Refusal, Route, Routes
+from mutoscope.protocol.public import Priority
+from mutoscope.traffic.backoff import RetryBudget, backoff_s
+from mutoscope.traffic.config import Config
+from mutoscope.traffic.liveness import PROBE_EVERY_S
+from mutoscope.traffic.rates import Rate
+
+ROUTER_PATIENCE_S = 10.0
+SHUN_S = 5.0
+
+
+class Step(NamedTuple):
+    """Wait `delay_s`, then offer the job to `region`."""
+
+    region: str
+    delay_s: float = 0.0
+    can_spill: bool = False
+    repeat: bool = False
+    fleet_has_room: bool = False
+
+
+class Steering:
+    """What a gateway's jobs share: the table, the retry budget, and counts for the aggregator."""
+
+    def __init__(self, home: str, config: Config, rng: Random, now_s: float) -> None:
+        self.home, self.config, self.rng = home, config, rng
+        self.budget = RetryBudget(config.retry_share)
+        self._routes = Routes("", {})
+        self._learned_s = -math.inf
+        self._shunned: dict[str, float] = {}
+        self._counted_s = now_s
+        self._arrived: Counter[str] = Counter()
+        self._served: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        self._rates: defaultdict[str, Rate] = defaultdict(Rate)
+
+    def learn(self, routes: Routes, now_s: float) -> None:
+        """Keeps to one aggregator while it speaks, so that two never take turns."""
+        is_quiet = now_s - self._learned_s > self.config.stale_s / 2
+        if is_quiet or routes.aggregator == self._routes.aggregator:
+            self._routes, self._learned_s = routes, now_s
+
+    def routes(self, now_s: float) -> dict[str, Route]:
+        return self._routes.models if now_s - self._learned_s <= self.config.stale_s else {}
+
+    def admit(self, model: str, priority: Priority, pin: bool, now_s: float) -> "Itinerary":
+        self._arrived[model] += 1
+        self.budget.earn()
+        return Itinerary(self, model, priority, pin)
+
+    def choose(self, route: Route, now_s: float) -> list[str]:
+        """The region that the table draws, then home, then the others, nearest first."""
+        draw, drawn = self.rng.random(), self.home
+        for drawn, share in route.shares.items():  # noqa: B007
+            if (draw := draw - share) < 0:
+                break
+        regions = dict.fromkeys((drawn, self.home, *route.spill))
+        if not self._shunned:
+            return list(regions)
+        return [r for r in regions if r == self.home or self._shunned.get(r, now_s) <= now_s]
+
+    def shun(self, region: str, now_s: float) -> None:
+        """A region that is cut off costs a timeout, which only the first jobs should pay."""
+        self._shunned[region] = now_s + SHUN_S
+
+    def count_served(self, model: str, region: str) -> None:
+        self._served[model][region] += 1
+
+    def take_demand(self, now_s: float) -> dict[str, Demand]:
+        """For the aggregator: each model's rate, and where its jobs ran since the last call."""
+        demand = {}
+        for model in sorted({*self._rates, *self._arrived}):
+            self._rates[model].add(self._arrived.pop(model, 0), now_s - self._counted_s)
+            demand[model] = Demand(self._rates[model].per_s, dict(self._served.pop(model, {})))
+        self._counted_s = now_s
+        return demand
+
+
+class Itinerary:
+    """One job's way through the regions. `refusal` is what its caller gets if it finds none."""
+
+    def __init__(self, steering: Steering, model: str, priority: Priority, pin: bool) -> None:
+        self.refusal: Refusal | None = None
+        self._steering = steering
+        self._model, self._priority, self._pin = model, priority, pin
+        self._left: list[str] = []
+        self._refusals: list[Refusal] = []
+        self._fleet_has_room = False
+        self._retries = 0
+        self._backed_off_s = 0.0
+        self._outwait_until_s = -math.inf
+
+    def begin(self, now_s: float) -> Step:
+        steering, delay_s = self._steering, 0.0
+        route = steering.routes(now_s).get(self._model)
+        is_hot = route and route.delay_s and self._priority != "high"
+        if route and is_hot and steering.rng.random() < steering.config.delay_share:
+            delay_s = steering.rng.uniform(0, route.delay_s)
+        return self._round(now_s, delay_s, repeat=False)
+
+    def after_loss(self, now_s: float) -> Step:
+        """Its router or its worker has gone. A job that was taken on outwaits a restart."""
+        self._outwait_until_s = now_s + ROUTER_PATIENCE_S
+        return self._round(now_s, 0.0, repeat=True)
+
+    def after_refusal(self, region: str, refusal: Refusal, now_s: float) -> Step | None:
+        if refusal.unreachable:
+            self._steering.shun(region, now_s)
+        if self.refusal is None or (self.refusal.unreachable and not refusal.unreachable):
+            self.refusal = refusal
+        self._refusals.append(refusal)
+        if self._left:
+            return Step(self._left.pop(), 0.0, bool(self._left), True, self._fleet_has_room)
+        if now_s < self._outwait_until_s and any(each.unreachable for each in self._refusals):
+            return self._round(now_s, PROBE_EVERY_S, repeat=True)
+        return self._back_off(now_s)
+
+    def _back_off(self, now_s: float) -> Step | None:
+        """Only in a burst, and only if some region should have room soon enough."""
+        steering = self._steering
+        hopeful = [each for each in self._refusals if each.patience_s]
+        if not hopeful or self._retries >= steering.config.retries:
+            return None
+        best = min(hopeful, key=lambda each: each.late_s)
+        delay_s = backoff_s(best.patience_s / 8, self._retries, best.late_s, steering.rng)
+        if self._backed_off_s + delay_s > best.patience_s or not steering.budget.spend():
+            return None
+        self._retries += 1
+        self._backed_off_s += delay_s
+        return self._round(now_s, delay_s, repeat=True)
+
+    def _round(self, now_s: float, delay_s: float, *, repeat: bool) -> Step:
+        steering = self._steering
+        route = None if self._pin else steering.routes(now_s).get(self._model)
+        self._left = steering.choose(route, now_s)[::-1] if route else [steering.home]
+        self._fleet_has_room = bool(route and route.fleet_has_room)
+        self.refusal, self._refusals = None, []
+        return Step(self._left.pop(), delay_s, bool(self._left), repeat, self._fleet_has_room)

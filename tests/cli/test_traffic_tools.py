@@ -1,0 +1,58 @@
+import json
+
+import pytest
+from typer.testing import CliRunner
+
+from mutoscope.cli import app
+from mutoscope.errors import MutoscopeError
+
+
+def run(line, *more):
+    result = CliRunner().invoke(app, [*line.split(), *map(str, more)], catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return result.stdout
+
+
+def test_a_simulation_follows_its_flags_and_its_seed(tmp_path):
+    line = "simulate --workers eu=4,us=2 --demand eu=1,us=2 --job-time 2 --rate 2 --jobs 900 --json"
+    got = json.loads(run(line, "--chart", tmp_path / "new" / "run.svg"))
+    assert (got["jobs"], got["workers"], got["job_s"]) == (900, 6, 2)
+    assert got["regions"]["us"]["jobs"] == pytest.approx(600, rel=0.1)
+    assert got["regions"]["us"]["at_home"] < 0.8 and got["served"] > 0.99
+    assert "served elsewhere" in (tmp_path / "new" / "run.svg").read_text()
+    assert json.loads(run(line)) == got != json.loads(run(line, "--seed", 1))
+    assert json.loads(run(line, "--without", "table,Spill"))["at_home"] == 1
+    assert json.loads(run(line, "--baseline"))["offers_per_job"] > 2
+    assert "from us" in run(line.removesuffix("--json"))
+
+
+def test_a_plan_from_a_trace_grows_with_its_traffic(tmp_path):
+    lines = [f"{at_s},2" for at_s in [*range(0, 3000, 50), *range(3000, 4000)]]
+    (trace := tmp_path / "jobs.csv").write_text("\n".join(["time,seconds", *lines, ""]))
+    got = json.loads(run("plan --growth 5 --success 0.99 --json --trace", trace))
+    assert got["busy_gpus"] == pytest.approx({"local": 10}, rel=0.01)
+    assert 10 < got["all_regions"]["total"] <= 13 and got["all_regions"]["served"] >= 0.99
+    assert got["one_region_lost"] is None
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("simulate --without magic", "no mechanism"),
+        ("simulate --workers 0", "above 0"),
+        ("simulate --workers 1.5", "whole numbers"),
+        ("simulate --regions 99999", "200 regions"),
+        ("simulate --regions a,b --demand mars=1", "mars"),
+        ("simulate --rate 1e6", "2,000,000 jobs"),
+        ("simulate --job-time nan", "--job-time"),
+        ("simulate --rate 1 --load 1", "not both"),
+        ("simulate --high 0.7 --low 0.7", "at most 1"),
+        ("simulate --chart run.txt", "must end in"),
+        ("plan", "--trace"),
+        ("plan --rate 3", "--job-time"),
+        ("plan --rate 1e6 --job-time 5", "at most 5,000"),
+    ],
+)
+def test_bad_flags_name_their_fault(line, cause):
+    with pytest.raises(MutoscopeError, match=cause):
+        run(line)

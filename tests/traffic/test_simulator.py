@@ -1,0 +1,119 @@
+from collections import Counter
+from itertools import pairwise
+from random import Random
+
+import pytest
+from benchmarks.traffic import simulated
+from benchmarks.traffic.live import ideal_queue
+from benchmarks.traffic.simulated import JOB_S, SIX, summary
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from mutoscope.errors import MutoscopeError
+from mutoscope.traffic import sizing
+from mutoscope.traffic.fleet import MECHANISMS, Fleet
+from mutoscope.traffic.simulator import Simulator
+from mutoscope.traffic.summary import SERVED, summarise
+from mutoscope.traffic.trace import Trace
+from mutoscope.traffic.workload import Workload
+
+
+def test_with_no_wait_it_agrees_with_erlangs_loss_formula():
+    lost = 1.0
+    for workers in range(1, 9):
+        lost = 7.2 * lost / (workers + 7.2 * lost)
+    assert summary([0.9], 8, without="wait").served == pytest.approx(1 - lost, abs=0.01)
+
+
+def test_at_ninety_percent_it_serves_as_many_as_an_ideal_queue():
+    fates, workers = simulated.fates([0.9], 8, jobs=10_000)
+    ideal = ideal_queue(sorted(fate.arrival for fate in fates), 8, JOB_S, 2 * JOB_S)
+    assert summarise(fates, workers).served >= ideal - 0.005
+
+
+def test_overload_stays_quick_and_spares_high_jobs():
+    cut, uncut = (summary([1.5], 8, without=off, jobs=6000) for off in ("", "cut"))
+    assert cut.utilisation > 0.95 and cut.refusal_s.p90 < 0.1 * JOB_S
+    assert cut.latency_s.p50 < 1.5 * JOB_S < 2.5 * JOB_S < uncut.latency_s.p50
+    assert summary([1.5], 8, high=1 / 3, jobs=6000).priorities["high"].served >= 0.995
+
+
+def test_knowing_each_jobs_cost_serves_more_of_a_mix():
+    known, blind = (
+        summary([0.9], 8, [10] * 9 + [120], off, True, jobs=8000) for off in ("", "cost")
+    )
+    assert known.served > blind.served + 0.01
+
+
+def test_uneven_regions_serve_nearly_all_near_home_under_a_table_that_stands_still():
+    rates = {f"r{i}": load * 4 / JOB_S for i, load in enumerate(SIX)}
+    simulator, tables = Simulator(fleet := Fleet(workers=dict.fromkeys(rates, 4), job_s=JOB_S)), []
+    simulator.on_table = lambda _, table: tables.append([r["model"].shares for r in table.values()])
+    fates = simulator.run(Workload(rates=rates, seconds=[JOB_S], jobs=12_000).arrivals())
+    got = summarise(fates, fleet.workers)
+    assert got.served >= 0.999 and got.at_home >= got.home_limit - 0.07
+    assert sum(a != b for a, b in pairwise(tables[1000:])) < len(tables[1000:]) / 100
+    assert summary(SIX, 4, without="table spill", jobs=4000).served < 0.93
+
+
+def test_a_spike_passes_at_once_where_probing_multiplies_it():
+    ours, probing = (simulated.spike(0.7, without, 30) for without in ("", simulated.BASELINE))
+    assert simulated.recovery(ours) <= 5
+    assert ours[:, 2].max() < 1.5 and probing[:, 2].max() > 8
+
+
+@settings(max_examples=25)
+@given(
+    workers=st.lists(st.integers(0, 4), min_size=1, max_size=4),
+    without=st.frozensets(st.sampled_from(MECHANISMS)),
+    rate=st.floats(0.1, 20),
+    seed=st.integers(0, 99),
+)
+def test_any_fleet_answers_each_job_once_on_the_workers_it_has(workers, without, rate, seed):
+    fleet = Fleet(workers={f"r{i}": n for i, n in enumerate(workers)}, job_s=1, without=without)
+    rates = dict.fromkeys(fleet.workers, rate)
+    workload = Workload(rates=rates, seconds=[0.2, 1, 3], jobs=150, high=0.2, low=0.2, seed=seed)
+    fates, again = (Simulator(fleet, seed).run(workload.arrivals(), foreseeable=True) for _ in "12")
+    assert fates == again
+    assert sorted(fate.arrival for fate in fates) == list(workload.arrivals())
+    running, changes = Counter(), []
+    for fate in (fate for fate in fates if fate.outcome == SERVED):
+        end_s = fate.arrival.at_s + fate.latency_s - 0.025 * (fate.region != fate.arrival.region)
+        changes += [(end_s - fate.work_s + 1e-6, 1, fate.region), (end_s, -1, fate.region)]
+    for _, change, region in sorted(changes):
+        running[region] += change
+        assert running[region] <= fleet.workers[region]
+
+
+@pytest.mark.parametrize(
+    ("shape", "thirds"),
+    [({}, [1, 1, 1]), ({"pattern": "ramp", "peak": 2}, [1 / 3, 1, 5 / 3]),
+     ({"pattern": "spike", "peak": 5, "spike_s": 5}, [1, 3, 1])],
+)  # fmt: skip
+def test_each_pattern_has_its_rate(shape, thirds):
+    arrivals = Workload(rates={"a": 300}, seconds=[1], duration_s=30, **shape).arrivals()
+    counts = Counter(int(arrival.at_s // 10) for arrival in arrivals)
+    assert [counts[i] / 3000 for i in range(3)] == pytest.approx(thirds, rel=0.07)
+
+
+def test_a_traces_peak_busiest_stretch_and_growth():
+    trace = Trace([0, 100, 101, 102, 200, 300], [9, 1, 1, 1, 3, 3], list("abbbab"))
+    assert trace.peak_rates(10) == pytest.approx({"a": 0.3, "b": 0.1})
+    assert trace.busiest(10) == trace.busiest(jobs=3) == Trace([0, 1, 2], [1, 1, 1], list("bbb"))
+    assert Counter(trace.grown(3, 10, Random(0)).regions) == {"a": 6, "b": 12}
+
+
+def test_a_planned_fleet_meets_its_target_and_a_smaller_one_does_not():
+    need = sizing.Need(rates={"a": 6, "b": 3}, seconds=[0.5, 1.5], success=0.99, latency_s=2.5)
+    plan = sizing.plan(need)
+
+    def meets(workers):
+        jobs = Workload(rates=need.rates, seconds=need.seconds, jobs=15_000, seed=7).arrivals()
+        got = summarise(Simulator(Fleet(workers=workers, job_s=1)).run(jobs), workers)
+        return got.served >= need.success and got.latency_s.p95 <= need.latency_s
+
+    whole, spared = plan.all_regions.gpus, plan.one_region_lost.gpus
+    assert meets(whole) and not meets(whole | {"a": whole["a"] - 2})
+    assert meets(spared | {"a": 0}) and meets(spared | {"b": 0})
+    with pytest.raises(MutoscopeError, match="work alone"):
+        sizing.plan(sizing.Need(rates={"a": 1}, seconds=[5], success=0.99, latency_s=4))
