@@ -40,7 +40,10 @@ def ideal_queue(arrivals: list[Arrival], workers: int, job_s: float, wait_s: flo
 
 def workload(loads: dict[str, float], workers: int, job_s: float, **more) -> list[Arrival]:
     rates = {region: load * workers / job_s for region, load in loads.items()}
-    return list(Workload(rates=rates, seconds=[job_s], **more).arrivals())
+    arrivals = list(Workload(rates=rates, seconds=[job_s], **more).arrivals())
+    # So that the load is the one named, and not only on average over seeds.
+    stretch = len(arrivals) / sum(rates.values()) / arrivals[-1].at_s
+    return [each._replace(at_s=each.at_s * stretch) for each in arrivals]
 
 
 def describe(got: Summary) -> str:
@@ -55,9 +58,9 @@ def describe(got: Summary) -> str:
     )
 
 
-def run(jobs: int) -> None:
-    for case in CASES:
-        run_case(jobs, *case)
+def run(jobs: int, numbers: list[int]) -> None:
+    for number in numbers:
+        run_case(jobs, *CASES[number])
 
 
 def run_case(jobs: int, shares: tuple, workers: int, high: float, max_wait_s: float | None) -> None:
@@ -76,8 +79,10 @@ def run_case(jobs: int, shares: tuple, workers: int, high: float, max_wait_s: fl
             sender = send_all(stack.nats_url, request, False, arrivals, lambda *_: None)
             return summarise(sender.fates, target.workers)
 
-        for _ in range(2):  # a worker's first job is slower
-            job_s = send(workload(loads, workers, 0.55, duration_s=4)).job_s
+        for jobs_each in (3, 25):  # a worker's first job is slower
+            job_s = send(
+                workload(loads, workers, 0.41, jobs=jobs_each * workers * len(loads))
+            ).job_s
         arrivals = workload(loads, workers, job_s, jobs=jobs, high=high)
         got = send(arrivals)
         held_s = fmean(each.job_s for process in client.status() for each in process.load)

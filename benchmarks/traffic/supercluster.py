@@ -124,7 +124,7 @@ async def main(jobs: int) -> None:
         await cluster.start(Path(stack.enter_context(tempfile.TemporaryDirectory())), stack)
         loads = dict(zip(REGIONS, UNEVEN, strict=True))
         for _ in range(2):
-            job_s = summarise(await cluster.send(loads, 1, duration_s=6), FLEET).job_s
+            job_s = summarise(await cluster.send(loads, 1, duration_s=8), FLEET).job_s
         print(f"Jobs from {HOME}, on an idle fleet:")
         for side in (500, 1800):
             await cluster.watch_one_job(side)
