@@ -8,7 +8,7 @@ FILES = {
     "clean": "time,seconds,region\n2025-03-14T09:00:00Z,1.5,eu\n2025-03-14T09:00:07Z,2,us\n",
     "out of order": "ts,region,duration\n1741942807,us,2\n1741942800,eu,1.5\n",
     "spreadsheet": (
-        "\ufeffJobs, March\r\n\r\n Region ;GMT_Create;Exec_Time_Seconds;price\r\n"
+        "\ufeffJobs, March\r\n\r\n Region ;GMT Create;Exec Time Seconds;price\r\n"
         "eu;14.03.2025 09:00:00;1,5;1,234\r\n;;;\r\nus;14.03.2025 09:00:07;2;7\r\n"
     ),
     "json lines": (

@@ -5,7 +5,7 @@ import signal
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 import msgspec
 import uvloop
@@ -107,9 +107,10 @@ def send_all(
         async with await open_connection(url, "mutoscope-load") as nats:
             sender = Sender(nats, request, is_timed)
             sending = asyncio.create_task(sender.run(arrivals, on_fate))
-            for number in (signal.SIGINT, signal.SIGTERM):
-                asyncio.get_running_loop().add_signal_handler(number, sending.cancel)
-            with suppress(asyncio.CancelledError):
+            with suppress(asyncio.CancelledError), ExitStack() as handlers:
+                for number in (signal.SIGINT, signal.SIGTERM):
+                    asyncio.get_running_loop().add_signal_handler(number, sending.cancel)
+                    handlers.callback(asyncio.get_running_loop().remove_signal_handler, number)
                 await sending
             return sender
 

@@ -15,8 +15,13 @@ from mutoscope.sequences.layout.ids import MISSING, Ints
 from mutoscope.sequences.names import find_name, folded
 from mutoscope.traffic.trace import Trace
 
-TIMES = ("time", "timestamp", "gmt_create", "created_at", "arrival", "date", "ts")
-SECONDS = ("seconds", "duration_s", "duration", "exec_time_seconds", "work_s")
+
+def _spellings(*names: str) -> tuple[str, ...]:
+    return tuple(each for name in names for each in (name, name.replace("_", " ")))
+
+
+TIMES = _spellings("time", "timestamp", "gmt_create", "created_at", "arrival", "date", "ts")
+SECONDS = _spellings("seconds", "duration_s", "duration", "exec_time_seconds", "work_s")
 REGIONS = ("region",)
 MAX_JOBS = 10_000_000
 
