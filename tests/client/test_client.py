@@ -1,11 +1,12 @@
 import asyncio
 import signal
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import mutoscope
-from fleet import MUTOSCOPE, Diary, environment, error_of, until
+from fleet import MUTOSCOPE, Diary, environment, error_of, until, wait_for
 from samples import PHOTO, TINY
 
 
@@ -52,3 +53,15 @@ async def test_an_error_carries_its_code_and_the_jobs_id(client):
     error = await error_of(client.animate(b"text", "", job_id="bad picture"))
     assert (error.code, error.job_id, error.retry_after_s) == ("invalid", "bad picture", None)
     assert "region" in (await error_of(client.animate(TINY, "", region="a.>"))).message
+
+
+def test_closing_a_blocking_client_ends_the_calls_of_other_threads(fleet):
+    fleet.start("gateway", "router", "worker --model sleep:600")
+    with ThreadPoolExecutor() as pool:
+        with mutoscope.connect_blocking(fleet.url) as client:
+            seen = []
+            job = pool.submit(client.animate, TINY, "", on_progress=seen.append)
+            wait_for(lambda: seen)
+        assert isinstance(job.exception(timeout=10), mutoscope.MutoscopeError)
+    with pytest.raises(mutoscope.MutoscopeError, match="closed"):
+        client.status()

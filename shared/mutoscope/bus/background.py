@@ -3,7 +3,10 @@
 import asyncio
 import threading
 from collections.abc import Coroutine
+from concurrent.futures import CancelledError
 from typing import Any, TypeVar
+
+from mutoscope.errors import MutoscopeError
 
 T = TypeVar("T")
 
@@ -15,18 +18,36 @@ class Background:
             target=self._loop.run_forever, name="mutoscope", daemon=True
         )
         self._thread.start()
+        self._lock, self._is_closed = threading.Lock(), False
 
     def run(self, work: Coroutine[Any, Any, T]) -> T:
         """Ctrl-C cancels the work."""
-        future = asyncio.run_coroutine_threadsafe(work, self._loop)
         try:
+            with self._lock:
+                if self._is_closed:
+                    work.close()
+                    raise CancelledError
+                future = asyncio.run_coroutine_threadsafe(work, self._loop)
             return future.result()
+        except CancelledError:
+            raise MutoscopeError("The connection was closed.") from None
         except KeyboardInterrupt:
             future.cancel()
             self.run(asyncio.sleep(0.05))  # time for it to tell the other end
             raise
 
     def close(self) -> None:
+        """Other threads' calls end with an error, or they would wait for ever."""
+        with self._lock:
+            self._is_closed = True
+        asyncio.run_coroutine_threadsafe(_cancel_others(), self._loop).result()
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
         self._loop.close()
+
+
+async def _cancel_others() -> None:
+    if others := asyncio.all_tasks() - {asyncio.current_task()}:
+        for task in others:
+            task.cancel()
+        await asyncio.wait(others, timeout=1)
