@@ -22,7 +22,7 @@ from mutoscope.stack.stack_file import StackFile
 MUTOSCOPE = [sys.executable, "-m", "mutoscope"]
 PHOTO = EXAMPLE_PHOTOS / "astronaut.jpg"
 CLIPS = {
-    "out/zoom.mp4": "zoom in on her face",
+    "out/zoom.mp4": "zoom in",
     "out/pan.mp4": "pan to the left, quickly",
     "out/parallax.gif": "strong 3D parallax",
 }
