@@ -126,7 +126,7 @@ def check_plan(need: sizing.Need) -> None:
 
 def mechanisms(chart: str | None) -> None:
     print(
-        "| Without | 90% load: served | 10 s and 120 s jobs: served | 150%: use | median "
+        "| Without | 90% load: served | 10 s and 120 s jobs: served | refusal p90 | 150%: use | median "
         "| `high` served | 6 regions: served | at home | offers a job | Spike: offers a job "
         "| recovery |"
     )
@@ -140,6 +140,7 @@ def mechanisms(chart: str | None) -> None:
         curve = curves[without] = spike(0.7, without, 100)
         print(
             f"| {without or 'nothing'} | {steady.served:.2%} | {mixed.served:.1%} "
+            f"| {mixed.refusal_s.p90:.0f} s "
             f"| {over.utilisation:.1%} | {over.latency_s.p50 / JOB_S:.2f} | {high.served:.1%} "
             f"| {six.served:.2%} | {six.at_home:.1%} | {six.offers_per_job:.2f} "
             f"| {curve[BEFORE : BEFORE + SPIKE, 2].mean():.2f} | {recovery(curve)} |",

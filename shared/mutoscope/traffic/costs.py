@@ -10,6 +10,7 @@ from mutoscope.protocol.internal import Shape
 
 MEMORY_JOBS = 50
 MAX_SHAPES, MAX_SETTINGS = 256, 24
+MOST_RUNNING = 4  # mean job times, so that one endless job cannot stretch every wait
 RIDGE = 1e-4
 
 
@@ -28,6 +29,7 @@ class Costs:
 
     def __init__(self) -> None:
         self._all = _Mean(1.0)
+        self._squares = _Mean(0.0)
         self._shapes: OrderedDict[Shape, _Mean] = OrderedDict()
         self._fitted: Callable[[Shape], float] | None = None
         self._refit_at = 0
@@ -36,6 +38,12 @@ class Costs:
     def job_s(self) -> float:
         return self._all.seconds
 
+    @property
+    def running_s(self) -> float:
+        """The mean length of the job that a busy worker is found with: long ones weigh more."""
+        weighted_s = self._squares.seconds / max(self.job_s, 1e-9)
+        return min(max(weighted_s, self.job_s), MOST_RUNNING * self.job_s)
+
     def expect(self, job_s: float) -> None:
         """The model's own guess, which holds until a job has been measured."""
         if not self._all.count:
@@ -43,6 +51,7 @@ class Costs:
 
     def measure(self, shape: Shape | None, job_s: float) -> None:
         self._all.add(job_s)
+        self._squares.add(job_s**2)
         if shape is not None:
             self._shapes.setdefault(shape, _Mean(job_s)).add(job_s)
             self._shapes.move_to_end(shape)

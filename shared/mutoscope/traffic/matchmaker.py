@@ -9,7 +9,6 @@ from mutoscope.traffic.config import Config
 from mutoscope.traffic.pool import LANES, RERUN_LANE, Held, Pool
 
 WAIT_JOB_TIMES = 2
-MOST_AHEAD = 4  # mean job times, so that one endless job cannot stretch every wait
 CUT_SHARE = 0.2  # of the wait, what is left under sustained overload
 SPILL_MARGIN = 0.1  # of the wait: a job that would only just start in time does better elsewhere
 BACKOFF_SHARE = 0.5  # of the wait, what a gateway may add by backing off
@@ -59,10 +58,11 @@ class Matchmaker:
         self._heard[worker] = (now_s, pool)
         self._heard.move_to_end(worker)
         if report.token is None:
-            pool.occupy(worker, now_s - report.busy_s, pool.costs.estimate_s(report.shape))
+            pool.idle.pop(worker, None)
+            pool.busy[worker] = now_s - report.busy_s + pool.costs.estimate_s(report.shape)
         elif report.token != self._tokens.get(worker):
             self._tokens[worker] = pool.idle[worker] = report.token
-            pool.release(worker)
+            pool.busy.pop(worker, None)
             if report.last_job_s is not None:
                 pool.costs.measure(report.shape, report.last_job_s)
                 pool.worked_s += report.last_job_s
@@ -83,7 +83,7 @@ class Matchmaker:
             # A job that lost its worker was promised a turn, so it goes first and may wait longer.
             limit_s, lane = max(limit_s, RERUN_WAIT_S), RERUN_LANE
         held = Held(offer, lane, cost_s, usual_limit_s, now_s + limit_s - offer.waited_s)
-        pool.pressure.advance(pool.costs.job_s, pool.workers, now_s)
+        pool.pressure.advance(pool.costs.running_s, pool.workers, now_s)
         refuse = None if pool.idle or lane == RERUN_LANE else self._admit(held, pool, now_s)
         if not (refuse and offer.repeat):  # or a burst's echoes would pass for an overload
             pool.pressure.add(self.routers * cost_s)
@@ -177,7 +177,7 @@ class Matchmaker:
         while pool.idle and pool.waiting:
             worker, token = pool.idle.popitem(last=False)
             held = pool.take_next()
-            pool.occupy(worker, now_s, held.cost_s)
+            pool.busy[worker] = now_s + held.cost_s
             self._assigning[held.offer.attempt] = held
             assignments.append(Assign(held.offer, worker, token))
         return assignments
@@ -203,11 +203,9 @@ class Matchmaker:
         return Refuse(held.offer, Refusal(problem, late_s, patience_s, sustained))
 
     def _limit_s(self, pool: Pool, cost_s: float) -> float:
-        if self._max_wait_s is not None:
-            return self._max_wait_s
-        # Long jobs hold workers far more of the time than their share of the mean says.
-        ahead_s = 0.0 if pool.idle else min(pool.running_s, MOST_AHEAD * pool.costs.job_s)
-        return WAIT_JOB_TIMES * max(pool.costs.job_s, cost_s, ahead_s)
+        if self._max_wait_s is None:
+            return WAIT_JOB_TIMES * max(pool.costs.running_s, cost_s)
+        return self._max_wait_s
 
     def _pool(self, model: str) -> Pool:
         if model not in self._pools:
@@ -221,7 +219,7 @@ class Matchmaker:
         _, pool = self._heard.pop(worker)
         self._tokens.pop(worker, None)
         pool.idle.pop(worker, None)
-        pool.release(worker)
+        pool.busy.pop(worker, None)
         stranded = [] if pool.workers else [h for h in pool.waiting.values() if h.offer.can_spill]
         return self._evict(pool, stranded)
 

@@ -27,7 +27,6 @@ class Pool:
         self.pressure = Pressure(overload)
         self.idle: OrderedDict[str, str] = OrderedDict()  # worker -> token, longest idle first
         self.busy: dict[str, float] = {}  # worker -> when it should be free
-        self._running_s: dict[str, float] = {}  # worker -> the cost of its job
         self.waiting: dict[Attempt, Held] = {}
         self.waiting_s = 0.0
         self.worked_s = 0.0
@@ -36,20 +35,6 @@ class Pool:
     @property
     def workers(self) -> int:
         return len(self.idle) + len(self.busy)
-
-    @property
-    def running_s(self) -> float:
-        """The median cost of the jobs that run now."""
-        costs_s = sorted(self._running_s.values())
-        return costs_s[len(costs_s) // 2] if costs_s else 0.0
-
-    def occupy(self, worker: str, since_s: float, cost_s: float) -> None:
-        self.idle.pop(worker, None)
-        self.busy[worker], self._running_s[worker] = since_s + cost_s, cost_s
-
-    def release(self, worker: str) -> None:
-        self.busy.pop(worker, None)
-        self._running_s.pop(worker, None)
 
     def add(self, held: Held, *, first: bool = False) -> None:
         attempt, lane = held.offer.attempt, self._lanes[held.lane]

@@ -22,7 +22,7 @@ from mutoscope.traffic.workload import Workload
 MAX_BUSY_WORKERS = 5000
 JOBS, JOBS_PER_FAILURE, JOBS_PER_WORKER = 20_000, 30, 60
 # A simulation is a sample too, so the search aims inside the target.
-FAILURE_MARGIN, TAIL_MARGIN = 0.6, 0.8
+FAILURE_MARGIN, TAIL_MARGIN = 0.6, 0.5
 
 Workers = dict[str, int]
 
