@@ -70,19 +70,20 @@ class Remote:
 
     def has(self, service: str) -> bool:
         try:
-            return bool(self._peer(service))
+            return bool(self._peer(self._connection(), service))
         except _Lost:
             return False
 
     def answer(self, request: Read | Join) -> Arrays:
         service = "connector" if isinstance(request, Join) else "store"
         until_s = time.monotonic() + (PATIENCE_S if service in self._known else 0)
+        connection = self._connection()  # once, so that a call in flight never undoes `close`
         with tracer.start_as_current_span(f"call {service}", kind=SpanKind.CLIENT):
             while True:
                 try:
-                    return self._call(self._peer(service), request)
+                    return self._call(connection, self._peer(connection, service), request)
                 except _Lost as error:
-                    self._connection().peers.pop(service, None)
+                    connection.peers.pop(service, None)
                     if time.monotonic() >= until_s:
                         raise MutoscopeError(
                             f"No {service} answers. `mutoscope status` shows what is running, "
@@ -90,23 +91,22 @@ class Remote:
                         ) from error
                     time.sleep(0.1)
 
-    def _call(self, peer: _Peer, request: Read | Join) -> Arrays:
+    def _call(self, connection: _Connection, peer: _Peer, request: Read | Join) -> Arrays:
         call = Call(request, trace_headers(), peer.endpoint.token)
-        if isinstance(request, Scan | Join) and (client := self._flight(peer)):
+        if isinstance(request, Scan | Join) and (client := self._flight(connection, peer)):
             arrays = _over_flight(client, call, FLIGHT_TIMEOUT_S)
             if arrays is not None:
                 return arrays
-        connection = self._connection()
         reply = connection.background.run(_over_nats(connection.link, peer.endpoint.address, call))
         if reply.error is not None:
             raise MutoscopeError(reply.error)
         return wire.from_bytes(reply.arrays)
 
-    def _flight(self, peer: _Peer) -> Any:
+    def _flight(self, connection: _Connection, peer: _Peer) -> Any:
         """A Flight client, if this process may use one and the address leads to the same peer."""
         global _flight_pid
         url = peer.endpoint.flight_url
-        with self._connection().lock:
+        with connection.lock:
             may = self._wants_flight and _flight_pid in (None, os.getpid())
             if url and may and not peer.has_tried_flight:
                 from pyarrow import flight
@@ -120,8 +120,7 @@ class Remote:
                     peer.flight = None
         return peer.flight
 
-    def _peer(self, service: str) -> _Peer:
-        connection = self._connection()
+    def _peer(self, connection: _Connection, service: str) -> _Peer:
         with connection.lock:
             if (peer := connection.peers.get(service)) is None:
                 try:
