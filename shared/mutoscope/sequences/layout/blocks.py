@@ -17,6 +17,7 @@ from typing import Any, TypeVar
 
 import numba
 import numpy as np
+from llvmlite import ir
 from numba import carray, int64, types
 from numba.extending import intrinsic
 from numpy.typing import NDArray
@@ -28,6 +29,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 HEADER_BYTES = 24
 MAX_COLOURS = 256
+LINE_BYTES, PREFETCH_BYTES = 64, 1024  # after so much, the processor sees the stream by itself
 
 
 def kernel(function: F) -> F:
@@ -40,6 +42,21 @@ def pointer(_: Any, address: Any) -> Any:
         return builder.inttoptr(arguments[0], context.get_value_type(types.voidptr))
 
     return types.voidptr(types.int64), generate
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def prefetch(_: Any, address: Any) -> Any:
+    """Asks the processor for a cache line, without waiting. A bad address does no harm."""
+
+    def generate(context: Any, builder: Any, _: Any, arguments: Any) -> None:
+        byte_pointer, word = context.get_value_type(types.voidptr), ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [byte_pointer, word, word, word])
+        call = builder.module.declare_intrinsic("llvm.prefetch", fnty=kind)
+        builder.call(
+            call, [builder.inttoptr(arguments[0], byte_pointer), word(0), word(2), word(1)]
+        )
+
+    return types.void(types.int64), generate
 
 
 @kernel
@@ -61,6 +78,14 @@ def nth_block(block: int, n: int) -> int:
         _, _, width, _, colours, count = header(block)
         block += size_bytes(width, colours, count)
     return block
+
+
+@kernel
+def prefetch_values(block: int, start: int, count: int) -> None:
+    _, _, width, _, colours, _ = header(block)
+    codes = block + HEADER_BYTES + 8 * colours + start * width
+    for address in range(codes, codes + min(count * width, PREFETCH_BYTES), LINE_BYTES):
+        prefetch(address)
 
 
 @kernel

@@ -30,11 +30,18 @@ def pieces_of(runs: Ints) -> Ints:
 
 @kernel
 def gather(pieces: Ints, values: Ints, block: int, out: Ints) -> None:
-    at = 0
+    # In a loop of their own, the headers' cache misses overlap.
+    at, found = 0, values.copy()
+    for piece in range(len(pieces)):
+        if values[piece]:
+            found[piece] = blocks.nth_block(values[piece], block)
+            blocks.prefetch(found[piece])
     for piece in range(len(pieces)):
         _, index, count = pieces[piece]
+        if piece + 1 < len(pieces) and values[piece + 1]:
+            blocks.prefetch_values(found[piece + 1], pieces[piece + 1, 1], pieces[piece + 1, 2])
         if values[piece]:
-            blocks.decode(blocks.nth_block(values[piece], block), index, out[at : at + count])
+            blocks.decode(found[piece], index, out[at : at + count])
         else:
             out[at : at + count] = MISSING
         at += count

@@ -10,7 +10,7 @@ through the segments, oldest segment first.
 import numpy as np
 from numpy.typing import NDArray
 
-from mutoscope.sequences.layout.blocks import kernel, value_at
+from mutoscope.sequences.layout.blocks import kernel, prefetch_values, value_at
 from mutoscope.sequences.layout.ids import MISSING, Ints
 from mutoscope.sequences.layout.segment import CHUNK, CHUNK_BITS, MARK
 
@@ -30,22 +30,45 @@ def find(ascending: Ints, low: int, high: int, value: int) -> int:
 
 
 @kernel
+def _find_each(ascending: Ints, lows: Ints, highs: Ints, values: Ints) -> Ints:
+    """`find` for many at once. They step together, so that their cache misses overlap."""
+    lows, counts, longest = lows.copy(), highs - lows, 1
+    while longest:
+        longest = 0
+        for i in range(len(lows)):
+            if counts[i]:
+                half = counts[i] >> 1
+                is_above = ascending[lows[i] + half] < values[i]
+                lows[i] += is_above * (half + 1)
+                counts[i] = half + is_above * (counts[i] - 2 * half - 1)
+                longest |= counts[i]
+    return lows
+
+
+@kernel
 def locate(
     keys: Ints, spans: Ints, marks: Ints, base: int, asked: Ints, segment: int, bounds: Ints
 ) -> None:
     """Fills one segment's bounds from its directory alone. `asked` is [3, scans]."""
-    for scan in range(asked.shape[1]):
+    users = _find_each(keys, np.zeros_like(asked[0]), np.full_like(asked[0], len(keys)), asked[0])
+    first_marks, end_marks = np.zeros((2, len(users)), np.int64)
+    for scan, user in enumerate(users):
+        if user < len(keys):
+            first_marks[scan], end_marks[scan] = (
+                -(-spans[user, 0] // MARK),
+                -(-spans[user, 1] // MARK),
+            )
+    marks_before = _find_each(marks, first_marks, end_marks, asked[2])
+    for scan, user in enumerate(users):
         key, after, before = asked[0, scan], asked[1, scan], asked[2, scan]
-        user = find(keys, 0, len(keys), key)
         if user == len(keys) or keys[user] != key or after >= before:
             continue
         start, end, oldest, newest = spans[user, 0], spans[user, 1], spans[user, 2], spans[user, 3]
         if oldest >= before or newest < after:
             continue
         low, sure, high = start, end, end
-        first_mark, end_mark = -(-start // MARK), -(-end // MARK)
+        first_mark, mark, end_mark = first_marks[scan], marks_before[scan], end_marks[scan]
         if newest >= before:
-            mark = find(marks, first_mark, end_mark, before)
             sure, high = max(start, (mark - 1) * MARK), min(end, mark * MARK)
         if oldest < after:
             low = max(start, (find(marks, first_mark, end_mark, after) - 1) * MARK)
@@ -113,6 +136,13 @@ def select(
     scans, segments = floors.shape
     runs, count, short = np.empty((2 * scans + 1, 3), np.int64), 0, np.zeros(scans, np.bool_)
     bottom, top, head, unread = np.empty((4, segments), np.int64)
+    for scan in range(scans):
+        for s in range(segments):
+            floor, sure, high = floors[scan, s], bounds[scan, s, SURE], bounds[scan, s, HIGH]
+            if floor < high:
+                sure = min(max(floor, sure), high - 1)
+                prefetch_values(times[floor >> CHUNK_BITS], floor & CHUNK - 1, 1)
+                prefetch_values(times[sure >> CHUNK_BITS], sure & CHUNK - 1, high - sure)
     for scan in range(scans - 1, -1, -1):
         for s in range(segments):
             floor, high = floors[scan, s], bounds[scan, s, HIGH]
