@@ -47,10 +47,12 @@ def ratios(results: Results, top: str, bottom: str, key: str = "rows_per_s") -> 
 
 
 def best_setting(python: str, folder: Path, system: str, settings: tuple[str, ...]) -> str:
-    speeds = {}
-    for setting in settings:
-        with Runner(python, folder, system, 2000, setting) as runner:
-            speeds[setting] = max(runner.run("warm", 0, 20)["rows_per_s"] for _ in range(3))
+    with ExitStack() as stack:
+        runners = {
+            s: stack.enter_context(Runner(python, folder, system, 2000, s)) for s in settings
+        }
+        results = in_turns(runners, batches=10)
+    speeds = {name: median(r["rows_per_s"] for r in each) for name, each in results.items()}
     print(f"{system}, rows a second:", ", ".join(f"{k} {v:,.0f}" for k, v in speeds.items()))
     return max(speeds, key=speeds.__getitem__)
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import ctypes
 import logging
 import os
 from collections.abc import Callable
@@ -17,6 +18,7 @@ from mutoscope.protocol.internal import JobInput, JobOutput
 log = logging.getLogger(__name__)
 
 CANCEL_PATIENCE_S = 30.0
+TRIM_EVERY_JOBS = 20
 
 T = TypeVar("T")
 
@@ -25,6 +27,7 @@ class Engine:
     def __init__(self, model: Model) -> None:
         self.model = model
         self.running = False
+        self._jobs = 0
         # Always the same thread: CUDA graphs and autocast keep their state in it.
         self._thread = ThreadPoolExecutor(1, "model")
 
@@ -40,6 +43,9 @@ class Engine:
             if reporter.cancelled.is_set() and (patience_s := patience_s - 1) <= 0:
                 log.error("The model ignored a cancellation for %d s. Exiting.", CANCEL_PATIENCE_S)
                 abandon(1)
+        self._jobs += 1
+        if self._jobs % TRIM_EVERY_JOBS == 0:
+            self._thread.submit(_trim_heap)
         try:
             return work.result()
         except Exception as error:
@@ -57,6 +63,12 @@ class Engine:
         self.running = True
         in_trace = contextvars.copy_context().run
         return await asyncio.wrap_future(self._thread.submit(lambda: in_trace(watched)))
+
+
+def _trim_heap() -> None:
+    """Pictures of many sizes leave holes in glibc's heap, which it keeps until asked."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def abandon(status: int) -> NoReturn:

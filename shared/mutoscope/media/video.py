@@ -30,6 +30,8 @@ RGB_TO_YUV = np.array(
 BT709, SRGB_TRANSFER = 1, 13
 # An encoder's output depends on its thread count, so that is fixed and not the machine's.
 THREADS = 4
+# A clip is one shot with no fades, so x264 need not look for cuts, or weigh frames and areas.
+ONE_SHOT = "weightp=0:scenecut=0:b-adapt=0:aq-mode=0"
 EXACT = Interpolation.BILINEAR | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
 
 
@@ -42,7 +44,9 @@ class Encoding:
 
 
 ENCODINGS: dict[VideoFormat, Encoding] = {
-    "mp4": Encoding("mp4", "libx264", "yuv420p", {"preset": "superfast", "crf": "21"}),
+    "mp4": Encoding(
+        "mp4", "libx264", "yuv420p", {"preset": "superfast", "crf": "21", "x264-params": ONE_SHOT}
+    ),
     "webm": Encoding(
         "webm",
         "libvpx-vp9",
