@@ -26,13 +26,18 @@ def bus_overhead(client: mutoscope.BlockingClient, rounds: int) -> None:
     model.load(None)
     model.warm_up()
     local_ms, bus_ms, outside_ms = [], [], []
+    parts_ms: dict[str, list[float]] = {"finding a worker": [], "the gateway's rest": []}
     for _ in range(rounds):
         local_s = bus_s = work_s = 0.0
         for number in range(len(JOBS)):
             job, start_s = job_input(number, {}), time.perf_counter()
             run_job(model, job, Reporter())
             middle_s = time.perf_counter()
-            work_s += client.animate(job.image, job.prompt, seed=job.seed).timings["work_s"]
+            took = client.animate(job.image, job.prompt, seed=job.seed).timings
+            work_s += took["work_s"]
+            rest_s = took["total_s"] - took["work_s"] - took["wait_s"]
+            for part_ms, part_s in zip(parts_ms.values(), (took["wait_s"], rest_s), strict=True):
+                part_ms.append(1000 * part_s)
             local_s, bus_s = local_s + middle_s - start_s, bus_s + time.perf_counter() - middle_s
         local_ms.append(1000 * local_s / len(JOBS))
         bus_ms.append(1000 * bus_s / len(JOBS))
@@ -42,6 +47,7 @@ def bus_overhead(client: mutoscope.BlockingClient, rounds: int) -> None:
     print(f"--local: {spread(local_ms, '.0f')} ms. Through the bus: {spread(bus_ms, '.0f')} ms.")
     print(f"The bus adds {spread(added, '.1f')} %.")
     print(f"Of a request's time, {spread(outside_ms, '.1f')} ms lie outside the worker's work.")
+    print("Of those:", ", ".join(f"{name} {spread(ms, '.1f')}" for name, ms in parts_ms.items()))
 
 
 def memory(client: mutoscope.BlockingClient, worker: psutil.Process, jobs: int) -> None:
