@@ -23,6 +23,7 @@ MAX_BUSY_WORKERS = 5000
 JOBS, JOBS_PER_FAILURE, JOBS_PER_WORKER = 20_000, 30, 60
 # A simulation is a sample too, so the search aims inside the target.
 FAILURE_MARGIN, TAIL_MARGIN = 0.6, 0.5
+TRIALS = 4  # near full load, one lucky run can hide a fleet that is too small
 
 Workers = dict[str, int]
 
@@ -67,20 +68,17 @@ def plan(need: Need, on_trial: Callable[[int], None] = lambda _: None) -> Plan:
     judge, offered = _Judge(need, sum(busy.values()), on_trial), sum(busy.values())
     most = math.ceil(3 * offered) + 256 * len(busy)
     fewest = max(len(busy), math.floor(offered * need.success))
-    total = _least(lambda n: judge.accepts(_shared_out(n, busy)), fewest, offered, most)
+    total = _least_sure(lambda n, k: judge.accepts(_shared_out(n, busy), k), fewest, offered, most)
     if total is None:
         raise MutoscopeError(f"Even {most:,} GPUs miss that target. Allow a longer --latency.")
     workers = _shared_out(total, busy)
 
-    def bears_a_loss(extra: int, cases: int | None) -> bool:
-        return all(map(judge.accepts, _losses(_topped_up(workers, extra))[:cases]))
+    def bears_a_loss(extra: int, trial: int) -> bool:
+        # Losing the largest region is nearly always the worst, so the rest get one trial each.
+        cases = _losses(_topped_up(workers, extra))[: None if trial == TRIALS - 1 else 1]
+        return all(judge.accepts(case, trial) for case in cases)
 
-    extra = None
-    if len(busy) > 1:
-        # Losing the largest region is nearly always the worst, and it is one case and not many.
-        extra = _least(lambda n: bears_a_loss(n, 1), 0, offered, most)
-    if extra is not None:
-        extra = _least(lambda n: bears_a_loss(n, None), extra, 1, most)
+    extra = _least_sure(bears_a_loss, 0, offered, most) if len(busy) > 1 else None
     spared = None if extra is None else _topped_up(workers, extra)
     return Plan(
         need.rates,
@@ -117,24 +115,24 @@ class _Judge:
             )
         self._verdicts: dict[tuple[int, ...], bool] = {}
 
-    def accepts(self, workers: Workers) -> bool:
-        if (counts := tuple(workers.values())) not in self._verdicts:
-            self._verdicts[counts] = self._judge(workers)
-        return self._verdicts[counts]
+    def accepts(self, workers: Workers, trial: int) -> bool:
+        if (key := (trial, *workers.values())) not in self._verdicts:
+            self._verdicts[key] = self._judge(workers, trial)
+        return self._verdicts[key]
 
-    def _judge(self, workers: Workers) -> bool:
+    def _judge(self, workers: Workers, trial: int) -> bool:
         need, failures = self._need, FAILURE_MARGIN * (1 - self._need.success)
         if sum(workers.values()) < self._offered * need.success:
             return False
         for workload in self._workloads:
-            served, latency_s = self._try(workers, workload, need.seed, failures)
+            served, latency_s = self._try(workers, workload, need.seed + trial, failures)
             late = np.mean(latency_s > (need.latency_s or math.inf))
             if 1 - served > failures or late > max(self._late_share, 0):
                 return False
         return True
 
     def report(self, workers: Workers, cases: list[Workers]) -> Sized:
-        seed, percentile = self._need.seed + 1, self._need.percentile
+        seed, percentile = self._need.seed + TRIALS, self._need.percentile
         tried = [self._try(case, each, seed) for case in cases for each in self._workloads]
         latency_s = max(float(np.percentile(each, percentile)) for _, each in tried)
         return Sized(workers, sum(workers.values()), min(s for s, _ in tried), latency_s)
@@ -153,6 +151,16 @@ class _Judge:
         fates = simulator.run(takewhile(lambda _: simulator.refused <= most, arrivals))
         latency_s = [fate.latency_s for fate in fates if fate.outcome == SERVED]
         return len(latency_s) / len(fates), np.array(latency_s or [0.0])
+
+
+def _least_sure(
+    holds: Callable[[int, int], bool], low: int, offered: float, most: int
+) -> int | None:
+    """Searches with one trial, and goes on from there until every trial holds."""
+    found = _least(lambda n: holds(n, 0), low, offered, most)
+    if found is None:
+        return None
+    return _least(lambda n: all(holds(n, trial) for trial in range(TRIALS)), found, 1, most)
 
 
 def _least(holds: Callable[[int], bool], low: int, offered: float, most: int) -> int | None:
