@@ -126,9 +126,9 @@ def check_plan(need: sizing.Need) -> None:
 
 def mechanisms(chart: str | None) -> None:
     print(
-        "| Without | 90% load: served | 10 s and 120 s jobs: served | refusal p90 | 150%: use | median "
-        "| `high` served | 6 regions: served | at home | offers a job | Spike: offers a job "
-        "| recovery |"
+        "| Without | 90% load: served | 10 s and 120 s jobs: served | refusal p90 "
+        "| 150%: use | median | `high` served | 6 regions: served | at home | offers a job "
+        "| Spike: offers a job | recovery |"
     )
     curves = {}
     for without in ("", *MECHANISMS, "table spill", BASELINE):
