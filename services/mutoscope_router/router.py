@@ -109,7 +109,7 @@ class Router(Service):
                 )
 
     async def _assign(self, assign: Assign) -> None:
-        assignment = Assignment(assign.offer.attempt, assign.token)
+        assignment = Assignment(assign.offer.attempt, assign.token, assign.offer.shape)
         try:
             taken, gone = await self.link.ask(subjects.ASSIGN, assign.worker, assignment), False
         except NatsError:

@@ -2,12 +2,14 @@ import asyncio
 import base64
 import json
 
+import msgspec
 import nats
 import pytest
 from jsonschema import validate
 
 import mutoscope
 from fleet import Diary, error_of, until
+from mutoscope.protocol.internal import Report
 from mutoscope.protocol.schemas import documents
 from samples import TINY, frames_of
 
@@ -77,6 +79,15 @@ async def test_each_model_has_its_own_workers_and_job_time(fleet):
         assert (load["sleep:60"].busy, load["sleep:0"].idle) == (1, 1)
         assert load["sleep:0"].job_s < 30 < load["sleep:60"].job_s
         slow.cancel()
+
+
+async def test_a_worker_reports_the_shape_that_its_job_time_belongs_to(shared_fleet):
+    async with await nats.connect(shared_fleet.url) as bus:
+        await shared_fleet.send(size=64, frames=5, params={"seconds": 0.01})
+        reports = await bus.subscribe("mutoscope.v1.internal.report.local")
+        report = msgspec.msgpack.decode((await reports.next_msg(10)).data, type=Report)
+    assert report.last_job_s and (report.shape.size, report.shape.frames) == (64, 5)
+    assert ("seconds", 0.01) in report.shape.settings
 
 
 async def test_two_routers_never_run_a_job_twice(fleet, tmp_path):
