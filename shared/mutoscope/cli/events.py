@@ -2,12 +2,13 @@
 
 from datetime import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from rich.filesize import decimal as in_bytes
 
 from mutoscope.cli import options
+from mutoscope.cli.options import text
 from mutoscope.cli.output import print_json, print_table, progress_bar, warn
 from mutoscope.errors import MutoscopeError
 from mutoscope.stack.stack_file import STORE, StackFile
@@ -23,10 +24,6 @@ Data = Annotated[
 ]
 TableName = Annotated[str, typer.Option(metavar="T", help="The table.")]
 Version = Annotated[int | None, typer.Option(metavar="N", help="Default: the latest.")]
-
-
-def text(metavar: str, help: str) -> Any:
-    return typer.Option(metavar=metavar, help=help)
 
 
 @app.command()

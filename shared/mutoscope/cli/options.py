@@ -2,7 +2,7 @@
 
 import math
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -12,6 +12,10 @@ from mutoscope.stack.stack_file import StackFile
 from mutoscope.traffic.config import Config, parse_config
 
 MODEL_HELP = "builtin, a folder of built-in weights, package.module:Class or sleep:SECONDS."
+
+
+def text(metavar: str, help: str) -> Any:
+    return typer.Option(metavar=metavar, help=help)
 
 
 def finite(value: float | None) -> float | None:

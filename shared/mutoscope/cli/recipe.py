@@ -112,8 +112,7 @@ class Recipe:
             trace=trace.busiest(duration_s, self.jobs) if trace and self.busiest else trace,
             seed=self.seed,
         )
-        expected = len(trace.at_s) if trace else rate * duration_s
-        is_far_over = not trace and min(expected, self.jobs or math.inf) > 2 * MAX_JOBS
+        is_far_over = not trace and min(rate * duration_s, self.jobs or math.inf) > 2 * MAX_JOBS
         if is_far_over or len(arrivals := list(workload.arrivals())) > MAX_JOBS:
             raise MutoscopeError(f"That is over {MAX_JOBS:,} jobs. Lower --jobs or --duration.")
         if not arrivals:

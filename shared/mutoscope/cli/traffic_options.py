@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from mutoscope.cli.options import finite
+from mutoscope.cli.options import text as text
 from mutoscope.errors import MutoscopeError
 from mutoscope.protocol.limits import MAX_TIMEOUT_S
 from mutoscope.protocol.subjects import check_region
@@ -17,10 +18,6 @@ MAX_REGIONS = 200
 
 def number(metavar: str, help: str, least: float = 1e-6, most: float = 1e9) -> Any:
     return typer.Option(metavar=metavar, help=help, min=least, max=most, callback=finite)
-
-
-def text(metavar: str, help: str) -> Any:
-    return typer.Option(metavar=metavar, help=help)
 
 
 Load = Annotated[float | None, number("X", "Demand, as a share of capacity. Default: 0.9.")]

@@ -41,7 +41,8 @@ class Attempts:
             self._waiting_since_s = now_s
         elif step.repeat:
             self._waiting_since_s += step.delay_s  # or backing off could never gain a place
-        self.void()
+        self.current = Attempt(self.current.gateway, self.current.job, self.current.number + 1)
+        self.router = self.worker = None
         return Offer(
             self.current,
             self.model,
@@ -53,10 +54,6 @@ class Attempts:
             step.repeat,
             step.fleet_has_room,
         )
-
-    def void(self) -> None:
-        self.current = Attempt(self.current.gateway, self.current.job, self.current.number + 1)
-        self.router = self.worker = None
 
     def grant(self, attempt: Attempt, worker: str) -> bool:
         """Only the current attempt may start, and only once."""
