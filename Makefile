@@ -10,7 +10,7 @@ demo: .venv/.runtime
 
 test: .venv/.dev
 	@infra/ensure nats-server chromium
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist loadfile
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

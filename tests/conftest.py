@@ -1,3 +1,4 @@
+import asyncio
 import threading
 import uuid
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -38,16 +39,25 @@ def fleet(tmp_path):
 
 @pytest.fixture(scope="session")
 def shared_fleet(tmp_path_factory):
-    """A gateway, a router and one worker, for tests that leave them as they found them."""
+    """A gateway, a router and one worker, for tests that leave them as they found them.
+
+    The router learns costs from earlier tests' jobs, so its wait is one that no cost can exceed.
+    """
     with Fleet(tmp_path_factory.mktemp("fleet")) as started:
-        started.start("gateway", "router --max-wait 20", "worker --model stand_ins:Scripted")
+        started.start("gateway", "router --max-wait 3600", "worker --model stand_ins:Scripted")
         yield started
 
 
 @pytest.fixture
 async def client(shared_fleet):
     async with mutoscope.connect(shared_fleet.url) as connected:
+        own = asyncio.all_tasks()
         yield connected
+        # A test that fails half-way must not leave its job on the shared worker.
+        if left := asyncio.all_tasks() - own:
+            for task in left - {asyncio.current_task()}:
+                task.cancel()
+            await asyncio.sleep(0.1)
 
 
 @pytest.fixture(scope="session")
