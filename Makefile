@@ -1,16 +1,21 @@
 PYTHON ?= python3
 TORCH = torch==2.13.0
 BIN = .venv/bin
+ROLES = $(BIN)/python -m mutoscope.protocol.roles eu us
 
-.PHONY: demo test lint schemas bench bench-model bench-traffic bench-sequences bench-gpu
+.PHONY: demo compose test lint schemas bench bench-model bench-traffic bench-gateway bench-sequences bench-gpu
 
 demo: .venv/.runtime
-	@infra/ensure nats-server || true
+	@infra/ensure nats-server postgresql || true
 	@$(BIN)/python examples/demo.py
 
+compose:
+	@infra/make-env
+	docker compose up --build --detach --wait
+
 test: .venv/.dev
-	@infra/ensure nats-server chromium
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist loadfile
+	@infra/ensure nats-server postgresql chromium curl jq docker-compose prometheus
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -18,14 +23,16 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	@fresh=$$(mktemp -d) && trap 'rm -r "$$fresh"' EXIT && \
-	$(BIN)/python -m mutoscope.protocol.schemas "$$fresh" && diff -r "$$fresh" schemas || \
-	{ echo "schemas/ is out of date. Run: make schemas"; exit 1; }
+	$(BIN)/python -m mutoscope.protocol.schemas "$$fresh" && diff -r "$$fresh" schemas && \
+	$(ROLES) | diff - infra/nats/roles.conf || \
+	{ echo "A generated file is out of date. Run: make schemas"; exit 1; }
 
 schemas: .venv/.runtime
 	rm -f schemas/*.json
 	$(BIN)/python -m mutoscope.protocol.schemas schemas
+	$(ROLES) > infra/nats/roles.conf
 
-bench: bench-model bench-traffic bench-sequences
+bench: bench-model bench-traffic bench-gateway bench-sequences
 
 bench-model: .venv/.dev
 	@infra/ensure nats-server
@@ -36,6 +43,10 @@ bench-model: .venv/.dev
 bench-traffic: .venv/.dev
 	@infra/ensure nats-server
 	$(BIN)/python -m benchmarks.traffic --chart docs/spike.svg $(FLAGS)
+
+bench-gateway: .venv/.dev
+	@infra/ensure nats-server postgresql
+	$(BIN)/python -m benchmarks.gateway
 
 bench-sequences: .venv/.dev .venv/peers/.installed
 	@infra/ensure nats-server

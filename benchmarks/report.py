@@ -1,5 +1,6 @@
 """What the benchmarks share: a spread, a chart, and a stack to measure."""
 
+import os
 import subprocess
 import sys
 import time
@@ -8,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from statistics import quantiles
 
+from mutoscope.stack.postgres import remove_cluster
 from mutoscope.stack.stack_file import StackFile
 
 
@@ -35,7 +37,7 @@ def draw_bars(bars: dict[str, list[float]], parts: Sequence[str], unit: str, pat
 
 
 @contextmanager
-def running_stack(folder: Path, *flags: str) -> Iterator[StackFile]:
+def running_stack(folder: Path, *flags: str, **variables: str) -> Iterator[StackFile]:
     command = [
         sys.executable,
         "-m",
@@ -47,7 +49,10 @@ def running_stack(folder: Path, *flags: str) -> Iterator[StackFile]:
         "0",
         *flags,
     ]
-    with (folder / "log").open("w") as log, subprocess.Popen(command, stderr=log) as stack:
+    with (
+        (folder / "log").open("w") as log,
+        subprocess.Popen(command, stderr=log, env=os.environ | variables) as stack,
+    ):
         try:
             while not (folder / "stack.json").exists():
                 if stack.poll() is not None:
@@ -56,3 +61,5 @@ def running_stack(folder: Path, *flags: str) -> Iterator[StackFile]:
             yield StackFile.read(folder)
         finally:
             stack.terminate()
+            stack.wait()
+            remove_cluster(folder)

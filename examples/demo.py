@@ -17,6 +17,7 @@ from mutoscope.join import JoinedDataset
 from mutoscope.models.builtin.model import EXAMPLE_PHOTOS
 from mutoscope.sequences import Store
 from mutoscope.stack.nats_server import find_nats_server
+from mutoscope.stack.postgres import remove_cluster
 from mutoscope.stack.stack_file import StackFile
 
 MUTOSCOPE = [sys.executable, "-m", "mutoscope"]
@@ -90,9 +91,12 @@ def main() -> None:
             with Store.connect(StackFile.read(Path(data)).reader_nats_url) as store:
                 feed_training(store, "--data", data)
             subprocess.run(announce("status", "--data", data), check=True)
+            if StackFile.read(Path(data)).postgres_url:
+                subprocess.run(announce("jobs", "--data", data), check=True)
         finally:
             stack.terminate()
             stack.wait()
+            remove_cluster(Path(data))
 
 
 if __name__ == "__main__":

@@ -1,16 +1,15 @@
 import asyncio
-import threading
 import uuid
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from hypothesis import HealthCheck, settings
-from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 import mutoscope
+from collector import Collector
 from fleet import Fleet
 from histories import Twin
 from mutoscope.sequences import Store
+from stacks import Postgres, Stack
 
 settings.register_profile(
     "seeded",
@@ -86,23 +85,25 @@ def new_twin(served):
     return lambda: Twin(served.store, f"t{uuid.uuid4().hex}")
 
 
+@pytest.fixture(scope="session")
+def stack(tmp_path_factory):
+    """`mutoscope up` with one worker, for tests that leave it as they found it."""
+    with Stack(tmp_path_factory.mktemp("stack"), "--max-wait", "3600") as started:
+        yield started
+
+
+@pytest.fixture
+def postgres(tmp_path):
+    with Postgres(tmp_path) as started:
+        yield started
+
+
 @pytest.fixture
 def collector():
-    """OTLP over HTTP: the variables that point at it, and each (service, span) that arrives."""
-    spans = []
+    with Collector() as started:
+        yield started.settings, started.spans
 
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            body = self.rfile.read(int(self.headers["Content-Length"]))
-            for batch in ExportTraceServiceRequest.FromString(body).resource_spans:
-                facts = {fact.key: fact.value.string_value for fact in batch.resource.attributes}
-                service = facts["service.name"].removeprefix("mutoscope-")
-                spans.extend((service, span) for scope in batch.scope_spans for span in scope.spans)
-            self.send_response(200)
-            self.end_headers()
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        endpoint = f"http://127.0.0.1:{server.server_port}"
-        yield {"OTEL_EXPORTER_OTLP_ENDPOINT": endpoint, "OTEL_BSP_SCHEDULE_DELAY": "50"}, spans
-        server.shutdown()
+def pytest_collection_modifyitems(items):
+    """The longest files go first, so that no process is left running one alone at the end."""
+    items.sort(key=lambda item: item.path.parent.name not in ("models", "traffic", "services"))

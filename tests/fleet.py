@@ -20,7 +20,7 @@ MUTOSCOPE = [sys.executable, "-m", "mutoscope"]
 
 def environment(**extra):
     kept = {k: v for k, v in os.environ.items() if k not in Fleet.outside_settings()}
-    return kept | {"PYTHONPATH": str(Path(__file__).parent)} | extra
+    return kept | {"PYTHONPATH": str(Path(__file__).parent), "MUTOSCOPE_HTTP_PORT": "0"} | extra
 
 
 def command(*arguments, **extra):
@@ -94,7 +94,7 @@ class Fleet:
         return path.read_text() if path.exists() else ""
 
     def start_nats(self):
-        arguments = nats_server.nats_command(self.folder, self.port)
+        arguments = nats_server.nats_command(self.folder, self.port, authorization="")
         if not self._jetstream:
             arguments = [*arguments[: arguments.index("--jetstream")], *arguments[-2:]]
         log = self.folder / "nats.log"

@@ -5,7 +5,8 @@ import time
 from contextlib import suppress
 
 from mutoscope.bus.link import Link
-from mutoscope.bus.service import Service, Settings
+from mutoscope.bus.service import Service
+from mutoscope.bus.settings import Settings
 from mutoscope.protocol import subjects
 from mutoscope.protocol.internal import Load, Routes
 from mutoscope.protocol.public import ServiceStatus

@@ -42,7 +42,7 @@ class Catalogue:
                 "`mutoscope run worker`.",
                 NO_WORKER_RETRY_S,
             )
-        name = name or (self._default if self._default in known else self._first_served(known))
+        name = name or self.default(routed) or ""
         if name not in known:
             served = ", ".join(known)
             raise JobError("invalid", f"No worker serves the model {name!r}. They serve: {served}.")
@@ -51,7 +51,10 @@ class Catalogue:
             raise bad_params(": ".join([*map(str, fault.absolute_path), fault.message]), schema)
         return name
 
-    def _first_served(self, known: list[str]) -> str:
+    def default(self, routed: Collection[str]) -> str | None:
+        """The model for requests that name none. None until a worker has been heard of."""
+        if self._default in self._schemas or self._default in routed:
+            return self._default
         latest_s = max(self._heard_s.values(), default=0)
         served = [name for name in self.names if latest_s - self._heard_s[name] < WORKER_SILENCE_S]
-        return (served or known)[0]
+        return min(served or [*self._schemas, *routed], default=None)

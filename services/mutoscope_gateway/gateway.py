@@ -1,22 +1,15 @@
-"""The gateway's subjects: callers on one side, routers and workers on the other."""
+"""The gateway's parts, and its subjects towards routers and workers."""
 
 import asyncio
-import logging
 import time
-import uuid
-from contextlib import suppress
 from random import Random
-
-import msgspec
-from nats.aio.msg import Msg
-from opentelemetry import trace
 
 from mutoscope.bus.files import Files
 from mutoscope.bus.gauge import Gauge
 from mutoscope.bus.link import Link
-from mutoscope.bus.service import Service, Settings
-from mutoscope.bus.tracing import tracer
-from mutoscope.errors import JobError
+from mutoscope.bus.service import Service
+from mutoscope.bus.settings import Settings
+from mutoscope.ledger.database import Database
 from mutoscope.protocol import public, subjects
 from mutoscope.protocol.internal import (
     Advance,
@@ -30,21 +23,23 @@ from mutoscope.protocol.internal import (
     Start,
 )
 from mutoscope.traffic.steering import Steering
+from mutoscope_gateway.bus import BusCallers
 from mutoscope_gateway.catalogue import Catalogue
-from mutoscope_gateway.job import Desk, Job
+from mutoscope_gateway.job import Desk
+from mutoscope_gateway.jobs import Jobs
+from mutoscope_gateway.ledger import Ledger
 from mutoscope_gateway.placement import Placement
-from mutoscope_gateway.records import Ending, Records
-
-log = logging.getLogger(__name__)
+from mutoscope_gateway.records import Records
+from mutoscope_gateway.web.callers import Callers
+from mutoscope_gateway.web.site import add_routes
 
 ROLL_CALL_S = 0.1
-HEARTBEAT_S = 1.0
-CANCEL_SEARCH_S = 0.3
 GRACE_S = 5.0
 
 
 class Gateway(Service):
     name = "gateway"
+    usual_port = 8080
 
     def __init__(self, link: Link, settings: Settings) -> None:
         super().__init__(link, settings)
@@ -53,7 +48,12 @@ class Gateway(Service):
         steering = Steering(self.region, settings.config, Random(), time.monotonic())
         self._desk = Desk(link, steering, Catalogue(settings.model), records, files)
         self._gauge = Gauge(link, self.region, settings.config.interval_s, self._measure)
-        self._jobs: dict[str, Job] = {}
+        self._jobs = jobs = Jobs(self._desk, self.region)
+        url = settings.postgres_url
+        self._ledger = Ledger(link, settings, Database(url), jobs) if url else None
+        self._bus = BusCallers(self, jobs)
+        self._callers = Callers(settings.api_key, self._ledger.database if self._ledger else None)
+        add_routes(self, jobs, self._ledger, self._callers)
 
     async def start(self) -> None:
         link = self.link
@@ -63,96 +63,34 @@ class Gateway(Service):
         await link.serve(subjects.OUTCOME, link.address, self._on_outcome)
         await link.serve(subjects.PROBE, link.address, self._on_probe)
         await link.serve(subjects.OWNS, link.address, self._on_owns)
+        await link.serve(subjects.PEEK, link.address, self._on_peek)
+        await link.serve(subjects.STOP, subjects.EVERYWHERE, self._jobs.cancel)
         await link.serve(subjects.TABLE, self.region, self._on_routes)
         await self._gauge.start()
         await link.tell(subjects.HELLO, self.region, Hello())
         await asyncio.gather(self._desk.records.open(), asyncio.sleep(ROLL_CALL_S))
         link.spawn(self._desk.records.keep_opening())
-        await link.listen(subjects.cancel(self.region), self._on_cancel)
-        self._requests = await link.listen(
-            subjects.animate(self.region), self._on_request, "gateways"
-        )
+        if self._ledger:
+            await self._ledger.open()
+        link.spawn(self._callers.keep_reading())
+        await self._bus.open()
 
     async def stop(self) -> None:
-        """Takes no more jobs, lets quick ones finish, and tells the others to come again."""
         if not self.ready:
             return
-        await self._requests.unsubscribe()
-        await self._until_no_jobs(GRACE_S)
-        for job in self._jobs.values():
-            job.stop(JobError("overloaded", "The gateway is shutting down. Send again.", 1.0))
-        await self._until_no_jobs(1.0)
+        await self._bus.close()
+        if self._ledger:
+            await self._ledger.take_no_more()
+        await self._jobs.wind_down(GRACE_S)
+        if self._ledger:
+            await self._ledger.close()
 
     def status(self) -> public.ServiceStatus:
         status = super().status()
-        status.models, status.jobs = self._desk.catalogue.names, len(self._jobs)
+        status.models, status.jobs = self._desk.catalogue.names, len(self._jobs.held)
+        status.recent = self._jobs.recent()
+        status.ledger = self._ledger.status() if self._ledger else None
         return status
-
-    async def _on_request(self, message: Msg) -> None:
-        if not subjects.is_client_inbox(message.reply):
-            log.warning("Ignored a request, as its reply subject is not under _INBOX.")
-            return
-        with tracer.start_as_current_span("job", kind=trace.SpanKind.SERVER) as span:
-            try:
-                request = public.parse_request(message.data)
-            except JobError as error:
-                job_id = public.job_id_in(message.data) or uuid.uuid4().hex
-                ending: Ending = public.Problem.of(error)
-                back_off = False
-            else:
-                job_id = request.job_id or uuid.uuid4().hex
-                inbox = _progress_inbox(message)
-                ending, back_off = await self._see_through(request, job_id, inbox)
-            span.set_attributes({"job_id": job_id, "region": self.region})
-            if isinstance(ending, public.Problem):
-                span.set_status(trace.StatusCode.ERROR, ending.code)
-                log.info("Job %r: %s: %r", job_id, ending.code, ending.message)
-                headers = {public.BACK_OFF_HEADER: "1"} if back_off else None
-                await self.answer(message.reply, public.AnimateFailure(job_id, ending), headers)
-            else:
-                log.info("Job %r was done by %s.", job_id, ending.worker)
-                await self.answer(message.reply, ending)
-
-    async def _see_through(
-        self, request: public.AnimateRequest, job_id: str, inbox: str
-    ) -> tuple[Ending, bool]:
-        """The ending, and whether the caller should do the backing off."""
-        progress = public.Progress(job_id, "wait", 0.0)
-
-        def on_progress(stage: str, fraction: float) -> None:
-            progress.stage, progress.fraction = stage, fraction
-            self.link.spawn(self.answer(inbox, public.Progress(job_id, stage, fraction)))
-
-        async def beat() -> None:
-            while inbox:
-                await asyncio.sleep(HEARTBEAT_S)
-                await self.answer(inbox, progress)
-
-        job = Job(self._desk, request, job_id, on_progress)
-        self._jobs[job.name], beating = job, self.link.spawn(beat())
-        try:
-            return await job.see_through(), job.met_sustained_overload
-        except Exception as error:
-            log.exception("Job %r met a fault in the gateway.", job_id)
-            message = f"The gateway failed: {type(error).__name__}."
-            return public.Problem("failed", message, None), False
-        finally:
-            beating.cancel()
-            del self._jobs[job.name]
-
-    async def _on_cancel(self, message: Msg) -> None:
-        """Every gateway hears this. One that has the job says so before any can say no."""
-        until_s, found = time.monotonic() + CANCEL_SEARCH_S, []
-        with suppress(msgspec.DecodeError, UnicodeError, RecursionError):
-            job_id = msgspec.json.decode(message.data, type=public.CancelRequest).job_id
-            # The request itself may be only a moment behind.
-            while not (found := [job for job in self._jobs.values() if job.id == job_id]):
-                if time.monotonic() >= until_s:
-                    break
-                await asyncio.sleep(0.02)
-        for job in found:
-            job.stop(JobError("cancelled", "The job was cancelled."))
-        await self.answer(message.reply, public.CancelReply(bool(found)))
 
     async def _on_model(self, info: ModelInfo) -> None:
         self._desk.catalogue.add(info, time.monotonic())
@@ -180,18 +118,12 @@ class Gateway(Service):
         return bool(placement and placement.attempts.current == attempt)
 
     async def _on_owns(self, name: str) -> bool:
-        return name in self._jobs
+        return name in self._jobs.held
+
+    async def _on_peek(self, entry: str) -> public.Progress | None:
+        held = self._jobs.held.values()
+        return next((job.progress for job in held if job.entry.record.entry == entry), None)
 
     def _placement(self, attempt: Attempt) -> Placement | None:
-        placement = job.placement if (job := self._jobs.get(attempt.job)) else None
+        placement = job.placement if (job := self._jobs.held.get(attempt.job)) else None
         return placement if placement and not placement.is_over else None
-
-    async def _until_no_jobs(self, timeout_s: float) -> None:
-        until_s = time.monotonic() + timeout_s
-        while self._jobs and time.monotonic() < until_s:
-            await asyncio.sleep(0.02)
-
-
-def _progress_inbox(message: Msg) -> str:
-    headers = {name.lower(): value for name, value in (message.headers or {}).items()}
-    return headers.get(public.PROGRESS_HEADER.lower(), "")

@@ -17,15 +17,25 @@ from mutoscope.errors import JobError
 from mutoscope.media.picture import check_header, read_picture
 from mutoscope.protocol import limits, subjects
 from mutoscope.protocol.internal import Attempt, JobInput, Shape
-from mutoscope.protocol.public import AnimateRequest, AnimateResult, Problem, check_picture_bytes
+from mutoscope.protocol.jobs import BUS_CALLER
+from mutoscope.protocol.public import (
+    AnimateRequest,
+    AnimateResult,
+    Problem,
+    Progress,
+    check_picture_bytes,
+)
 from mutoscope.traffic.attempts import Attempts
 from mutoscope.traffic.steering import Steering
 from mutoscope_gateway.catalogue import Catalogue
+from mutoscope_gateway.entry import Entry
 from mutoscope_gateway.placement import Placement
 from mutoscope_gateway.records import FORMAT, Ending, Record, Records, fingerprint
 
 INSPECT_AFTER_S = 0.1
 INSPECTOR = ThreadPoolExecutor(1, "inspector")  # one, as a decoded picture can take 300 MB
+
+OnProgress = Callable[[Progress], None]
 
 
 @dataclass(frozen=True)
@@ -38,39 +48,58 @@ class Desk:
     records: Records
     files: Files
 
+    async def video_of(self, result: AnimateResult) -> bytes:
+        try:
+            return result.video or await self.files.get(result.video_ref or "")
+        except NatsError as error:
+            raise JobError("overloaded", "The video's object store is away.", 2.0) from error
+
+
+def choose_seed(request: AnimateRequest) -> int:
+    return secrets.randbits(31) if request.seed is None else request.seed
+
+
+def examine(request: AnimateRequest, image: bytes) -> str:
+    check_header(image)
+    return fingerprint(request, image)
+
 
 class Job:
+    """`name` is for this run alone: a background job may come by one gateway several times."""
+
     def __init__(
-        self,
-        desk: Desk,
-        request: AnimateRequest,
-        job_id: str,
-        on_progress: Callable[[str, float], None],
+        self, desk: Desk, request: AnimateRequest, entry: Entry, on_progress: OnProgress | None
     ) -> None:
-        self.id = job_id
+        self.id = entry.record.job_id
         self.name = secrets.token_hex(8)
+        self.entry = entry
+        self.progress = Progress(self.id, "wait", 0.0)
         self.placement: Placement | None = None
         self._desk = desk
         self._request = request
-        self._on_progress = on_progress
+        self._tell = on_progress
         self._image = b""
-        self._arrived_s = time.monotonic()
         self._stopped: asyncio.Future[JobError] = asyncio.Future()
 
+    def is_named(self, caller: str, job_id: str) -> bool:
+        return self.id == job_id and self.entry.record.caller == caller
+
     async def see_through(self) -> Ending:
-        request = self._request
+        """A repeat that gets an earlier job's ending leaves no record of its own."""
+        request, left_s = self._request, self._request.timeout_s - self.entry.age_s
         late = JobError.timed_out(request.timeout_s)
-        deadline = asyncio.get_running_loop().call_later(request.timeout_s, self.stop, late)
+        deadline = asyncio.get_running_loop().call_later(max(left_s, 0), self.stop, late)
         try:
             self._image = request.image if request.image is not None else await self._fetch()
-            digest = await asyncio.to_thread(self._examine)
-            seed = secrets.randbits(31) if request.seed is None else request.seed
+            digest = await asyncio.to_thread(examine, request, self._image)
             if request.job_id is None:
-                return await self._run(seed)
-            mine = Record(FORMAT, digest, seed, self._desk.link.address, self.name)
-            return await self._desk.records.run_once(self.id, mine, self._run, self._join)
+                return await self._run(choose_seed(request))
+            mine = Record(FORMAT, digest, choose_seed(request), self._desk.link.address, self.name)
+            caller = self.entry.record.caller
+            return await self._desk.records.run_once(caller, self.id, mine, self._run, self._join)
         except JobError as error:
-            return Problem.of(error)
+            self.entry.close(problem := Problem.of(error))
+            return problem
         finally:
             deadline.cancel()
 
@@ -95,9 +124,10 @@ class Job:
                 "`image_ref` needs JetStream, which is unavailable. Send a smaller picture.",
             ) from error
 
-    def _examine(self) -> str:
-        check_header(self._image)
-        return fingerprint(self._request, self._image)
+    def _on_progress(self, stage: str, fraction: float) -> None:
+        self.progress = Progress(self.id, stage, fraction)
+        if self._tell:
+            self._tell(self.progress)
 
     async def _join(self, theirs: Record) -> None:
         """Waits for the gateway that runs this job already."""
@@ -106,37 +136,48 @@ class Job:
         let_go = link.spawn(link.until_lost(subjects.OWNS, theirs.gateway, theirs.job))
         await asyncio.wait([let_go, self._stopped], return_when=asyncio.FIRST_COMPLETED)
         # A cancellation reaches the owner too, and the owner says how the job ended.
-        if not let_go.done() and (reason := self._stopped.result()).code != "cancelled":
-            let_go.cancel()
-            raise reason
+        if not let_go.done():
+            reason = self._stopped.result()
+            if reason.code != "cancelled" or reason.retry_after_s is not None:
+                let_go.cancel()
+                raise reason
         await let_go
 
     async def _run(self, seed: int) -> Ending:
+        self.entry.admit(seed)
         try:
-            return await self._place(seed)
+            ending: Ending = await self._place(seed)
         except JobError as error:
-            return Problem.of(error)
+            ending = Problem.of(error)
+        self.entry.close(ending)
+        return ending
 
     async def _place(self, seed: int) -> AnimateResult:
-        desk, request = self._desk, self._request
+        desk, request, entry, record = self._desk, self._request, self.entry, self.entry.record
         if self._stopped.done():
             raise self._stopped.result()
         now_s, first = time.monotonic(), Attempt(desk.link.address, self.name, 0)
         model = desk.catalogue.choose(request.model, request.params, desk.steering.routes(now_s))
-        itinerary = desk.steering.admit(model, request.priority, request.pin, now_s)
-        attempts = Attempts(first, model, now_s, request.priority, Shape.of(request))
+        record.model = model
+        if record.background:
+            itinerary = desk.steering.fill_vacancy(model)
+        else:
+            itinerary = desk.steering.admit(model, request.priority, request.pin)
+        shape, runs = Shape.of(request), entry.workers_lost
+        attempts = Attempts(first, model, now_s, request.priority, shape, record.background, runs)
         job = JobInput.of(request, self.id, self._image, seed)
-        self.placement = Placement(desk.link, itinerary, attempts, job, self._on_progress)
+        self.placement = Placement(desk.link, itinerary, attempts, job, entry, self._on_progress)
         inspecting = desk.link.spawn(self._inspect_if_waiting(self.placement))
         try:
             output = await self.placement.run()
         finally:
             inspecting.cancel()
         desk.steering.count_served(model, self.placement.region)
-        inline = fits_as_json(desk.link.nats, len(output.video))
+        is_for_the_bus = record.caller == BUS_CALLER or request.job_id is not None  # or its bucket
+        inline = not is_for_the_bus or fits_as_json(desk.link.nats, len(output.video))
         video_ref = None if inline else await self._store(output.video)
-        total_s = time.monotonic() - self._arrived_s
-        timings = {"wait_s": self.placement.wait_s, **output.timings, "total_s": total_s}
+        wait_s = entry.age_s + self.placement.wait_s
+        timings = {"wait_s": wait_s, **output.timings, "total_s": entry.elapsed_s}
         return AnimateResult(
             job_id=self.id,
             region=self.placement.region,

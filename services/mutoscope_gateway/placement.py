@@ -17,6 +17,7 @@ from mutoscope.protocol.internal import Advance, JobInput, JobOutput, Offer, Out
 from mutoscope.protocol.public import Problem
 from mutoscope.traffic.attempts import Attempts
 from mutoscope.traffic.steering import Itinerary, Step
+from mutoscope_gateway.entry import LOST, Entry
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +33,7 @@ class Placement:
         itinerary: Itinerary,
         attempts: Attempts,
         job: JobInput,
+        entry: Entry,
         on_progress: Callable[[str, float], None],
     ) -> None:
         self.attempts = attempts
@@ -41,6 +43,7 @@ class Placement:
         self._link = link
         self._itinerary = itinerary
         self._job = job
+        self._entry = entry
         self._on_progress = on_progress
         self._trace = context.get_current()
         self._ended: asyncio.Future[JobOutput | JobError] = asyncio.Future()
@@ -79,6 +82,7 @@ class Placement:
         if self.is_over or not self.attempts.grant(start.attempt, start.worker):
             return None
         self._end_waiting()
+        self._entry.start(start.worker)
         return self._job
 
     def on_advance(self, advance: Advance) -> None:
@@ -94,6 +98,7 @@ class Placement:
         elif not self._returned.done():
             if outcome.handed_back:
                 self.attempts.hand_back()
+                self._entry.end_attempt("handed back")
             self._returned.set_result(outcome.refusal)
         return True
 
@@ -103,6 +108,7 @@ class Placement:
         try:
             while step:
                 refusal = await self._take(step)
+                self._entry.end_attempt("refused" if refusal else LOST)
                 if self.attempts.worker:
                     self._begin_waiting()
                 if refusal is None:
@@ -122,6 +128,7 @@ class Placement:
         if step.delay_s:
             with tracer.start_as_current_span("back off" if step.repeat else "delay"):
                 await asyncio.sleep(step.delay_s)
+        self._entry.offer(step.region)
         if refusal := await self._offer(offer):
             return refusal
         following = self._link.spawn(self._follow())

@@ -23,7 +23,7 @@ from mutoscope.bus.files import Files
 from mutoscope.bus.link import Link
 from mutoscope.errors import JobError
 from mutoscope.protocol import subjects
-from mutoscope.protocol.public import AnimateRequest, AnimateResult, Problem
+from mutoscope.protocol.public import ID_IS_TAKEN, AnimateRequest, AnimateResult, Problem
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +31,6 @@ FORMAT = 1
 KEEP_S = 15 * 60
 TIMEOUT_S = 1.0
 RETRY_S = 5.0
-BUS_CALLER = "bus"  # clients of the bus trust each other, and share one space of ids
 NO_REPEATS = "JetStream is unavailable, so a repeat of this job_id would run as a new job."
 
 Ending = AnimateResult | Problem
@@ -86,6 +85,7 @@ class Records:
 
     async def run_once(
         self,
+        caller: str,
         job_id: str,
         mine: Record,
         run: Callable[[int], Awaitable[Ending]],
@@ -95,7 +95,7 @@ class Records:
 
         `join` waits until a record's owner has finished or been lost.
         """
-        key = hashlib.sha256(f"{BUS_CALLER}\0{job_id}".encode()).hexdigest()
+        key = _key(caller, job_id)
         ending, revision, lost = None, 0, None
         try:
             while bucket := await self.open():
@@ -111,9 +111,7 @@ class Records:
                     if theirs is None:
                         break
                     if theirs.fingerprint != mine.fingerprint:
-                        raise JobError(
-                            "invalid", "This job_id already belongs to a different request."
-                        )
+                        raise JobError("invalid", ID_IS_TAKEN)
                     if recorded := theirs.result or theirs.problem:
                         return recorded
                     mine.seed = theirs.seed
@@ -128,11 +126,22 @@ class Records:
             ending.warnings.append(NO_REPEATS)
         return ending
 
+    async def result(self, caller: str, job_id: str) -> AnimateResult | None:
+        with suppress(NatsError):
+            if bucket := await self.open():
+                _, record = await _read(bucket, _key(caller, job_id))
+                return record.result if record else None
+        return None
+
     def _lose(self, error: NatsError) -> None:
         if self._bucket or not self._has_warned:
             log.warning("JetStream is unavailable (%r), so repeated job ids go unnoticed.", error)
         self._has_warned = True
         self._bucket, self._retry_at_s = None, time.monotonic() + RETRY_S
+
+
+def _key(caller: str, job_id: str) -> str:
+    return hashlib.sha256(f"{caller}\0{job_id}".encode()).hexdigest()
 
 
 async def _read(bucket: KeyValue, key: str) -> tuple[int, Record | None]:
@@ -147,6 +156,6 @@ async def _read(bucket: KeyValue, key: str) -> tuple[int, Record | None]:
 def _closed(record: Record, ending: Ending) -> bytes:
     if isinstance(ending, AnimateResult):
         return msgspec.msgpack.encode(msgspec.structs.replace(record, result=ending))
-    if ending.code == "overloaded":
-        return b""  # a refusal invites another try, so it must not stand as the outcome
+    if ending.retry_after_s is not None:
+        return b""  # it invites another try, so it must not stand as the outcome
     return msgspec.msgpack.encode(msgspec.structs.replace(record, problem=ending))

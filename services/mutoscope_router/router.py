@@ -8,7 +8,9 @@ from opentelemetry import trace
 
 from mutoscope.bus.gauge import Gauge
 from mutoscope.bus.link import Link
-from mutoscope.bus.service import Service, Settings
+from mutoscope.bus.metrics import meter
+from mutoscope.bus.service import Service
+from mutoscope.bus.settings import Settings
 from mutoscope.bus.tracing import tracer
 from mutoscope.protocol import subjects
 from mutoscope.protocol.internal import (
@@ -20,12 +22,16 @@ from mutoscope.protocol.internal import (
     Outcome,
     Receipt,
     Report,
+    Vacancy,
 )
 from mutoscope.protocol.public import ServiceStatus
-from mutoscope.traffic.matchmaker import Action, Assign, Matchmaker, Refuse
+from mutoscope.traffic.matchmaker import Action, Assign, Matchmaker, Recall, Refuse
 
 TICK_S = 0.05
 ROLL_CALL_S = 0.1
+NO_BACKLOG_S = 0.25  # how long gateways are left alone once they have no background job
+VACANCY_TIMEOUT_S = 5.0
+OFFERS = meter.create_counter("mutoscope.offers", "", "Offers, by their result.")
 
 
 class Router(Service):
@@ -36,6 +42,7 @@ class Router(Service):
         self._matchmaker = Matchmaker(settings.max_wait_s, settings.config)
         self._gauge = Gauge(link, self.region, settings.config.interval_s, self._measure)
         self._spans: dict[Attempt, trace.Span] = {}
+        self._filling: set[str] = set()
 
     async def start(self) -> None:
         link = self.link
@@ -62,6 +69,26 @@ class Router(Service):
 
     async def _on_report(self, report: Report) -> None:
         self._carry_out(self._matchmaker.report(report, time.monotonic()))
+        if report.token and report.model not in self._filling:
+            await self._fill(report.model)
+
+    async def _fill(self, model: str) -> None:
+        """Asks gateways for background jobs for as long as the model has idle workers."""
+        self._filling.add(model)
+        try:
+            while self._matchmaker.has_idle(model):
+                self._matchmaker.drained, pause_s = self._gauge.drain.on, TICK_S / 5
+                if vacancy := self._matchmaker.vacancy(model, time.monotonic()):
+                    pause_s = 0 if await self._ask_for_jobs(vacancy) else NO_BACKLOG_S
+                await asyncio.sleep(NO_BACKLOG_S if self._matchmaker.drained else pause_s)
+        finally:
+            self._filling.discard(model)
+
+    async def _ask_for_jobs(self, vacancy: Vacancy) -> int:
+        try:
+            return await self.link.ask(subjects.VACANCY, self.region, vacancy, VACANCY_TIMEOUT_S)
+        except NatsError:
+            return 0
 
     async def _on_offer(self, offer: Offer) -> Receipt:
         facts = {"model": offer.model, "region": self.region}
@@ -104,19 +131,24 @@ class Router(Service):
         for action in actions:
             # An action belongs to its own job's trace, whichever message brought it about.
             with trace.use_span(self._spans.get(action.offer.attempt, trace.INVALID_SPAN)):
-                self.link.spawn(
-                    self._assign(action) if isinstance(action, Assign) else self._refuse(action)
-                )
+                match action:
+                    case Assign():
+                        self.link.spawn(self._assign(action))
+                    case Refuse():
+                        self.link.spawn(self._refuse(action))
+                    case Recall():
+                        self.link.spawn(self.link.tell(subjects.RECALL, action.worker, None))
 
     async def _assign(self, assign: Assign) -> None:
-        assignment = Assignment(assign.offer.attempt, assign.token, assign.offer.shape)
+        offer = assign.offer
+        assignment = Assignment(offer.attempt, assign.token, offer.shape, offer.background)
         try:
             taken, gone = await self.link.ask(subjects.ASSIGN, assign.worker, assignment), False
         except NatsError:
             taken, gone = False, True
         if taken:
             self._matchmaker.accepted(assign)
-            self._end_span(assign.offer.attempt, "assigned")
+            self._end_span(offer.attempt, "assigned")
         else:
             self._carry_out(self._matchmaker.declined(assign, time.monotonic(), gone=gone))
 
@@ -130,3 +162,4 @@ class Router(Service):
         if span := self._spans.pop(attempt, None):
             span.set_attribute("result", result)
             span.end()
+            OFFERS.add(1, {"region": self.region, "result": result})

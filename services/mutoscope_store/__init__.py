@@ -1,7 +1,7 @@
 """The sequence store as a service. It only reads: loads and compactions are other processes."""
 
 from mutoscope.bus.link import Link
-from mutoscope.bus.service import Settings
+from mutoscope.bus.settings import Settings
 from mutoscope.errors import MutoscopeError
 from mutoscope.protocol.sequences import Join, Read
 from mutoscope.sequences.arrays import Arrays

@@ -11,7 +11,9 @@ from nats.errors import Error as NatsError
 from nats.errors import NoRespondersError
 
 from mutoscope.bus.link import Link
-from mutoscope.bus.service import Service, Settings
+from mutoscope.bus.metrics import seconds
+from mutoscope.bus.service import Service
+from mutoscope.bus.settings import Settings
 from mutoscope.bus.tracing import tracer
 from mutoscope.errors import JobError
 from mutoscope.models.job import params_schema
@@ -37,6 +39,7 @@ log = logging.getLogger(__name__)
 REPORT_EVERY_S = 1.0
 START_TIMEOUT_S = 5.0
 DELIVERY_TIMEOUT_S = 30.0
+WORK = seconds("work.duration", "A worker's time on each job.")
 
 
 @dataclass
@@ -44,6 +47,7 @@ class Held:
     """An attempt, from its assignment until the gateway has its outcome."""
 
     reporter: Reporter
+    is_recalled: bool = False
     done: asyncio.Event = field(default_factory=asyncio.Event)
 
 
@@ -58,7 +62,8 @@ class Worker(Service):
         self._busy_since_s = 0.0
         self._last_job_s: float | None = None
         self._shape: Shape | None = None
-        self._is_busy = self._is_drained = self._is_stopping = False
+        self._background: Held | None = None
+        self._is_busy = self._is_drained = False
 
     async def start(self) -> None:
         link = self.link
@@ -68,6 +73,7 @@ class Worker(Service):
         await link.serve(subjects.PROBE, link.address, self._on_probe)
         await link.serve(subjects.DROP, link.address, self._on_drop)
         await link.serve(subjects.DRAIN, link.address, self._on_drain)
+        await link.serve(subjects.RECALL, link.address, self._on_recall)
         await link.serve(subjects.HELLO, self.region, self._announce)
         self._token = secrets.token_hex(8)
         await self._announce(Hello())
@@ -75,7 +81,7 @@ class Worker(Service):
 
     async def stop(self) -> None:
         """Withdraws the claim, and finishes the job in hand or, after the grace, hands it back."""
-        self._is_stopping, self._token = True, None
+        self._token = None
         await self._report()
         with suppress(TimeoutError):
             async with asyncio.timeout(self.settings.grace_s):
@@ -93,7 +99,7 @@ class Worker(Service):
     def status(self) -> ServiceStatus:
         status = super().status()
         status.models = [self.settings.model]
-        if self._is_stopping:
+        if self.stopping:
             status.state = "stopping"
         elif self._is_drained:
             status.state = "draining" if self._held else "drained"
@@ -121,7 +127,8 @@ class Worker(Service):
             busy_s=0.0 if self._token else time.monotonic() - self._busy_since_s,
             last_job_s=self._last_job_s,
             shape=self._shape,
-            leaving=self._is_drained or self._is_stopping,
+            leaving=self._is_drained or self.stopping,
+            background=self._background is not None,
         )
         await self.link.tell(subjects.REPORT, self.region, report)
 
@@ -139,6 +146,7 @@ class Worker(Service):
         self._token, self._shape = None, assignment.shape
         self._is_busy, self._busy_since_s = True, time.monotonic()
         self._held[attempt] = Held(Reporter(on_progress))
+        self._background = self._held[attempt] if assignment.background else None
         self.link.spawn(self._work(attempt))
         return True
 
@@ -150,6 +158,11 @@ class Worker(Service):
             held.reporter.cancelled.set()
             await held.done.wait()
         return True
+
+    async def _on_recall(self, _: None) -> None:
+        if held := self._background:
+            self._background, held.is_recalled = None, True
+            held.reporter.cancelled.set()
 
     async def _on_drain(self, on: bool) -> bool:
         self._is_drained, self._last_job_s = on, None
@@ -167,8 +180,12 @@ class Worker(Service):
                     # Claim first: the caller's next job must not find this worker still busy.
                     took_s, self._is_busy = time.monotonic() - self._busy_since_s, False
                     self._last_job_s = took_s if outcome and outcome.output else None
+                    self._background = None
                     await self._claim()
-                if outcome and not held.reporter.cancelled.is_set():
+                    WORK.record(took_s, {"region": self.region, "model": self.settings.model})
+                if outcome and held.is_recalled and not outcome.output:
+                    outcome = Outcome(attempt, self.link.address, handed_back=True)
+                if outcome and (held.is_recalled or not held.reporter.cancelled.is_set()):
                     with suppress(NoRespondersError):
                         await self.link.ask(
                             subjects.OUTCOME, attempt.gateway, outcome, DELIVERY_TIMEOUT_S
@@ -198,7 +215,7 @@ class Worker(Service):
         return Outcome(attempt, me, output=output)
 
     async def _claim(self) -> None:
-        is_free = not (self._is_busy or self._is_drained or self._is_stopping)
+        is_free = not (self._is_busy or self._is_drained or self.stopping)
         self._token = secrets.token_hex(8) if is_free else None
         await self._report()
 

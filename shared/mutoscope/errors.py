@@ -20,5 +20,9 @@ class JobError(MutoscopeError):
         self.job_id: str | None = None
 
     @classmethod
+    def cancelled(cls, retry_after_s: float | None = None) -> "JobError":
+        return cls("cancelled", "The job was cancelled.", retry_after_s)
+
+    @classmethod
     def timed_out(cls, timeout_s: float) -> "JobError":
         return cls("timeout", f"The job did not finish within {timeout_s:.3g} s.")

@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+import time
 from itertools import islice
 
 import msgspec
@@ -56,7 +57,7 @@ def test_one_trace_covers_trainer_connector_and_store(fleet, twin, collector, us
         **settings,
     )
     assert [[ip for ip, _ in listening(each)] for each in services] == [
-        ["127.0.0.1"] * int(uses_flight)
+        ["127.0.0.1"] * (1 + int(uses_flight))  # HTTP is the other
     ] * 2
     subprocess.check_call([sys.executable, "-c", TRAINER, fleet.url], env=environment(**settings))
 
@@ -77,16 +78,29 @@ def test_one_trace_covers_trainer_connector_and_store(fleet, twin, collector, us
     ]
 
 
-def test_bulk_data_takes_flight_which_admits_only_callers_from_the_bus(fleet, twin):
-    (service,) = fleet.start(f"store --store {twin.store}")
-    (address,) = listening(service)
+def test_bulk_data_takes_flight_which_admits_only_a_fresh_ticket_from_the_bus(fleet, twin):
+    fleet.start(f"store --store {twin.store} --ticket-life 2")
+
+    def call(token):
+        ticket = flight.Ticket(msgspec.msgpack.encode(Call(Tables(), {}, token)))
+        with flight.connect(peer.endpoint.flight_url) as client:
+            return client.do_get(ticket).read_all()
+
+    def scan_over_flight():
+        before = connection.link.nats.stats["in_bytes"]
+        events = table.scan(["ann"] * 100).offsets[-1]
+        assert events > 10_000 > connection.link.nats.stats["in_bytes"] - before
+
     with Store.connect(fleet.url) as store:
-        table, bus = store.table("t"), store._source._connection().link.nats
-        before = bus.stats["in_bytes"]
-        assert table.scan(["ann"] * 100).offsets[-1] > 10_000 > bus.stats["in_bytes"] - before
-    ticket = flight.Ticket(msgspec.msgpack.encode(Call(Tables(), {}, "a guess")))
-    with flight.connect(address) as client, pytest.raises(flight.FlightServerError):
-        client.do_get(ticket).read_all()
+        table, connection = store.table("t"), store._source._connection()
+        scan_over_flight()
+        old = (peer := connection.peers["store"]).token
+        assert call(old).num_rows == 1
+        time.sleep(2)
+        for token in ("", "a guess", old, "9" + old):
+            with pytest.raises(flight.FlightUnauthenticatedError):
+                call(token)
+        scan_over_flight()
 
 
 @pytest.mark.parametrize("uses_flight", [True, False])

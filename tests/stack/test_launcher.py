@@ -3,27 +3,15 @@ import os
 import signal
 import socket
 import stat
-import subprocess
-from contextlib import contextmanager
 
 import psutil
 import pytest
 
 import mutoscope
-from fleet import MUTOSCOPE, command, environment, wait_for
+from fleet import command, wait_for
+from mutoscope.stack.postgres import remove_cluster
 from samples import PHOTO, TINY
-
-
-@contextmanager
-def stack(folder, *flags):
-    arguments = ["up", "--data", folder, "--port", "0", "--model", "sleep:0", *flags]
-    launcher = subprocess.Popen([*MUTOSCOPE, *arguments], env=environment())
-    try:
-        wait_for(lambda: (folder / "stack.json").exists() or launcher.poll() is not None)
-        yield launcher
-    finally:
-        launcher.kill()
-        launcher.wait()
+from stacks import Stack
 
 
 def described(folder):
@@ -39,13 +27,12 @@ def is_running(process):
 
 def test_a_stack_describes_itself_and_serves_each_region(tmp_path):
     folder = tmp_path / 'my "data" $HOME'
-    with stack(folder, "--regions", "west, east", "--workers", "2"):
+    with Stack(folder, "--regions", "west, east", "--workers", "2"):
         facts = described(folder)
         assert stat.S_IMODE((folder / "stack.json").stat().st_mode) == 0o600
-        assert facts["nats_url"] == facts["reader_nats_url"] == facts["admin_nats_url"]
-        assert facts["http_url"] is facts["api_key"] is None
+        assert len({facts[f"{role}nats_url"] for role in ("", "reader_", "admin_")}) == 3
         east = [each["service"] for each in facts["processes"] if each["region"] == "east"]
-        assert east == ["gateway", "router", "worker", "worker"] and len(facts["processes"]) == 12
+        assert east == ["gateway", "router", "worker", "worker"] and len(facts["processes"]) == 13
         sockets = [
             c for p in facts["processes"] for c in psutil.Process(p["pid"]).net_connections()
         ]
@@ -61,7 +48,7 @@ def test_a_stack_describes_itself_and_serves_each_region(tmp_path):
 
 
 def test_every_child_that_dies_is_replaced(tmp_path):
-    with stack(tmp_path), mutoscope.connect_blocking(described(tmp_path)["nats_url"]) as client:
+    with Stack(tmp_path) as stack, mutoscope.connect_blocking(stack.facts["nats_url"]) as client:
 
         def serves():
             try:
@@ -73,11 +60,14 @@ def test_every_child_that_dies_is_replaced(tmp_path):
             os.kill(child["pid"], signal.SIGKILL)
             wait_for(lambda n=number, old=child: described(tmp_path)["processes"][n] != old)
             wait_for(serves)
+        assert described(tmp_path)["http_url"] == stack.facts["http_url"]
+        wait_for(lambda: stack.call("GET", "/v1/animations").ok)
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_no_process_outlives_the_launcher(tmp_path, ending):
-    with stack(tmp_path) as launcher:
+    with Stack(tmp_path) as stack:
+        launcher = stack.launcher
         family = psutil.Process(launcher.pid).children(recursive=True)
         launcher.send_signal(ending)
         assert launcher.wait() == (-9 if ending == signal.SIGKILL else 0)
@@ -91,7 +81,9 @@ def test_a_stack_that_cannot_start_says_why(tmp_path):
         for flags, cause in (
             (["--port", taken.getsockname()[1]], "--port 0"),
             (["--port", 0, "--regions", "a.b"], "region name"),
-            (["--port", 0, "--model", tmp_path], "Cannot read"),
+            (["--port", 0, "--model", tmp_path, "--no-ledger"], "Cannot read"),
+            (["--port", 0, "--workers", 0, "--http-port", taken.getsockname()[1]], "--http-port 0"),
         ):
             done = command("up", "--data", tmp_path / "data", *flags)
             assert done.returncode == 1 and cause in done.stderr and "Traceback" not in done.stderr
+    remove_cluster(tmp_path / "data")

@@ -7,7 +7,7 @@ from mutoscope.protocol.internal import Attempt, Offer, Report, Shape
 from mutoscope.traffic.attempts import MAX_RUNS, Attempts
 from mutoscope.traffic.costs import Costs
 from mutoscope.traffic.liveness import SILENCE_S, Liveness, Probed
-from mutoscope.traffic.matchmaker import WORKER_SILENCE_S, Assign, Matchmaker, Refuse
+from mutoscope.traffic.matchmaker import WORKER_SILENCE_S, Assign, Matchmaker, Recall, Refuse
 from mutoscope.traffic.steering import Step
 
 PRIORITIES = ("high", "normal", "low")
@@ -162,3 +162,50 @@ def test_death_shows_at_once_and_a_freeze_only_after_a_silence():
     assert not liveness.is_lost(Probed.SILENT, 100 + SILENCE_S - 1)
     assert liveness.is_lost(Probed.SILENT, 100 + SILENCE_S)
     assert Liveness(0).is_lost(Probed.GONE, 0)
+
+
+def test_a_background_job_takes_only_an_idle_worker_and_never_waits():
+    matchmaker = Matchmaker()
+    matchmaker.report(claim("w", 1), 0)
+    assert matchmaker.vacancy("m", 0).workers == 1
+    assert [kinds(matchmaker.offer(offer(n, background=True), 0)) for n in (1, 2)] == [
+        [Assign],
+        [Refuse],
+    ]
+    assert matchmaker.offer(offer(3), 0) == []
+    assert matchmaker.report(claim("w", 2), 1)[0].offer == offer(3)
+    assert matchmaker.vacancy("m", 1) is None
+
+
+def test_vacancies_are_spread_over_half_a_job_time_and_a_drained_region_has_none():
+    matchmaker, started_s = Matchmaker(), []
+    for worker in range(40):
+        matchmaker.report(claim(worker, 1), 0)
+    for tick in range(100):
+        vacancy = matchmaker.vacancy("m", tick / 100)
+        for _ in range(vacancy.workers if vacancy else 0):
+            matchmaker.offer(offer(len(started_s), background=True), tick / 100)
+            started_s.append(tick / 100)
+    assert len(started_s) == 40 and started_s[-1] == pytest.approx(0.45, abs=0.02)
+    matchmaker.report(claim(0, 2), 2)
+    matchmaker.drained = True
+    assert matchmaker.vacancy("m", 2) is None
+
+
+@given(st.sampled_from([0, 0.5, None]), st.lists(st.tuples(st.integers(-1, 2), st.floats(0, 2))))
+def test_no_job_is_refused_while_a_background_job_keeps_a_worker(max_wait_s, events):
+    """-1 lets time pass, and any other event is an offer of that priority."""
+    matchmaker, now_s, recalled = Matchmaker(max_wait_s), 0.0, []
+    for worker in "abc":
+        matchmaker.report(claim(worker, 1), 0)
+        matchmaker.offer(offer(worker, background=True), 0)
+    for number, (event, pause_s) in enumerate(events):
+        now_s += pause_s
+        actions = matchmaker.expire(now_s)
+        if event >= 0:
+            actions += matchmaker.offer(offer(number, priority=PRIORITIES[event]), now_s)
+        for action in actions:
+            if isinstance(action, Recall):
+                recalled.append(action.worker)
+            else:
+                assert recalled == ["c", "b", "a"]  # the latest to start has the least to lose

@@ -17,7 +17,7 @@ def steered(route, **config):
 
 
 def steps(steering, refusal, pin=False, priority="normal", now_s=0):
-    itinerary = steering.admit("m", priority, pin, now_s)
+    itinerary = steering.admit("m", priority, pin)
     taken = [itinerary.begin(now_s)]
     while step := itinerary.after_refusal(taken[-1].region, refusal, now_s):
         taken.append(step)
@@ -37,7 +37,7 @@ def test_a_job_tries_the_drawn_region_then_home_then_the_nearest():
 
 def test_a_region_that_did_not_answer_is_passed_over_for_a_while():
     steering = steered(Route({"a": 1.0}, ["a"]))
-    itinerary = steering.admit("m", "normal", False, 0)
+    itinerary = steering.admit("m", "normal", False)
     itinerary.after_refusal(itinerary.begin(0).region, Refusal(BUSY, unreachable=True), 0)
     assert regions(steering, SUSTAINED, now_s=1) == ["home"]
 

@@ -22,7 +22,7 @@ from opentelemetry import context
 from mutoscope.bus.connection import room_bytes
 from mutoscope.bus.tracing import trace_context, trace_headers
 from mutoscope.protocol.internal import ChunkRequest
-from mutoscope.protocol.subjects import CHUNK, SERVICE_INBOX, Answer, Channel, Sent, is_client_inbox
+from mutoscope.protocol.subjects import CHUNK, READER_INBOX, SERVICE_INBOX, Answer, Channel, Sent
 from mutoscope.traffic.liveness import PROBE_EVERY_S, Liveness, Probed
 
 log = logging.getLogger(__name__)
@@ -31,6 +31,7 @@ REST_HEADER = "Mutoscope-Rest"
 CHUNK_BYTES = 1_000_000
 CHUNK_TIMEOUT_S = 5.0
 KEEP_BODY_S = 60.0
+ANSWERED = {"internal": (f"{SERVICE_INBOX}.",), "bulk": (f"{SERVICE_INBOX}.", f"{READER_INBOX}.")}
 
 
 class Link:
@@ -67,7 +68,10 @@ class Link:
             await handle(message)
 
         async def on_message(message: Msg) -> None:
-            self.spawn(traced(message))
+            # A client can have JetStream deliver a file of its own to any subject, but the
+            # message then still bears the file's.
+            if not message.subject.startswith("$"):
+                self.spawn(traced(message))
 
         return await self.nats.subscribe(subject, queue, on_message)
 
@@ -80,8 +84,7 @@ class Link:
     ) -> Subscription:
         async def answer(message: Msg) -> None:
             result = await handle(await self._unpack(message, channel.sent))
-            for_client = channel.area != "internal" and is_client_inbox(message.reply)
-            if for_client or message.reply.startswith(f"{SERVICE_INBOX}."):
+            if message.reply.startswith(ANSWERED[channel.area]):
                 body, headers = self._pack(result)
                 await self.nats.publish(message.reply, body, headers=headers)
 

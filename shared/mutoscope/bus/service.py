@@ -5,46 +5,44 @@ import logging
 import os
 import secrets
 import signal
-from dataclasses import dataclass
-from pathlib import Path
 from typing import ClassVar
 
 import msgspec
 import uvloop
+from aiohttp import web
 from nats.aio.msg import Msg
 
-from mutoscope.bus.connection import open_connection
+from mutoscope.bus.connection import check_role, open_connection
+from mutoscope.bus.health import health_routes, serving
 from mutoscope.bus.link import Link
+from mutoscope.bus.metrics import Gauges, start_metrics
+from mutoscope.bus.settings import Settings
 from mutoscope.bus.tracing import start_logging, start_tracing
 from mutoscope.protocol import subjects
 from mutoscope.protocol.public import ServiceStatus
-from mutoscope.traffic.config import Config
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Settings:
-    nats_url: str
-    region: str
-    model: str
-    max_wait_s: float | None
-    device: str | None
-    compile: bool
-    store: Path | None
-    flight_host: str | None
-    config: Config
-    grace_s: float
+GAUGES_EVERY_S = 1.0
 
 
 class Service:
     name: ClassVar[str]
+    inbox: ClassVar[str] = subjects.SERVICE_INBOX
+    usual_port: ClassVar[int] = 0
 
     def __init__(self, link: Link, settings: Settings) -> None:
         self.link = link
         self.settings = settings
         self.region = settings.region
-        self.ready = False
+        self.ready = self.stopping = False
+        self.app = web.Application()
+        self._http_url: str | None = None
+
+    @property
+    def is_serving(self) -> bool:
+        return self.ready and not self.stopping and self.link.nats.is_connected
 
     async def start(self) -> None:
         raise NotImplementedError
@@ -59,6 +57,7 @@ class Service:
             region=self.region,
             pid=os.getpid(),
             state="ready" if self.ready else "starting",
+            http_url=self._http_url,
         )
 
     async def answer(
@@ -71,34 +70,47 @@ class Service:
     def run(cls, settings: Settings) -> None:
         start_logging(cls.name)
         start_tracing(cls.name)
-        uvloop.run(cls._live(settings))
+        start_metrics(cls.name)
+        uvloop.run(cls._connect(settings))
 
     @classmethod
-    async def _live(cls, settings: Settings) -> None:
+    async def _connect(cls, settings: Settings) -> None:
         address = f"{cls.name}-{secrets.token_hex(4)}"
-        nats = await open_connection(
-            settings.nats_url, address, inbox_prefix=subjects.SERVICE_INBOX
-        )
-        link = Link(nats, address)
-        service = cls(link, settings)
-
-        async def on_status(message: Msg) -> None:
-            await service.answer(message.reply, service.status())
-
-        async def serve() -> None:
-            await link.open()
-            await link.listen(subjects.STATUS, on_status)
-            await service.start()
-            service.ready = True
-            log.info("%s is ready in region %s.", address, settings.region)
-            await asyncio.Future()
-
-        serving = asyncio.create_task(serve())
-        for number in (signal.SIGINT, signal.SIGTERM):
-            asyncio.get_running_loop().add_signal_handler(number, serving.cancel)
+        link = Link(await open_connection(settings.nats_url, address, cls.inbox), address)
         try:
-            await serving
-        except asyncio.CancelledError:
-            await service.stop()
+            await link.open()
+            await check_role(link.nats, "run a service", "admin_nats_url")
+            await cls(link, settings)._live()
         finally:
             await link.close()
+
+    async def _live(self) -> None:
+        gauges = Gauges()
+
+        def refresh() -> None:
+            gauges.update(self.status(), self.is_serving)
+
+        async def on_status(message: Msg) -> None:
+            await self.answer(message.reply, self.status())
+
+        async def serve() -> None:
+            await self.link.listen(subjects.STATUS, on_status)
+            await self.start()
+            self.ready = True
+            log.info("%s is ready in region %s.", self.link.address, self.region)
+            while True:
+                refresh()
+                await asyncio.sleep(GAUGES_EVERY_S)
+
+        self.app.add_routes(health_routes(lambda: self.is_serving, refresh))
+        port = self.settings.http_port
+        ports = [self.usual_port, 0] if port is None else [port]
+        async with serving(self.app, self.settings.http_host, ports) as self._http_url:
+            working = asyncio.create_task(serve())
+            for number in (signal.SIGINT, signal.SIGTERM):
+                asyncio.get_running_loop().add_signal_handler(number, working.cancel)
+            try:
+                await working
+            except asyncio.CancelledError:
+                self.stopping = True
+                await self.stop()

@@ -3,9 +3,14 @@
 import logging
 import os
 from collections.abc import Mapping
+from importlib import import_module
+from typing import TYPE_CHECKING, Literal
 
 from opentelemetry import propagate, trace
 from opentelemetry.context import Context
+
+if TYPE_CHECKING:
+    from opentelemetry.sdk.resources import Resource
 
 tracer = trace.get_tracer("mutoscope")
 
@@ -23,28 +28,37 @@ def trace_context(headers: Mapping[str, str] | None) -> Context:
     return propagate.extract({name.lower(): value for name, value in (headers or {}).items()})
 
 
-def start_tracing(service: str) -> None:
-    """Spans always get ids, for the logs. They are exported only if the environment asks."""
+def trace_id() -> str:
+    return f"{trace.get_current_span().get_span_context().trace_id:032x}"
+
+
+def resource(service: str) -> "Resource":
     from opentelemetry.sdk.resources import OTELResourceDetector, Resource
-    from opentelemetry.sdk.trace import TracerProvider
-    from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter
+
+    named = Resource.create({"service.name": f"mutoscope-{service}"})
+    return named.merge(OTELResourceDetector().detect())
+
+
+def otlp_transport(signal: Literal["TRACES", "METRICS"]) -> str | None:
+    """The package of the exporter that the environment asks for, if it asks for one."""
 
     def setting(name: str) -> str | None:
         prefix = "OTEL_EXPORTER_OTLP"
-        return os.environ.get(f"{prefix}_TRACES_{name}") or os.environ.get(f"{prefix}_{name}")
+        return os.environ.get(f"{prefix}_{signal}_{name}") or os.environ.get(f"{prefix}_{name}")
 
-    named = Resource.create({"service.name": f"mutoscope-{service}"})
-    provider = TracerProvider(resource=named.merge(OTELResourceDetector().detect()))
-    if "otlp" in os.environ.get("OTEL_TRACES_EXPORTER", "otlp" if setting("ENDPOINT") else "none"):
-        exporter: SpanExporter
-        if setting("PROTOCOL") == "grpc":
-            from opentelemetry.exporter.otlp.proto.grpc import trace_exporter as over_grpc
+    exporters = os.environ.get(f"OTEL_{signal}_EXPORTER", "otlp" if setting("ENDPOINT") else "")
+    protocol = "grpc" if setting("PROTOCOL") == "grpc" else "http"
+    return f"opentelemetry.exporter.otlp.proto.{protocol}" if "otlp" in exporters else None
 
-            exporter = over_grpc.OTLPSpanExporter()
-        else:
-            from opentelemetry.exporter.otlp.proto.http import trace_exporter as over_http
 
-            exporter = over_http.OTLPSpanExporter()
+def start_tracing(service: str) -> None:
+    """Spans always get ids, for the logs. They are exported only if the environment asks."""
+    from opentelemetry.sdk.trace import TracerProvider
+    from opentelemetry.sdk.trace.export import BatchSpanProcessor
+
+    provider = TracerProvider(resource=resource(service))
+    if transport := otlp_transport("TRACES"):
+        exporter = import_module(f"{transport}.trace_exporter").OTLPSpanExporter()
         provider.add_span_processor(BatchSpanProcessor(exporter))
     trace.set_tracer_provider(provider)
 

@@ -4,7 +4,19 @@ import sys
 
 import typer
 
-from mutoscope.cli import animate, drain, events, load, model, plan, serve, simulate, status
+from mutoscope.cli import (
+    animate,
+    drain,
+    events,
+    jobs,
+    keys,
+    load,
+    model,
+    plan,
+    serve,
+    simulate,
+    status,
+)
 from mutoscope.errors import JobError, MutoscopeError
 
 app = typer.Typer(
@@ -18,11 +30,13 @@ app.command()(serve.up)
 app.command()(serve.run)
 app.command()(animate.animate)
 app.command()(status.status)
+app.command()(jobs.jobs)
 app.command()(drain.drain)
 app.command()(load.load)
 app.command()(simulate.simulate)
 app.command()(plan.plan)
 app.add_typer(events.app, name="events")
+app.add_typer(keys.app, name="keys")
 app.add_typer(model.app, name="model")
 
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import dataclasses
-import os
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
@@ -13,7 +12,7 @@ import typer
 
 from mutoscope.bus.tracing import start_tracing
 from mutoscope.cli import options
-from mutoscope.cli.output import Show, print_json, progress_bar, warn
+from mutoscope.cli.output import Show, print_json, printable, progress_bar, warn
 from mutoscope.client import Animation, connect
 from mutoscope.client.animation import FORMATS, picture_bytes
 from mutoscope.client.asynchronous import Options, make_request
@@ -23,10 +22,13 @@ from mutoscope.protocol.public import Priority, Problem, VideoFormat
 
 
 def animate(
-    image: Annotated[Path, typer.Argument(metavar="IMAGE", help="The photo.")],
+    image: Annotated[Path, typer.Argument(metavar="IMAGE", help="A photo, or a folder.")],
     prompt: Annotated[str, typer.Argument(metavar="PROMPT", help='Such as "slow zoom in".')],
     out: Annotated[
-        Path, typer.Option("-o", "--output", metavar="OUT", help="A .mp4, .webm, .webp or .gif.")
+        Path,
+        typer.Option(
+            "-o", "--output", metavar="OUT", help="A .mp4, .webm, .webp or .gif, or a folder."
+        ),
     ],
     seed: Annotated[int | None, typer.Option(metavar="N", help="Default: a random one.")] = None,
     size: Annotated[int, typer.Option(metavar="PX", help="The longer side.")] = 512,
@@ -49,22 +51,43 @@ def animate(
         Priority, typer.Option(case_sensitive=False, help="The lowest are refused first.")
     ] = "normal",
     timeout: Annotated[
-        float, typer.Option(metavar="SECONDS", help="Give the job up after this long.")
-    ] = limits.DEFAULT_TIMEOUT_S,
+        float | None,
+        typer.Option(metavar="SECONDS", help="Default: 600, or a week for a folder's jobs."),
+    ] = None,
+    format: Annotated[
+        VideoFormat | None, typer.Option(case_sensitive=False, help="For a folder. Default: mp4.")
+    ] = None,
+    wait: Annotated[bool, typer.Option(help="For a folder: wait for the videos.")] = True,
     data: options.Data = None,
     local: Annotated[bool, typer.Option("--local", help="Run here, with no server.")] = False,
     device: options.Device = None,
     compile: options.Compile = True,
     json: options.Json = False,
 ) -> None:
-    """Turn a photo and a prompt into a video. --device and --compile go with --local."""
+    """Turn a photo and a prompt into a video. --device and --compile go with --local.
+
+    A folder's photos go as background jobs, and running the same command again resumes them.
+    """
+
+    def fields_for(format: VideoFormat, timeout_s: float) -> Options:
+        return Options(
+            seed=seed, size=size, frames=frames, format=format, model=model, priority=priority,
+            params=dict(map(parse_param, param or [])), pin=pin,
+            timeout_s=timeout_s if timeout is None else timeout,
+        )  # fmt: skip
+
+    if image.is_dir():
+        from mutoscope.cli.folder import animate_folder
+
+        if local:
+            raise MutoscopeError(
+                "A folder goes as background jobs, which need a stack: not --local."
+            )
+        fields = fields_for(format or "mp4", limits.MAX_TIMEOUT_S)
+        return animate_folder(image, prompt, out, fields, data, region, wait, json)
     start_tracing("cli")
     try:
-        fields = Options(
-            seed=seed, size=size, frames=frames, format=_format_of(out, image), model=model,
-            params=dict(map(parse_param, param or [])), timeout_s=timeout,
-            priority=priority, pin=pin,
-        )  # fmt: skip
+        fields = fields_for(_format_of(out, image, format), limits.DEFAULT_TIMEOUT_S)
         picture = picture_bytes(image)
         request = make_request(picture, prompt, fields)
         with progress_bar() as show, redirect_stdout(sys.stderr):
@@ -85,10 +108,10 @@ def animate(
         warn(warning)
     if json:
         facts = {k: v for k, v in dataclasses.asdict(animation).items() if k != "video"}
-        print_json(facts | {"path": _printable(out)})
+        print_json(facts | {"path": printable(out)})
     else:
         work_s = animation.timings["work_s"]
-        print(f"Wrote {_printable(out)} (seed {animation.seed}, {work_s:.2f} s of work).")
+        print(f"Wrote {printable(out)} (seed {animation.seed}, {work_s:.2f} s of work).")
 
 
 async def _over_the_bus(
@@ -100,14 +123,13 @@ async def _over_the_bus(
         )
 
 
-def _format_of(out: Path, image: Path) -> VideoFormat:
+def _format_of(out: Path, image: Path, asked: VideoFormat | None) -> VideoFormat:
     """Checks now, before any work is done, that the video can be saved."""
-    folder = next(parent for parent in out.absolute().parents if parent.exists())
-    writable = os.access(out if out.exists() else folder, os.W_OK)
     if out.suffix.lower() not in FORMATS:
         raise JobError("invalid", f"The output {out} must end in one of: {', '.join(FORMATS)}.")
-    if out.is_dir() or not folder.is_dir() or not writable:
-        raise JobError("invalid", f"Cannot write a file at {out}.")
+    if asked not in (None, FORMATS[out.suffix.lower()]):
+        raise JobError("invalid", f"With --format {asked}, the output must end in .{asked}.")
+    options.check_writable(out)
     if out.exists() and image.exists() and out.samefile(image):
         raise JobError("invalid", f"The output {out} would overwrite the photo.")
     return FORMATS[out.suffix.lower()]
@@ -122,7 +144,3 @@ def parse_param(pair: str) -> tuple[str, Any]:
         return name.strip(), msgspec.json.decode(value)
     except (msgspec.DecodeError, UnicodeError, RecursionError):
         return name.strip(), value
-
-
-def _printable(path: Path) -> str:
-    return os.fsencode(path).decode(errors="replace")

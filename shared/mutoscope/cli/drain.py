@@ -7,12 +7,12 @@ from typing import Annotated
 import typer
 from nats.errors import Error as NatsError
 
-from mutoscope.bus.connection import open_connection
+from mutoscope.bus.connection import check_role, open_connection
 from mutoscope.bus.link import Link
+from mutoscope.bus.roll_call import roll_call
 from mutoscope.cli import options
 from mutoscope.cli.output import Show, print_json, progress_bar, warn
 from mutoscope.cli.traffic_options import number
-from mutoscope.client import Client
 from mutoscope.errors import MutoscopeError
 from mutoscope.protocol import subjects
 from mutoscope.protocol.public import ServiceStatus
@@ -31,7 +31,7 @@ def drain(
 ) -> None:
     """Send no more jobs to a region or a worker, and wait until it has finished those it has."""
     with progress_bar() as show:
-        state = asyncio.run(_drain(options.nats_url(data), name, not undo, timeout, show))
+        state = asyncio.run(_drain(options.admin_nats_url(data), name, not undo, timeout, show))
     if json:
         print_json({"name": name, "state": state})
     else:
@@ -39,18 +39,18 @@ def drain(
 
 
 async def _drain(url: str, name: str, on: bool, timeout_s: float, show: Show) -> str:
-    nats = await open_connection(url, "mutoscope-drain")
-    as_service = await open_connection(url, "mutoscope-drain", inbox_prefix=subjects.SERVICE_INBOX)
+    nats = await open_connection(url, "mutoscope-drain", subjects.SERVICE_INBOX)
     try:
-        client, link = Client(nats, None), Link(as_service, "drain")
-        processes = await client.status()
+        await (link := Link(nats, "drain")).open()
+        await check_role(nats, "drain", "admin_nats_url")
+        processes = await roll_call(nats)
         # One router of a region is enough, as it tells the rest.
         await link.ask(subjects.DRAIN, _addressee(processes, name).id, on, timeout_s=3)
         if not on:
             return "taking jobs"
         _warn_of_refusals(processes, name)
         until_s = time.monotonic() + timeout_s
-        while jobs := sum(p.jobs for p in _members(await client.status(), name)):
+        while jobs := sum(p.jobs for p in _members(await roll_call(nats), name)):
             if not timeout_s:
                 return "draining"
             if time.monotonic() > until_s:
@@ -60,7 +60,7 @@ async def _drain(url: str, name: str, on: bool, timeout_s: float, show: Show) ->
     except NatsError as error:
         raise MutoscopeError(f"{name} did not answer. Try again.") from error
     finally:
-        await asyncio.gather(nats.close(), as_service.close())
+        await nats.close()
 
 
 def _members(processes: list[ServiceStatus], name: str) -> list[ServiceStatus]:

@@ -9,7 +9,7 @@ from rich.filesize import decimal as in_bytes
 
 from mutoscope.cli import options
 from mutoscope.cli.options import text
-from mutoscope.cli.output import print_json, print_table, progress_bar, warn
+from mutoscope.cli.output import harmless, print_json, print_table, printable, progress_bar, warn
 from mutoscope.errors import MutoscopeError
 from mutoscope.stack.stack_file import STORE, StackFile
 
@@ -99,7 +99,7 @@ def scan(
         history = opened.table(table, version).scan(
             users, before=before, after=after, last=last, columns=_listed(columns), where=filters
         )
-        found = list(zip(map(_printable, users), history.events(), strict=True))
+        found = list(zip(map(printable, users), history.events(), strict=True))
     if json:
         for user, events in found:
             print_json({"user": user, "events": events})
@@ -194,13 +194,9 @@ def _described(columns: dict[str, str]) -> str:
     return ", ".join(f"{name} ({kind})" for name, kind in columns.items())
 
 
-def _printable(text: str) -> str:
-    return text.encode(errors="replace").decode()
-
-
 def _cell(value: object) -> object:
     if isinstance(value, datetime):
         return value.isoformat().replace("+00:00", "Z")
-    if isinstance(value, str) and not value.isprintable():
-        return repr(value)  # a stored value must not steer the terminal
+    if isinstance(value, str):
+        return harmless(value)
     return "" if value is None else value

@@ -60,8 +60,7 @@ def load(
     Jobs arrive at random, whatever became of earlier ones, and none is sent twice. Ctrl-C stops
     the test, and reports the jobs that have ended.
     """
-    from mutoscope.cli.summary import show_summary
-    from mutoscope.load.chart import check_chart
+    from mutoscope.cli.summary import check_chart, show_summary
     from mutoscope.load.sender import send_all
     from mutoscope.traffic.summary import summarise
 

@@ -1,13 +1,14 @@
 """Flags that several commands share."""
 
 import math
+import os
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from mutoscope.bus.connection import default_url
-from mutoscope.errors import MutoscopeError
+from mutoscope.errors import JobError, MutoscopeError
 from mutoscope.stack.stack_file import StackFile
 from mutoscope.traffic.config import Config, parse_config
 
@@ -72,3 +73,15 @@ def read_config(path: Path | None) -> Config:
 
 def nats_url(data: Path | None) -> str:
     return StackFile.read(data).nats_url if data else default_url()
+
+
+def admin_nats_url(data: Path | None) -> str:
+    return StackFile.read(data).admin_nats_url if data else default_url()
+
+
+def check_writable(path: Path) -> None:
+    """Before the work, which may be long."""
+    folder = next(parent for parent in path.absolute().parents if parent.exists())
+    writable = os.access(path if path.exists() else folder, os.W_OK)
+    if path.is_dir() or not folder.is_dir() or not writable:
+        raise JobError("invalid", f"Cannot write a file at {path}.")

@@ -1,8 +1,10 @@
 """Results go to standard output, and everything else to standard error."""
 
+import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 import msgspec
 from rich.console import Console
@@ -31,6 +33,15 @@ def plain_console() -> Console:
 
 def print_table(headings: list[str], rows: list[list[object]]) -> None:
     plain_console().print(make_table(headings, rows))
+
+
+def harmless(text: str) -> str:
+    """What a user wrote must not steer the terminal."""
+    return text if text.isprintable() else repr(text)
+
+
+def printable(name: str | Path) -> str:
+    return os.fsencode(name).decode(errors="replace")
 
 
 def warn(message: str) -> None:

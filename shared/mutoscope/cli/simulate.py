@@ -56,8 +56,7 @@ def simulate(
     json: options.Json = False,
 ) -> None:
     """Simulate a fleet with the services' own decisions. Default: an hour of 5-second jobs."""
-    from mutoscope.cli.summary import show_summary
-    from mutoscope.load.chart import check_chart
+    from mutoscope.cli.summary import check_chart, show_summary
     from mutoscope.traffic.probing import probe
     from mutoscope.traffic.simulator import Simulator
     from mutoscope.traffic.summary import summarise

@@ -13,6 +13,7 @@ from rich.live import Live
 from mutoscope.cli import options
 from mutoscope.cli.output import make_table, plain_console, print_json
 from mutoscope.client import BlockingClient, connect_blocking
+from mutoscope.protocol.http import FleetStatus
 from mutoscope.protocol.public import RegionStatus, ServiceStatus
 
 PAUSE_S = 0.75  # and asking takes a quarter of a second
@@ -32,7 +33,7 @@ def status(
                     live.update(Group(*_parts(processes)), refresh=True)
         for processes in _looks(client, watch):
             if json:
-                print_json({"processes": processes, "regions": _regions(processes)})
+                print_json(FleetStatus.of(processes))
             else:
                 console.print(Group(*_parts(processes)))
             sys.stdout.flush()
@@ -45,21 +46,19 @@ def _looks(client: BlockingClient, watch: bool) -> Iterator[list[ServiceStatus]]
         yield client.status()
 
 
-def _regions(processes: list[ServiceStatus]) -> list[RegionStatus]:
-    return next((process.regions for process in processes if process.regions), [])
-
-
 def _parts(processes: list[ServiceStatus]) -> Iterator[RenderableType]:
     loads: list[list[object]] = [
         [p.region, m.model, m.idle, m.busy, m.waiting, f"{m.job_s:.2f} s", f"{m.max_wait_s:.2f} s"]
         for p in processes
         for m in p.load
     ]
+    routes = FleetStatus.of(processes).regions
     tables: dict[str, list[list[object]]] = {
         "region,model,idle,busy,waiting,job time,max wait": loads,
-        "from,model,jobs/s,load,once routed,sends to": list(map(_route, _regions(processes))),
-        "region,process,pid,state,jobs,models": [
-            [p.region, p.id, p.pid, p.state, p.jobs, ", ".join(p.models)] for p in processes
+        "from,model,jobs/s,load,once routed,sends to": list(map(_route, routes)),
+        "region,process,pid,state,jobs,HTTP,models": [
+            [p.region, p.id, p.pid, p.state, p.jobs, p.http_url, ", ".join(p.models)]
+            for p in processes
         ],
     }
     for headings, rows in tables.items():
@@ -72,6 +71,11 @@ def _parts(processes: list[ServiceStatus]) -> Iterator[RenderableType]:
     )
     for service in sorted(needed - {p.service for p in processes}):
         yield f"No {service} is running. Start one with `mutoscope run {service}`."
+    for process in processes:
+        if process.ledger and not process.ledger.up:
+            yield f"{process.id} has lost the ledger. {process.ledger.unwritten:,} records wait."
+    if background := max((p.ledger.background for p in processes if p.ledger), default=0):
+        yield f"{background:,} background jobs wait or run."
 
 
 def _route(row: RegionStatus) -> list[object]:

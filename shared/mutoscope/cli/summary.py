@@ -2,9 +2,19 @@
 
 from pathlib import Path
 
+from mutoscope.cli.options import check_writable
 from mutoscope.cli.output import print_json, print_table
+from mutoscope.errors import MutoscopeError
 from mutoscope.load.chart import draw_chart
 from mutoscope.traffic.summary import Figures, Summary
+
+SUFFIXES = (".png", ".svg", ".pdf")
+
+
+def check_chart(path: Path) -> None:
+    if path.suffix.lower() not in SUFFIXES:
+        raise MutoscopeError(f"The chart {path} must end in one of: {', '.join(SUFFIXES)}.")
+    check_writable(path)
 
 
 def show_summary(summary: Summary, json: bool, chart: Path | None) -> None:

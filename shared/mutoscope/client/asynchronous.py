@@ -16,6 +16,7 @@ from opentelemetry.trace import SpanKind
 
 from mutoscope.bus.connection import default_url, fits_as_json, open_connection
 from mutoscope.bus.files import Files
+from mutoscope.bus.roll_call import roll_call
 from mutoscope.bus.tracing import tracer
 from mutoscope.client.animation import Animation, Picture, picture_bytes
 from mutoscope.client.exchange import OnProgress, SustainedOverload, exchange
@@ -23,7 +24,6 @@ from mutoscope.errors import JobError
 from mutoscope.protocol import public, subjects
 from mutoscope.traffic.backoff import RetryBudget, backoff_s
 
-STATUS_WINDOW_S = 0.25
 RETRIES = 3
 RETRY_SHARE, RETRY_RESERVE = 0.1, 10
 FIRST_BACKOFF_S = 0.25
@@ -102,16 +102,7 @@ class Client:
 
     async def status(self) -> list[public.ServiceStatus]:
         """Every process that answers within a quarter of a second."""
-        found = []
-        inbox = self._nats.new_inbox()
-        answers = await self._nats.subscribe(inbox)
-        await self._nats.publish(subjects.STATUS, reply=inbox)
-        await asyncio.sleep(STATUS_WINDOW_S)
-        while answers.pending_msgs:
-            if data := (await answers.next_msg()).data:
-                found.append(msgspec.json.decode(data, type=public.ServiceStatus))
-        await answers.unsubscribe()
-        return sorted(found, key=lambda process: (process.region, process.id))
+        return await roll_call(self._nats)
 
     async def _choose(self, region: str | None) -> str:
         """The given region, the client's, `local` if it has a gateway, or the first that has."""

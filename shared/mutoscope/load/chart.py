@@ -1,22 +1,9 @@
 """Draws a Summary over time."""
 
 import math
-import os
 from pathlib import Path
 
-from mutoscope.errors import MutoscopeError
 from mutoscope.traffic.summary import Summary
-
-SUFFIXES = (".png", ".svg", ".pdf")
-
-
-def check_chart(path: Path) -> None:
-    """Before the run, which may be long."""
-    if path.suffix.lower() not in SUFFIXES:
-        raise MutoscopeError(f"The chart {path} must end in one of: {', '.join(SUFFIXES)}.")
-    folder = next(parent for parent in path.absolute().parents if parent.exists())
-    if path.is_dir() or not folder.is_dir() or not os.access(folder, os.W_OK):
-        raise MutoscopeError(f"Cannot write a file at {path}.")
 
 
 def draw_chart(summary: Summary, path: Path) -> None:

@@ -33,7 +33,7 @@ class Reporter:
     def progress(self, fraction: float) -> None:
         """Says how much of the stage is done. Raises if the job was cancelled, so call it often."""
         if self.cancelled.is_set():
-            raise JobError("cancelled", "The job was cancelled.")
+            raise JobError.cancelled()
         if self._on_progress and (now_s := time.monotonic()) >= self._quiet_until_s:
             self._quiet_until_s = now_s + PROGRESS_EVERY_S
             self._on_progress(self._stage, min(max(float(fraction), 0.0), 1.0))

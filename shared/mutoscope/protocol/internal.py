@@ -54,6 +54,7 @@ class Report(Struct):
     """A worker's heartbeat. With a `token` it is a claim, good for one job.
 
     `shape` is that of its job, or of its last. A worker that is `leaving` will claim no more.
+    `background`: its job may be recalled.
     """
 
     worker: str
@@ -64,13 +65,14 @@ class Report(Struct):
     last_job_s: float | None = None
     shape: Shape | None = None
     leaving: bool = False
+    background: bool = False
 
 
 class Offer(Struct):
     """A job in search of a worker.
 
     `rerun`: it lost a worker. `can_spill`: it has other regions to try. `repeat`: it was offered
-    before, here or elsewhere. `fleet_has_room` is its route's.
+    before, here or elsewhere. `fleet_has_room` is its route's. A `background` job never waits.
     """
 
     attempt: Attempt
@@ -82,6 +84,21 @@ class Offer(Struct):
     can_spill: bool = False
     repeat: bool = False
     fleet_has_room: bool = False
+    background: bool = False
+
+
+class Vacancy(Struct):
+    """Workers that no interactive job wants."""
+
+    model: str
+    workers: int
+
+
+class Stop(Struct):
+    """Names a job as its caller does."""
+
+    caller: str
+    job_id: str
 
 
 class Refusal(Struct):
@@ -107,6 +124,7 @@ class Assignment(Struct):
     attempt: Attempt
     token: str
     shape: Shape | None = None
+    background: bool = False
 
 
 class Start(Struct):

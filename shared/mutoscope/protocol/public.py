@@ -1,6 +1,8 @@
 """What callers send and receive, as JSON. Bytes travel as base64."""
 
-from typing import Annotated, Any, Literal
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated, Any, Literal, get_args
 
 import msgspec
 from msgspec import Meta, Struct
@@ -10,13 +12,16 @@ from mutoscope.protocol import limits
 
 VideoFormat = Literal["mp4", "webm", "webp", "gif"]
 Priority = Literal["high", "normal", "low"]
-JobId = Annotated[str, Meta(min_length=1, max_length=128)]
+PRIORITIES: tuple[Priority, ...] = get_args(Priority)  # the highest first
+Name = Annotated[str, Meta(pattern=r"^[^\x00]*$")]  # PostgreSQL cannot look a NUL up
+JobId = Annotated[Name, Meta(min_length=1, max_length=128)]
 Ref = Annotated[
     str, Meta(min_length=1, max_length=256, description="An object's name in the region's files.")
 ]
 
 PROGRESS_HEADER = "Mutoscope-Progress-To"
 BACK_OFF_HEADER = "Mutoscope-Back-Off"
+ID_IS_TAKEN = "This job_id already belongs to a different request."
 
 
 def _at_most(keyword: str, limit: float) -> Meta:
@@ -34,7 +39,7 @@ class AnimateRequest(Struct, kw_only=True, forbid_unknown_fields=True, omit_defa
     size: Annotated[int, Meta(ge=limits.MIN_SIZE), _at_most("maximum", limits.MAX_SIZE)] = 512
     frames: Annotated[int, Meta(ge=limits.MIN_FRAMES), _at_most("maximum", limits.MAX_FRAMES)] = 48
     format: VideoFormat = "mp4"
-    model: Annotated[str, Meta(max_length=1024)] | None = None
+    model: Annotated[Name, Meta(max_length=1024)] | None = None
     params: dict[str, Any] = {}
     priority: Priority = "normal"
     pin: Annotated[bool, Meta(description="Run it in the region that it is sent to alone.")] = False
@@ -81,19 +86,26 @@ def check_picture_bytes(size_bytes: int) -> None:
 
 def parse_request(source: bytes | dict[str, Any]) -> AnimateRequest:
     """A checked request, from JSON or from its fields."""
-    try:
+    with naming_faults():
         if isinstance(source, bytes):
             request = msgspec.json.decode(source, type=AnimateRequest)
         else:
             request = msgspec.convert(source, AnimateRequest)
         request.check()
+    return request
+
+
+@contextmanager
+def naming_faults() -> Iterator[None]:
+    """Turns the faults of decoding a request into JobErrors."""
+    try:
+        yield
     except msgspec.ValidationError as error:
         raise JobError("invalid", f"The request is not valid: {error}"[:500]) from error
     except (msgspec.DecodeError, UnicodeError) as error:
         raise JobError("invalid", f"The request is not valid JSON: {error}") from error
     except RecursionError as error:
         raise JobError("too_large", "The request is nested too deeply.") from error
-    return request
 
 
 def job_id_in(source: bytes) -> str | None:
@@ -186,6 +198,26 @@ class RegionStatus(Struct, kw_only=True):
     load: float | None
     routed_load: float | None
     shares: dict[str, float]
+    workers_wanted: Annotated[float, Meta(description="For its own demand, at the threshold.")]
+
+
+class Recent(Struct, kw_only=True):
+    """A gateway's interactive jobs that ended within `window_s`, and the served ones' latency."""
+
+    window_s: float
+    served: int
+    refused: int
+    failed: int
+    p50_s: float | None
+    p95_s: float | None
+
+
+class LedgerStatus(Struct):
+    """A gateway's view of its ledger. `background` counts the jobs that wait or run."""
+
+    up: bool
+    unwritten: int
+    background: int
 
 
 class ServiceStatus(Struct, kw_only=True):
@@ -200,3 +232,6 @@ class ServiceStatus(Struct, kw_only=True):
     jobs: Annotated[int, Meta(description="Jobs that it holds now.")] = 0
     load: list[ModelStatus] = []
     regions: list[RegionStatus] = []
+    http_url: str | None = None
+    recent: Recent | None = None
+    ledger: LedgerStatus | None = None

@@ -1,4 +1,4 @@
-"""Writes JSON Schema and AsyncAPI from the message types: `python -m ...schemas FOLDER`."""
+"""Writes JSON Schema, AsyncAPI and OpenAPI from the types: `python -m ...schemas FOLDER`."""
 
 import json
 import sys
@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from mutoscope.protocol import public, subjects
+from mutoscope.protocol.openapi import openapi
 
 JSON, MSGPACK = "application/json", "application/msgpack"
 PUBLIC = (
@@ -23,6 +24,7 @@ PARAMETERS = {
     "region": "The name of a region.",
     "process": "The id of one process.",
     "service": "store or connector.",
+    "everywhere": "Always `all`.",
 }
 
 
@@ -31,6 +33,7 @@ def documents() -> dict[str, str]:
     dialect = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
     files = {f"{kind.__name__}.json": dialect | msgspec.json.schema(kind) for kind in PUBLIC}
     files["asyncapi.json"] = _asyncapi()
+    files["openapi.json"] = openapi()
     return {name: json.dumps(document, indent=2) + "\n" for name, document in files.items()}
 
 

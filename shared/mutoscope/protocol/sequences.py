@@ -108,11 +108,17 @@ class Stats(Struct):
 
 
 class Endpoint(Struct):
-    """One process that serves reads. Its Flight server, if it has one, demands the token."""
+    """One process that serves reads."""
 
     address: str
     flight_url: str | None
+
+
+class Ticket(Struct):
+    """What one process's Flight server demands of each call."""
+
     token: str
+    life_s: float
 
 
 class Call(Struct):
@@ -120,7 +126,7 @@ class Call(Struct):
 
     request: Read | Join
     trace: dict[str, str]
-    token: str
+    token: str = ""
 
 
 class Reply(Struct):

@@ -5,11 +5,14 @@ from dataclasses import dataclass
 from typing import Any, Generic, Literal, TypeVar
 
 from mutoscope.errors import JobError
-from mutoscope.protocol import internal, sequences
+from mutoscope.protocol import internal, public, sequences
 
 DEFAULT_REGION = "local"
 CLIENT_INBOX = "_INBOX."
+READER_INBOX = "_INBOX.sequences"  # the one part of it where a client cannot listen
 SERVICE_INBOX = "_MUTOSCOPE"
+BULK_INBOX = "_MUTOSCOPE.bulk"  # the one part of it where a reader may answer
+EVERYWHERE = "all"
 STATUS = "mutoscope.v1.status"
 
 
@@ -39,6 +42,11 @@ def cancel(region: str) -> str:
     return f"mutoscope.v1.cancel.{region}"
 
 
+def reader(name: str) -> str:
+    """A reader's address has two tokens, so that a permission can tell it from a service's."""
+    return f"reader.{name}"
+
+
 def jobs_bucket(region: str) -> str:
     return f"mutoscope-jobs-{region}"
 
@@ -60,7 +68,7 @@ class Channel(Generic[Sent, Answer]):
     sent: Any
     answer: Any
     purpose: str
-    area: Literal["internal", "bulk"] = "internal"  # clients may use the second too
+    area: Literal["internal", "bulk"] = "internal"  # readers may use the second too
 
     def subject(self, address: str) -> str:
         return f"mutoscope.v1.{self.area}.{self.name}.{address}"
@@ -108,11 +116,26 @@ TABLE = Channel[internal.Routes, None](
 DRAIN = Channel[bool, bool](
     "drain", "process", bool, bool, "Drains a worker or a router's region, or undoes that."
 )
+VACANCY = Channel[internal.Vacancy, int](
+    "vacancy", "region", internal.Vacancy, int, "Asks one gateway for background jobs. How many."
+)
+RECALL = Channel[None, None](
+    "recall", "process", None, None, "Has a worker hand its background job back."
+)
+STOP = Channel[internal.Stop, bool](
+    "stop", "everywhere", internal.Stop, bool, "Cancels a key's job. True if a gateway had it."
+)
+PEEK = Channel[str, public.Progress | None](
+    "peek", "process", str, public.Progress | None, "The progress of the job of this name."
+)
 CHUNK = Channel[internal.ChunkRequest, bytes](
     "chunk", "process", internal.ChunkRequest, bytes, "The rest of a large body.", "bulk"
 )
 FIND = Channel[None, sequences.Endpoint](
     "find", "service", None, sequences.Endpoint, "Finds one store, or one connector.", "bulk"
+)
+TICKET = Channel[None, sequences.Ticket](
+    "ticket", "process", None, sequences.Ticket, "Leave to use Flight for a short while.", "bulk"
 )
 CALL = Channel[sequences.Call, sequences.Reply](
     "call", "process", sequences.Call, sequences.Reply, "One read or join.", "bulk"
@@ -122,5 +145,5 @@ ALIVE = Channel[None, bool](
 )
 CHANNELS: tuple[Channel[Any, Any], ...] = (
     HELLO, MODELS, REPORT, OFFER, ASSIGN, START, ADVANCE, OUTCOME, PROBE, OWNS, DROP, LOAD,
-    TABLE, DRAIN, CHUNK, FIND, CALL, ALIVE,
+    TABLE, DRAIN, VACANCY, RECALL, STOP, PEEK, CHUNK, FIND, TICKET, CALL, ALIVE,
 )  # fmt: skip

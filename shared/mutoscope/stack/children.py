@@ -2,12 +2,14 @@
 
 import asyncio
 import logging
+import signal
 import subprocess
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +37,8 @@ class Child:
     command: list[str]
     environment: dict[str, str]
     group: int
+    options: dict[str, Any] = field(default_factory=dict)  # for Popen
+    stop_signal: int = signal.SIGTERM
 
     def __post_init__(self) -> None:
         self._start()
@@ -63,7 +67,7 @@ class Child:
             on_restart()
 
     async def stop(self, grace_s: float) -> None:
-        self._process.terminate()
+        self._process.send_signal(self.stop_signal)
         until_s = time.monotonic() + grace_s
         while self.is_alive and time.monotonic() < until_s:
             await asyncio.sleep(POLL_S)
@@ -73,5 +77,9 @@ class Child:
     def _start(self) -> None:
         self._started_s = time.monotonic()
         self._process = subprocess.Popen(
-            self.command, stdin=subprocess.DEVNULL, env=self.environment, process_group=self.group
+            self.command,
+            stdin=subprocess.DEVNULL,
+            env=self.environment,
+            process_group=self.group,
+            **self.options,
         )

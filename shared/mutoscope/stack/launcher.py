@@ -1,4 +1,4 @@
-"""Runs nats-server and every service in the foreground, until a signal."""
+"""Runs nats-server, PostgreSQL and every service in the foreground, until a signal."""
 
 import asyncio
 import fcntl
@@ -6,20 +6,27 @@ import logging
 import os
 import signal
 import sys
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from mutoscope.client import connect
 from mutoscope.errors import MutoscopeError
+from mutoscope.ledger.database import Database, LaterLedger, LedgerDown
 from mutoscope.protocol.public import ServiceStatus
-from mutoscope.stack import nats_server, stack_file
-from mutoscope.stack.children import Child, doomed_group
+from mutoscope.protocol.roles import authorization
+from mutoscope.stack import nats_server, postgres, stack_file
+from mutoscope.stack.children import POLL_S, Child, doomed_group
+from mutoscope.stack.credentials import Credentials
 
 log = logging.getLogger(__name__)
 
 GRACE_S = 7.0  # a gateway gives its jobs five
+RECOVERY_S = 300.0  # for PostgreSQL, after a crash
+HTTP_PORT = "MUTOSCOPE_HTTP_PORT"
 
 
 @dataclass(frozen=True)
@@ -28,6 +35,8 @@ class Plan:
     regions: list[str]
     workers: int
     port: int | None
+    http_port: int | None
+    ledger: bool
     settings: dict[str, str]  # MUTOSCOPE_* variables for every service
 
 
@@ -36,8 +45,11 @@ class Stack:
         self._plan = plan
         self._group = group
         self._port = nats_server.choose_port(plan.port)
-        self._url = f"nats://{nats_server.HOST}:{self._port}"
-        self._children: list[Child] = []
+        self._credentials = Credentials.of(plan.folder)
+        self._postgres_url: str | None = None
+        self._http_url = ""
+        self._servers: list[Child] = []
+        self._services: list[Child] = []
 
     async def run(self) -> None:
         serving = asyncio.create_task(self._serve())
@@ -48,61 +60,125 @@ class Stack:
                 await serving
         finally:
             (self._plan.folder / stack_file.NAME).unlink(missing_ok=True)
-            # The bus goes last, so that callers still get their answers.
-            for children in (self._children[1:], self._children[:1]):
+            # The servers go last, so that callers still get their answers, and jobs their records.
+            for children in (self._services, self._servers):
                 await asyncio.gather(*(child.stop(GRACE_S) for child in children))
 
     async def _serve(self) -> None:
-        plan = self._plan
-        self._start("nats", None, nats_server.nats_command(plan.folder, self._port), {})
+        plan, credentials = self._plan, self._credentials
+        command = nats_server.nats_command(plan.folder, self._port, authorization(plan.regions))
+        environment = os.environ | credentials.nats_environment
+        self._servers.append(Child("nats", None, command, environment, self._group))
+        if plan.ledger:
+            await self._open_ledger()
         await self._until_ready()
+        self._start_services()
+        self._keep_ports(await self._until_ready())
+        self._describe()
+        log.info(
+            "The stack is ready. Its console is at %s, and its key in %s. Ctrl-C stops it.",
+            self._http_url,
+            plan.folder / stack_file.NAME,
+        )
+        children = self._servers + self._services
+        await asyncio.gather(*(child.keep_alive(self._describe) for child in children))
+
+    async def _open_ledger(self) -> None:
+        if url := os.environ.get(stack_file.POSTGRES_URL):
+            self._postgres_url = url
+            return
+        if not (programs := postgres.installations()):
+            log.warning(postgres.NOT_INSTALLED)
+            return
+        folder = self._plan.folder
+        cluster, port = postgres.Cluster(folder, programs, self._group), nats_server.choose_port(0)
+        self._postgres_url = cluster.url(port)
+        options = cluster.as_owner | {"stderr": (folder / postgres.LOG).open("a")}
+        # SIGINT is PostgreSQL's quick, clean stop. On SIGTERM it waits for its clients.
+        command, environment = cluster.command(port), {"LC_ALL": "C"}
+        self._servers.append(
+            Child("postgres", None, command, environment, self._group, options, signal.SIGINT)
+        )
+        until_s = time.monotonic() + RECOVERY_S
+        with closing(Database(self._postgres_url)) as database:
+            while True:
+                await self._check_children()
+                try:
+                    await database.fetch("SELECT")
+                    return
+                except LedgerDown as error:
+                    if isinstance(error, LaterLedger) or time.monotonic() > until_s:
+                        raise MutoscopeError(error.message) from error
+
+    def _start_services(self) -> None:
+        plan = self._plan
         # Workers on one machine share its cores, and more threads than cores slows them all.
         threads = max(1, _cores() // max(1, plan.workers * len(plan.regions)))
-        shared = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(threads))}
         (store := plan.folder / stack_file.STORE).mkdir(exist_ok=True)
-        shared |= plan.settings | {"MUTOSCOPE_NATS_URL": self._url, "MUTOSCOPE_STORE": str(store)}
+        shared = {"OMP_NUM_THREADS": str(threads), **os.environ, **plan.settings}
+        shared.pop(stack_file.POSTGRES_URL, None)
+        shared |= {"MUTOSCOPE_NATS_URL": self._url("service"), "MUTOSCOPE_STORE": str(store)}
+        for_gateways = {
+            stack_file.OPERATOR_KEY: self._credentials.api_key,
+            stack_file.POSTGRES_URL: self._postgres_url or "",
+        }
         for region in plan.regions:
             once = ("aggregator", "store", "connector") if region == plan.regions[0] else ()
             for service in ("gateway", "router", *["worker"] * plan.workers, *once):
+                environment = shared | {"MUTOSCOPE_REGION": region, HTTP_PORT: "0"}
+                if service == "gateway":
+                    environment |= for_gateways
+                if not self._services:
+                    environment[HTTP_PORT] = "" if plan.http_port is None else str(plan.http_port)
                 command = [sys.executable, "-m", "mutoscope", "run", service]
-                self._start(service, region, command, shared | {"MUTOSCOPE_REGION": region})
-        await self._until_ready()
-        self._describe()
-        log.info("The stack is ready at %s. Ctrl-C stops it.", self._url)
-        await asyncio.gather(*(child.keep_alive(self._describe) for child in self._children))
+                self._services.append(Child(service, region, command, environment, self._group))
 
-    def _start(
-        self, service: str, region: str | None, command: list[str], extra: dict[str, str]
-    ) -> None:
-        self._children.append(Child(service, region, command, os.environ | extra, self._group))
+    def _keep_ports(self, found: list[ServiceStatus]) -> None:
+        """A gateway that is restarted listens where it did before."""
+        urls = {process.pid: process.http_url or "" for process in found}
+        self._http_url = urls[self._services[0].pid]
+        for child in self._services:
+            if child.service == "gateway":
+                child.environment[HTTP_PORT] = str(urlsplit(urls[child.pid]).port)
 
-    async def _until_ready(self) -> None:
+    async def _check_children(self) -> None:
+        await asyncio.sleep(POLL_S)
+        for child in self._servers + self._services:
+            if not child.is_alive:
+                where = "above" if child.region else f"in {self._plan.folder / child.service}.log"
+                raise MutoscopeError(f"The {child.service} could not start: see {where}.")
+
+    async def _until_ready(self) -> list[ServiceStatus]:
         while True:
-            await asyncio.sleep(0.05)
-            for child in self._children:
-                if not child.is_alive:
-                    where = "above" if child.region else f"in {self._plan.folder / 'nats.log'}"
-                    raise MutoscopeError(f"The {child.service} could not start: see {where}.")
+            await self._check_children()
             with suppress(MutoscopeError):
-                async with connect(self._url) as client:
-                    found = await client.status() if self._children[1:] else []
+                async with connect(self._url("client")) as client:
+                    found = await client.status() if self._services else []
                 ready = {process.pid for process in found if process.state != "starting"}
-                if all(child.pid in ready for child in self._children[1:]) and self._routes(found):
-                    return
+                if all(child.pid in ready for child in self._services) and self._routes(found):
+                    return found
 
     def _routes(self, found: list[ServiceStatus]) -> bool:
         """Whether the routing table has every worker, if there are regions to choose from."""
         routed = sum(row.workers for process in found for row in process.regions)
-        workers = sum(child.service == "worker" for child in self._children)
+        workers = sum(child.service == "worker" for child in self._services)
         return len(self._plan.regions) == 1 or routed >= workers
 
+    def _url(self, role: str) -> str:
+        return self._credentials.nats_url(role, self._port)
+
     def _describe(self) -> None:
-        stack_file.StackFile(
-            nats_url=self._url,
-            reader_nats_url=self._url,
-            admin_nats_url=self._url,
-            processes=[stack_file.ProcessEntry(c.service, c.region, c.pid) for c in self._children],
-        ).write(self._plan.folder)
+        children = self._servers + self._services
+        described = stack_file.StackFile(
+            nats_url=self._url("client"),
+            reader_nats_url=self._url("reader"),
+            admin_nats_url=self._url("service"),
+            http_url=self._http_url,
+            api_key=self._credentials.api_key,
+            postgres_url=self._postgres_url,
+            processes=[stack_file.ProcessEntry(c.service, c.region, c.pid) for c in children],
+        )
+        stack_file.write_private(self._plan.folder / stack_file.NAME, described)
 
 
 def launch(plan: Plan) -> None:

@@ -43,10 +43,10 @@ def choose_port(wanted: int | None) -> int:
         return port
 
 
-def nats_command(folder: Path, port: int) -> list[str]:
+def nats_command(folder: Path, port: int, authorization: str) -> list[str]:
     """Paths go on the command line, where they need no quoting."""
     program, configuration = find_nats_server(), folder / "nats.conf"
-    configuration.write_text(CONFIGURATION)
+    configuration.write_text(CONFIGURATION + authorization)
     return [
         program, "--config", str(configuration), "--addr", HOST, "--port", str(port),
         "--jetstream", "--store_dir", str(folder), "--log", str(folder / "nats.log"),

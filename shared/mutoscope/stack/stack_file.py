@@ -1,7 +1,9 @@
 """`DIR/stack.json`: where a running stack listens, and which processes make it up."""
 
+import os
 import tempfile
 from pathlib import Path
+from typing import TypeVar
 
 import msgspec
 
@@ -9,6 +11,10 @@ from mutoscope.errors import MutoscopeError
 
 NAME = "stack.json"
 STORE = "store"  # the sequence store's folder, beside it
+FORMAT = 1
+POSTGRES_URL, OPERATOR_KEY = "MUTOSCOPE_POSTGRES_URL", "MUTOSCOPE_OPERATOR_KEY"
+
+T = TypeVar("T")
 
 
 class ProcessEntry(msgspec.Struct):
@@ -18,28 +24,43 @@ class ProcessEntry(msgspec.Struct):
 
 
 class StackFile(msgspec.Struct, kw_only=True):
-    format: int = 1
+    format: int = FORMAT
     nats_url: str
     reader_nats_url: str
     admin_nats_url: str
-    http_url: str | None = None
-    api_key: str | None = None
+    http_url: str
+    api_key: str
+    postgres_url: str | None
     processes: list[ProcessEntry]
-
-    def write(self, folder: Path) -> None:
-        # A temporary file is private from its creation, and the rename is atomic.
-        with tempfile.NamedTemporaryFile(dir=folder, prefix=".stack-", delete=False) as draft:
-            draft.write(msgspec.json.format(msgspec.json.encode(self)) + b"\n")
-        Path(draft.name).replace(folder / NAME)
 
     @classmethod
     def read(cls, folder: Path) -> "StackFile":
         try:
-            return msgspec.json.decode((folder / NAME).read_bytes(), type=cls)
+            return read_private(folder / NAME, cls)
         except FileNotFoundError as error:
             raise MutoscopeError(
                 f"No stack is ready in {folder}. Start one with `mutoscope up --data {folder}`, "
                 "and wait until it says that it is ready."
             ) from error
-        except msgspec.DecodeError as error:
-            raise MutoscopeError(f"{folder / NAME} is damaged: {error}") from error
+
+
+class _Versioned(msgspec.Struct):
+    format: int
+
+
+def write_private(path: Path, value: msgspec.Struct) -> None:
+    # A temporary file is private from its creation, and the rename is atomic.
+    with tempfile.NamedTemporaryFile(dir=path.parent, prefix=".draft-", delete=False) as draft:
+        draft.write(msgspec.json.format(msgspec.json.encode(value)) + b"\n")
+        draft.flush()
+        os.fsync(draft.fileno())
+    Path(draft.name).replace(path)
+
+
+def read_private(path: Path, kind: type[T]) -> T:
+    try:
+        if msgspec.json.decode(content := path.read_bytes(), type=_Versioned).format > FORMAT:
+            raise MutoscopeError(f"{path} is from a later Mutoscope. Upgrade this one.")
+        return msgspec.json.decode(content, type=kind)
+    except msgspec.DecodeError as error:
+        raise MutoscopeError(f"{path} is damaged: {error}") from error

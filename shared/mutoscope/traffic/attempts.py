@@ -16,15 +16,17 @@ class Attempts:
         now_s: float,
         priority: Priority = "normal",
         shape: Shape | None = None,
+        background: bool = False,
+        runs: int = 0,
     ) -> None:
         self.current = first
         self.model = model
         self.router: str | None = None
         self.worker: str | None = None
-        self._priority, self._shape = priority, shape
+        self._priority, self._shape, self._background = priority, shape, background
         self._waiting_since_s = now_s
         self._has_run = False
-        self._runs = 0
+        self._runs = runs
 
     @property
     def holder(self) -> str | None:
@@ -53,6 +55,7 @@ class Attempts:
             step.can_spill,
             step.repeat,
             step.fleet_has_room,
+            self._background,
         )
 
     def grant(self, attempt: Attempt, worker: str) -> bool:

@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from typing import NamedTuple
 
-from mutoscope.protocol.internal import Attempt, Offer, Refusal, Report, Supply
+from mutoscope.protocol.internal import Attempt, Offer, Refusal, Report, Supply, Vacancy
 from mutoscope.protocol.public import ModelStatus, Problem
 from mutoscope.traffic.config import Config
 from mutoscope.traffic.pool import LANES, RERUN_LANE, Held, Pool
@@ -16,6 +16,8 @@ RERUN_WAIT_S = 60.0  # long enough for a lost worker's replacement to warm up
 WORKER_SILENCE_S = 5.0
 NO_WORKER_RETRY_S = 2.0
 MAX_WAITING = 10_000
+RECALL_WAIT_S = 5.0  # for a recalled worker to stop its model
+BACKGROUND_PACE, BACKGROUND_BURST_S = 2, 0.05
 
 
 class Assign(NamedTuple):
@@ -29,7 +31,14 @@ class Refuse(NamedTuple):
     refusal: Refusal
 
 
-Action = Assign | Refuse
+class Recall(NamedTuple):
+    """A worker must hand its background job back, or the offer would be refused."""
+
+    offer: Offer
+    worker: str
+
+
+Action = Assign | Refuse | Recall
 
 
 class Matchmaker:
@@ -57,6 +66,10 @@ class Matchmaker:
         pool.costs.expect(report.expected_s)
         self._heard[worker] = (now_s, pool)
         self._heard.move_to_end(worker)
+        if report.background:
+            pool.background[worker] = None
+        elif report.token is None or report.token != self._tokens.get(worker):
+            pool.background.pop(worker, None)
         if report.token is None:
             pool.idle.pop(worker, None)
             pool.busy[worker] = now_s - report.busy_s + pool.costs.estimate_s(report.shape)
@@ -77,6 +90,8 @@ class Matchmaker:
             message = "The region is drained, and no other can take this job."
             return [Refuse(offer, Refusal(Problem("overloaded", message, NO_WORKER_RETRY_S)))]
         cost_s = pool.costs.estimate_s(offer.shape)
+        if offer.background:
+            return self._offer_background(Held(offer, LANES["low"], cost_s, 0, now_s), pool, now_s)
         limit_s = usual_limit_s = self._limit_s(pool, cost_s)
         lane = LANES[offer.priority]
         if offer.rerun and limit_s and (pool.busy or not offer.can_spill):
@@ -85,15 +100,33 @@ class Matchmaker:
         held = Held(offer, lane, cost_s, usual_limit_s, now_s + limit_s - offer.waited_s)
         pool.pressure.advance(pool.costs.running_s, pool.workers, now_s)
         refuse = None if pool.idle or lane == RERUN_LANE else self._admit(held, pool, now_s)
+        actions: list[Action] = []
+        if refuse and pool.background:
+            refuse, actions = None, [self._recall(held, pool, now_s)]
         if not (refuse and offer.repeat):  # or a burst's echoes would pass for an overload
             pool.pressure.add(self.routers * cost_s)
         if refuse:
             return [refuse]
         pool.add(held)
-        actions = self._match(pool, now_s)
+        actions += self._match(pool, now_s)
         if pool.busy and pool.has_jobs_behind(lane):
-            actions += self._evict(pool, pool.crowded_out(lane, now_s, self.routers))
+            actions += self._hurry(pool, pool.crowded_out(lane, now_s, self.routers), now_s)
         return actions
+
+    def has_idle(self, model: str) -> bool:
+        return bool(self._pool(model).idle)
+
+    def vacancy(self, model: str, now_s: float) -> Vacancy | None:
+        """The idle workers that background jobs may have now.
+
+        They are given out at a pace. Jobs that start together also end together, and an
+        interactive job would then wait half a job time where a fraction of that would do.
+        """
+        pool = self._pool(model)
+        per_s = BACKGROUND_PACE * pool.workers / max(pool.costs.job_s, 1e-3)
+        size = max(2, per_s * BACKGROUND_BURST_S)
+        workers = 0 if self.drained else pool.vacancies.take(len(pool.idle), per_s, size, now_s)
+        return Vacancy(model, workers) if workers else None
 
     def accepted(self, assign: Assign) -> None:
         self._assigning.pop(assign.offer.attempt, None)
@@ -106,7 +139,7 @@ class Matchmaker:
         if gone and self._tokens.get(assign.worker) == assign.token:
             actions += self._forget(assign.worker)
         if held and not pool.idle and held.until_s <= now_s:
-            actions += self._evict(pool, [held])
+            actions += self._hurry(pool, [held], now_s)
         return actions + self._match(pool, now_s)
 
     def withdraw(self, attempt: Attempt) -> None:
@@ -127,7 +160,8 @@ class Matchmaker:
         """Refuses the offers that have waited their limit."""
         actions: list[Action] = []
         for pool in self._pools.values():
-            actions += self._evict(pool, [h for h in pool.waiting.values() if h.until_s <= now_s])
+            late = [held for held in pool.waiting.values() if held.until_s <= now_s]
+            actions += self._hurry(pool, late, now_s)
         return actions
 
     def holds(self, attempt: Attempt) -> bool:
@@ -155,6 +189,29 @@ class Matchmaker:
             pool.worked_s = 0.0
         return supply
 
+    def _offer_background(self, held: Held, pool: Pool, now_s: float) -> list[Action]:
+        if not pool.idle:
+            return [self._refuse(held, pool)]
+        pool.add(held)
+        return self._match(pool, now_s)
+
+    def _recall(self, held: Held, pool: Pool, now_s: float) -> Recall:
+        """Takes the worker that has done the least."""
+        worker, _ = pool.background.popitem()
+        pool.busy[worker] = now_s
+        held.until_s = max(held.until_s, now_s + RECALL_WAIT_S)
+        return Recall(held.offer, worker)
+
+    def _hurry(self, pool: Pool, late: list[Held], now_s: float) -> list[Action]:
+        """No interactive job is refused while a background job has a worker."""
+        actions: list[Action] = []
+        for held in late:
+            if pool.background and not held.offer.background:
+                actions.append(self._recall(held, pool, now_s))
+            else:
+                actions += self._evict(pool, [held])
+        return actions
+
     def _admit(self, held: Held, pool: Pool, now_s: float) -> Refuse | None:
         """Decides whether a job may wait, when no worker is idle."""
         if not pool.busy:
@@ -178,6 +235,8 @@ class Matchmaker:
             worker, token = pool.idle.popitem(last=False)
             held = pool.take_next()
             pool.busy[worker] = now_s + held.cost_s
+            if held.offer.background:
+                pool.background[worker] = None
             self._assigning[held.offer.attempt] = held
             assignments.append(Assign(held.offer, worker, token))
         return assignments
@@ -220,6 +279,7 @@ class Matchmaker:
         self._tokens.pop(worker, None)
         pool.idle.pop(worker, None)
         pool.busy.pop(worker, None)
+        pool.background.pop(worker, None)
         stranded = [] if pool.workers else [h for h in pool.waiting.values() if h.offer.can_spill]
         return self._evict(pool, stranded)
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from heapq import heapify, heapreplace
 
 from mutoscope.protocol.internal import Attempt, Offer
+from mutoscope.traffic.bucket import Bucket
 from mutoscope.traffic.costs import Costs
 from mutoscope.traffic.pressure import Pressure
 
@@ -27,9 +28,11 @@ class Pool:
         self.pressure = Pressure(overload)
         self.idle: OrderedDict[str, str] = OrderedDict()  # worker -> token, longest idle first
         self.busy: dict[str, float] = {}  # worker -> when it should be free
+        self.background: dict[str, None] = {}  # the busy ones that may be recalled, oldest first
         self.waiting: dict[Attempt, Held] = {}
         self.waiting_s = 0.0
         self.worked_s = 0.0
+        self.vacancies = Bucket()
         self._lanes: list[OrderedDict[Attempt, Held]] = [OrderedDict() for _ in range(4)]
 
     @property

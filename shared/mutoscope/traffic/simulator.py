@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from mutoscope.protocol.internal import Attempt, Load, Offer, Refusal, Report, Routes, Shape
 from mutoscope.traffic.attempts import Attempts
 from mutoscope.traffic.fleet import OFF_BY_CONFIG, Fleet
-from mutoscope.traffic.matchmaker import Action, Assign, Matchmaker
+from mutoscope.traffic.matchmaker import Action, Assign, Matchmaker, Refuse
 from mutoscope.traffic.steering import Itinerary, Steering, Step
 from mutoscope.traffic.summary import SERVED, Fate
 from mutoscope.traffic.survey import Survey, Table
@@ -101,7 +101,7 @@ class Simulator:
     def _admit(self, arrival: Arrival, shape: Shape | None) -> None:
         now_s, name = self._now_s, str(next(self._numbers))
         priority = "normal" if "priority" in self._fleet.without else arrival.priority
-        itinerary = self._gateways[arrival.region].admit(MODEL, priority, False, now_s)
+        itinerary = self._gateways[arrival.region].admit(MODEL, priority, False)
         attempts = Attempts(Attempt(arrival.region, name, 0), MODEL, now_s, priority, shape)
         job = self._jobs[name] = _Job(arrival, attempts, itinerary)
         self._take(job, itinerary.begin(now_s))
@@ -133,7 +133,7 @@ class Simulator:
                 job.attempts.grant(action.offer.attempt, action.worker)
                 # The worker is held while it asks the gateway for the input.
                 self._after(job.round_trip_s + job.arrival.seconds, self._finish, job, action)
-            else:
+            elif isinstance(action, Refuse):
                 self._after(job.round_trip_s / 2, self._refused, job, action.refusal)
 
     def _refused(self, job: _Job, refusal: Refusal) -> None:

@@ -49,10 +49,14 @@ class Steering:
     def routes(self, now_s: float) -> dict[str, Route]:
         return self._routes.models if now_s - self._learned_s <= self.config.stale_s else {}
 
-    def admit(self, model: str, priority: Priority, pin: bool, now_s: float) -> "Itinerary":
+    def admit(self, model: str, priority: Priority, pin: bool) -> "Itinerary":
         self._arrived[model] += 1
         self.budget.earn()
         return Itinerary(self, model, priority, pin)
+
+    def fill_vacancy(self, model: str) -> "Itinerary":
+        """A background job is no demand. It goes to this region alone, and is never delayed."""
+        return Itinerary(self, model, "high", pin=True)
 
     def choose(self, route: Route, now_s: float) -> list[str]:
         """The region that the table draws, then home, then the others, nearest first."""

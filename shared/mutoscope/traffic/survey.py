@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass
+from statistics import fmean
 
 from mutoscope.protocol.internal import Load, Route, Supply
 from mutoscope.protocol.public import RegionStatus
@@ -116,6 +117,7 @@ class Survey:
                     load=load,
                     routed_load=sent[home] / capacity[home] if home in capacity else None,
                     shares=shares,
+                    workers_wanted=jobs * job_s.get(home, fmean(job_s.values())) / config.threshold,
                 )
             )
 

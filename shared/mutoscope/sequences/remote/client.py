@@ -13,7 +13,7 @@ from nats.errors import Error as NatsError
 from opentelemetry.trace import SpanKind
 
 from mutoscope.bus.background import Background
-from mutoscope.bus.connection import default_url, open_connection
+from mutoscope.bus.connection import check_role, default_url, open_connection
 from mutoscope.bus.link import Link
 from mutoscope.bus.tracing import trace_headers, tracer
 from mutoscope.errors import MutoscopeError
@@ -38,6 +38,8 @@ class _Peer:
     endpoint: Endpoint
     flight: Any = None
     has_tried_flight: bool = False
+    token: str = field(default="", repr=False)
+    renew_at_s: float = 0.0
 
 
 @dataclass
@@ -92,11 +94,11 @@ class Remote:
                     time.sleep(0.1)
 
     def _call(self, connection: _Connection, peer: _Peer, request: Read | Join) -> Arrays:
-        call = Call(request, trace_headers(), peer.endpoint.token)
         if isinstance(request, Scan | Join) and (client := self._flight(connection, peer)):
-            arrays = _over_flight(client, call, FLIGHT_TIMEOUT_S)
-            if arrays is not None:
+            call = Call(request, trace_headers(), _token(connection, peer))
+            if (arrays := _over_flight(client, call, FLIGHT_TIMEOUT_S)) is not None:
                 return arrays
+        call = Call(request, trace_headers())
         reply = connection.background.run(_over_nats(connection.link, peer.endpoint.address, call))
         if reply.error is not None:
             raise MutoscopeError(reply.error)
@@ -114,7 +116,7 @@ class Remote:
                 _flight_pid, peer.has_tried_flight = os.getpid(), True
                 client = flight.connect(url, generic_options=[("grpc.enable_http_proxy", 0)])
                 try:
-                    greeting = Call(Tables(), trace_headers(), peer.endpoint.token)
+                    greeting = Call(Tables(), trace_headers(), _token(connection, peer))
                     peer.flight = client if _over_flight(client, greeting, 2.0) else None
                 except MutoscopeError:
                     peer.flight = None
@@ -148,10 +150,26 @@ class Remote:
 
 
 async def _open_link(url: str) -> Link:
-    address = f"reader-{secrets.token_hex(8)}"
-    link = Link(await open_connection(url, address), address)
-    await link.open()
+    address = subjects.reader(secrets.token_hex(8))
+    link = Link(await open_connection(url, address, subjects.READER_INBOX), address)
+    try:
+        await link.open()
+        await check_role(link.nats, "read sequences", "reader_nats_url")
+    except BaseException:
+        await link.close()
+        raise
     return link
+
+
+def _token(connection: _Connection, peer: _Peer) -> str:
+    if (now_s := time.monotonic()) >= peer.renew_at_s:
+        try:
+            asking = connection.link.ask(subjects.TICKET, peer.endpoint.address, None, 5.0)
+            ticket = connection.background.run(asking)
+        except NatsError as error:
+            raise _Lost from error
+        peer.token, peer.renew_at_s = ticket.token, now_s + ticket.life_s / 2
+    return peer.token
 
 
 async def _over_nats(link: Link, address: str, call: Call) -> Reply:

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-import secrets
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -13,17 +13,22 @@ from opentelemetry.trace import SpanKind
 from pyarrow import flight
 
 from mutoscope.bus.link import Link
-from mutoscope.bus.service import Service, Settings
+from mutoscope.bus.metrics import meter, seconds
+from mutoscope.bus.service import Service
+from mutoscope.bus.settings import Settings
 from mutoscope.bus.tracing import trace_context, tracer
 from mutoscope.errors import MutoscopeError
 from mutoscope.protocol import subjects
-from mutoscope.protocol.sequences import Call, Endpoint, Join, Read, Reply
+from mutoscope.protocol.sequences import Call, Endpoint, Join, Read, Reply, Ticket
 from mutoscope.sequences.arrays import Arrays
 from mutoscope.sequences.remote import wire
+from mutoscope.sequences.remote.tickets import Tickets
 
 log = logging.getLogger(__name__)
 
 THREADS = 8
+CALLS = seconds("read.duration", "Reads and joins, by their result.")
+SENT = meter.create_counter("mutoscope.read.size", "By", "What reads and joins gave.")
 
 
 class _FlightServer(flight.FlightServerBase):  # type: ignore[misc]
@@ -42,11 +47,11 @@ class _FlightServer(flight.FlightServerBase):  # type: ignore[misc]
 class BulkService(Service):
     """It keeps nothing for a caller, who pulls each answer. So a slow one holds nothing up."""
 
+    inbox = subjects.BULK_INBOX
+
     def __init__(self, link: Link, settings: Settings) -> None:
         super().__init__(link, settings)
-        self._token = secrets.token_hex(
-            16
-        )  # given out over NATS, so Flight admits the same callers
+        self._tickets = Tickets(settings.ticket_s)
         self._threads = ThreadPoolExecutor(THREADS, self.name)
         self._flight: _FlightServer | None = None
 
@@ -58,18 +63,22 @@ class BulkService(Service):
         link, host, url = self.link, self.settings.flight_host, None
         if host:
             try:
-                self._flight = _FlightServer(host, self._handle)
+                self._flight = _FlightServer(host, self._handle_with_ticket)
             except pa.ArrowException as error:
                 raise MutoscopeError(f"Arrow Flight cannot listen on {host}.") from error
             url = flight.Location.for_grpc_tcp(host, self._flight.port).uri.decode()
 
         async def on_find(_: None) -> Endpoint:
-            return Endpoint(link.address, url, self._token)
+            return Endpoint(link.address, url)
+
+        async def on_ticket(_: None) -> Ticket:
+            return Ticket(self._tickets.issue(time.monotonic()), self._tickets.life_s)
 
         async def on_alive(_: None) -> bool:
             return True
 
         await link.serve(subjects.CALL, link.address, self._on_call)
+        await link.serve(subjects.TICKET, link.address, on_ticket)
         await link.serve(subjects.ALIVE, link.address, on_alive)
         await link.serve(subjects.FIND, self.name, on_find, queue=self.name)
 
@@ -86,15 +95,23 @@ class BulkService(Service):
 
         return await asyncio.wrap_future(self._threads.submit(reply))
 
+    def _handle_with_ticket(self, call: Call) -> Arrays:
+        if not self._tickets.admits(call.token, time.monotonic()):
+            raise flight.FlightUnauthenticatedError("Ask over NATS for a fresh ticket.")
+        return self._handle(call)
+
     def _handle(self, call: Call) -> Arrays:
-        if not secrets.compare_digest(call.token.encode(), self._token.encode()):
-            raise MutoscopeError("The call does not have this service's token.")
-        name = type(call.request).__name__.lower()
+        name, start_s, result = type(call.request).__name__.lower(), time.monotonic(), "failed"
         with tracer.start_as_current_span(name, trace_context(call.trace), SpanKind.SERVER):
             try:
-                return self.respond(call.request)
+                arrays, result = self.respond(call.request), "answered"
+                SENT.add(sum(array.nbytes for array in arrays.values()), {"service": self.name})
+                return arrays
             except MutoscopeError:
                 raise
             except Exception as error:
                 log.exception("A call failed.")
                 raise MutoscopeError(f"The {self.name} failed: {error!r}") from error
+            finally:
+                labels = {"service": self.name, "call": name, "result": result}
+                CALLS.record(time.monotonic() - start_s, labels)

@@ -1,0 +1,70 @@
+"""A gateway's side of the ledger: its records, its background jobs, and their upkeep."""
+
+import asyncio
+import logging
+from contextlib import suppress
+
+from mutoscope.bus.link import Link
+from mutoscope.bus.settings import Settings
+from mutoscope.ledger.background import Background
+from mutoscope.ledger.database import Database, LedgerDown
+from mutoscope.ledger.jobs import Recorder, close_overdue
+from mutoscope.protocol import subjects
+from mutoscope.protocol.public import LedgerStatus
+from mutoscope_gateway.backlog import Backlog
+from mutoscope_gateway.jobs import Jobs
+
+log = logging.getLogger(__name__)
+
+UPKEEP_EVERY_S = 1.0
+LAST_WRITE_S = 1.0
+
+
+class Ledger:
+    def __init__(self, link: Link, settings: Settings, database: Database, jobs: Jobs) -> None:
+        self.database = database
+        self.recorder = Recorder(database)
+        table = Background(database, link.address, settings.region, settings.keep_s)
+        self.backlog = Backlog(jobs, table)
+        self._link, self._settings = link, settings
+        self._unfinished = 0
+        jobs.note = self.recorder.note
+
+    async def open(self) -> None:
+        link = self._link
+        link.spawn(self.recorder.keep_writing())
+        link.spawn(self._keep_up())
+        self._vacancies = await link.serve(
+            subjects.VACANCY, self._settings.region, self.backlog.fill, "gateways"
+        )
+
+    async def take_no_more(self) -> None:
+        await self._vacancies.unsubscribe()
+
+    async def close(self) -> None:
+        with suppress(TimeoutError, LedgerDown):
+            async with asyncio.timeout(LAST_WRITE_S):
+                await self.recorder.flush()
+                while not self.backlog.is_idle:
+                    await asyncio.sleep(0.01)
+        if lost := len(self.recorder.unwritten):
+            log.error("Lost %d records, as the ledger is unavailable.", lost)
+        self.database.close()
+
+    def status(self) -> LedgerStatus:
+        return LedgerStatus(self.database.is_up, len(self.recorder.unwritten), self._unfinished)
+
+    async def _keep_up(self) -> None:
+        complaint = None
+        while True:
+            try:
+                await self.backlog.renew()
+                await close_overdue(self.database, self._settings.keep_s)
+                self._unfinished = await self.backlog.table.tidy()
+                if complaint:
+                    log.info("The ledger is back.")
+                complaint = None
+            except LedgerDown as error:
+                if complaint != (complaint := error.message):
+                    log.warning("%s Interactive jobs go on.", complaint)
+            await asyncio.sleep(UPKEEP_EVERY_S)

@@ -1,0 +1,141 @@
+"""Reads what a caller sent over HTTP: a job as JSON or as a form, and the headers that steer it."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any, TypeVar
+
+import msgspec
+from aiohttp import BodyPartReader, web
+from aiohttp.http import HttpProcessingError
+
+from mutoscope.bus.connection import OTHER_FIELDS_BYTES
+from mutoscope.errors import JobError
+from mutoscope.protocol import http, limits
+from mutoscope.protocol.public import AnimateRequest, JobId, naming_faults, parse_request
+from mutoscope_gateway.web.responses import HttpError
+
+UPLOAD_S = 120.0
+MAX_FIELDS_BYTES = 8 * OTHER_FIELDS_BYTES  # room for escapes and indentation
+MAX_BODY_BYTES = limits.MAX_PICTURE_BYTES * 4 // 3 + MAX_FIELDS_BYTES
+FIELDS = tuple(name for name in AnimateRequest.__struct_fields__ if name != "image_ref")
+
+# Which fields a body has, and how long each is, with none of them decoded yet.
+_Outline = msgspec.defstruct("_Outline", [(name, msgspec.Raw, msgspec.Raw()) for name in FIELDS])
+
+T = TypeVar("T")
+
+
+async def read_job(request: web.Request) -> tuple[AnimateRequest, set[str]]:
+    """The job, and the fields that were given. Any body but a form is taken for JSON."""
+    if (request.content_length or 0) > MAX_BODY_BYTES:
+        raise _too_large("The body", MAX_BODY_BYTES)
+    try:
+        async with asyncio.timeout(UPLOAD_S):
+            is_form = request.content_type == "multipart/form-data"
+            job, given = await (_read_form(request) if is_form else _read_json(request))
+    except TimeoutError:
+        raise HttpError(408, f"The upload took over {UPLOAD_S:g} s.", "timeout") from None
+    if job.image is None:
+        raise JobError("invalid", "Over HTTP, send the picture itself as `image`.")
+    if (key := request.headers.get("Idempotency-Key")) is not None:
+        key = _idempotency_key(key)
+        if job.job_id not in (None, key):
+            raise JobError("invalid", "The Idempotency-Key and `job_id` differ. Give one.")
+        job.job_id = key
+    return job, given
+
+
+def read_query(request: web.Request, kind: type[T]) -> T:
+    with naming_faults():
+        return msgspec.convert(dict(request.query), kind, strict=False)
+
+
+def wants_background(request: web.Request) -> bool:
+    return "respond-async" in (name for name, _ in _items(request, "Prefer"))
+
+
+def negotiate(request: web.Request, offers: list[str]) -> str:
+    """The offer that Accept likes most. Of equals, one that it names, and then the first."""
+    weights = dict(_items(request, "Accept")) or {"*/*": 1.0}
+
+    def liking(offer: str) -> tuple[float, int]:
+        ranges = (offer, f"{offer.partition('/')[0]}/*", "*/*")
+        return next(((weights[r], -n) for n, r in enumerate(ranges) if r in weights), (0, 0))
+
+    if liking(best := max(offers, key=liking))[0] <= 0:
+        raise HttpError(406, f"Accept must allow one of: {', '.join(offers)}.")
+    return best
+
+
+def offered_types(job: AnimateRequest, given: set[str]) -> list[str]:
+    """A job that names no format takes it from Accept."""
+    videos = [http.MEDIA_TYPES[job.format]] if "format" in given else http.MEDIA_TYPES.values()
+    return [http.JSON, http.EVENT_STREAM, *videos]
+
+
+def _items(request: web.Request, header: str) -> list[tuple[str, float]]:
+    items = []
+    for item in ",".join(request.headers.getall(header, [])).lower().replace(" ", "").split(","):
+        name, *options = item.split(";")
+        weight = 1.0
+        with suppress(ValueError, StopIteration):
+            weight = float(next(option[2:] for option in options if option.startswith("q=")))
+        items += [(name, weight)] if name else []
+    return items
+
+
+def _idempotency_key(header: str) -> str:
+    try:
+        return msgspec.convert(header.encode().decode().strip('"'), JobId)
+    except (msgspec.ValidationError, UnicodeError):
+        raise JobError("invalid", "An Idempotency-Key has 1 to 128 characters of UTF-8.") from None
+
+
+async def _read_json(request: web.Request) -> tuple[AnimateRequest, set[str]]:
+    body = await _read_all(request.content.readany, "The body", MAX_BODY_BYTES)
+    with naming_faults():
+        outline: Any = msgspec.json.decode(body, type=_Outline)
+    if len(body) - len(outline.image) > MAX_FIELDS_BYTES:
+        raise _too_large("What the body holds beside `image`", MAX_FIELDS_BYTES)
+    return parse_request(body), {name for name in FIELDS if getattr(outline, name)}
+
+
+async def _read_form(request: web.Request) -> tuple[AnimateRequest, set[str]]:
+    parts: dict[str, bytes] = {}
+    try:
+        async for part in await request.multipart():
+            name = part.name if isinstance(part, BodyPartReader) else None
+            if name not in FIELDS or name in parts or not isinstance(part, BodyPartReader):
+                raise JobError("invalid", f"The form's field {name!r} is unknown, or repeated.")
+            most = limits.MAX_PICTURE_BYTES if name == "image" else MAX_FIELDS_BYTES
+            parts[name] = await _read_all(partial(part.read_chunk, 1 << 18), f"`{name}`", most)
+    except (ValueError, AssertionError, RuntimeError, HttpProcessingError) as error:
+        raise JobError("invalid", f"The form is damaged: {error}"[:300]) from error
+    with naming_faults():
+        # A browser sends an empty text for each field that was left blank.
+        given = {name: part for name, part in parts.items() if part or name == "prompt"}
+        fields = {name: _form_value(name, part) for name, part in given.items()}
+        job = msgspec.convert(fields, AnimateRequest, strict=False)
+        job.check()
+    return job, set(given)
+
+
+def _form_value(name: str, part: bytes) -> object:
+    if name == "image":
+        return part
+    return msgspec.json.decode(part) if name == "params" else part.decode()
+
+
+async def _read_all(read: Callable[[], Awaitable[bytes]], what: str, most_bytes: int) -> bytes:
+    chunks, size_bytes = [], 0
+    while chunk := await read():
+        if (size_bytes := size_bytes + len(chunk)) > most_bytes:
+            raise _too_large(what, most_bytes)
+        chunks.append(chunk)
+    return b"".join(chunks)
+
+
+def _too_large(what: str, most_bytes: int) -> JobError:
+    return JobError("too_large", f"{what} has more than the limit of {most_bytes:,} bytes.")

@@ -1,0 +1,57 @@
+"""The gateway's routes."""
+
+from pathlib import Path
+
+from aiohttp import web
+
+from mutoscope.bus.service import Service
+from mutoscope.protocol.http import ANIMATIONS
+from mutoscope.protocol.openapi import openapi
+from mutoscope_gateway.jobs import Jobs
+from mutoscope_gateway.ledger import Ledger
+from mutoscope_gateway.web.callers import Callers
+from mutoscope_gateway.web.following import Following
+from mutoscope_gateway.web.overview import Overview
+from mutoscope_gateway.web.responses import as_json, errors_as_json
+from mutoscope_gateway.web.sending import Sending
+
+CONSOLE = Path(__file__).with_name("console")
+CONSOLE_HEADERS = {
+    "Content-Security-Policy": "default-src 'self'; img-src 'self' blob:; media-src blob:; "
+    "base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
+    "Cache-Control": "no-cache",
+    "X-Content-Type-Options": "nosniff",
+}
+
+
+def add_routes(service: Service, jobs: Jobs, ledger: Ledger | None, callers: Callers) -> None:
+    following, overview = Following(jobs, ledger, callers), Overview(service, callers)
+    job = ANIMATIONS + "/{job_id:[^/]+}"
+    service.app.middlewares.append(errors_as_json)
+    service.app.add_routes(
+        [
+            web.post(ANIMATIONS, Sending(service, jobs, ledger, callers).post),
+            web.get(ANIMATIONS, following.search),
+            web.get(job, following.get),
+            web.delete(job, following.cancel),
+            web.get(f"{job}/video", following.video),
+            web.get("/v1/caller", callers.describe),
+            web.get("/v1/fleet", overview.fleet),
+            web.get("/v1/tables", overview.tables),
+            web.get("/v1/tables/{table}/events", overview.timeline),
+            web.get("/openapi.json", _openapi),
+            _file("/", CONSOLE / "index.html"),
+            *(_file(f"/console/{path.name}", path) for path in CONSOLE.iterdir()),
+        ]
+    )
+
+
+async def _openapi(_: web.Request) -> web.Response:
+    return as_json(openapi())
+
+
+def _file(route: str, path: Path) -> web.RouteDef:
+    async def send(_: web.Request) -> web.FileResponse:
+        return web.FileResponse(path, headers=CONSOLE_HEADERS)
+
+    return web.get(route, send)

@@ -1,0 +1,63 @@
+"""The HTTP server that every service has: /healthz, /readyz and /metrics."""
+
+import logging
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from yarl import URL
+
+from mutoscope.errors import MutoscopeError
+
+SHUTDOWN_S = 0.5
+
+
+def health_routes(is_ready: Callable[[], bool], refresh: Callable[[], None]) -> list[web.RouteDef]:
+    async def healthz(_: web.Request) -> web.Response:
+        return web.Response(text="alive\n")
+
+    async def readyz(_: web.Request) -> web.Response:
+        if is_ready():
+            return web.Response(text="ready\n")
+        return web.Response(text="not ready\n", status=503)
+
+    async def metrics(_: web.Request) -> web.Response:
+        refresh()
+        return web.Response(body=generate_latest(), headers={"Content-Type": CONTENT_TYPE_LATEST})
+
+    return [web.get(f"/{each.__name__}", each) for each in (healthz, readyz, metrics)]
+
+
+def _is_our_fault(record: logging.LogRecord) -> bool:
+    """aiohttp logs the line of a request that it cannot parse, and that line may hold a key."""
+    return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))
+
+
+@asynccontextmanager
+async def serving(app: web.Application, host: str, ports: list[int]) -> AsyncIterator[str]:
+    """Listens on the first free port, and yields its URL. Hanging up cancels a handler."""
+    logging.getLogger("aiohttp.server").addFilter(_is_our_fault)
+    runner = web.AppRunner(
+        app,
+        handler_cancellation=True,
+        shutdown_timeout=SHUTDOWN_S,
+        auto_decompress=False,
+        access_log=None,
+    )
+    await runner.setup()
+    try:
+        for port in ports:
+            try:
+                await web.TCPSite(runner, host, port, backlog=1024).start()
+                break
+            except OSError as error:
+                if port == ports[-1]:
+                    raise MutoscopeError(
+                        f"Cannot listen on {host}, port {port}: {error.strerror}. --http-port 0 "
+                        "picks a free port."
+                    ) from error
+        yield str(URL.build(scheme="http", host=host, port=runner.addresses[0][1]))
+    finally:
+        await runner.cleanup()

@@ -1,0 +1,81 @@
+"""OpenTelemetry metrics: always there for Prometheus, and pushed over OTLP if OTEL_* asks."""
+
+from collections.abc import Iterator
+from functools import partial
+from importlib import import_module
+
+from opentelemetry import metrics
+from opentelemetry.metrics import CallbackOptions, Histogram, Observation
+
+from mutoscope.bus.tracing import otlp_transport, resource
+from mutoscope.protocol.public import ServiceStatus
+
+meter = metrics.get_meter("mutoscope")
+
+BUCKETS_S = [step * 10.0**power for power in range(-3, 3) for step in (1, 2.5, 5)]
+GAUGES = {
+    "ready": "1 if the process is ready and on the bus.",
+    "jobs.held": "Jobs that the process holds.",
+    "workers": "Workers that a router knows, by state.",
+    "jobs.waiting": "Jobs that wait in a router.",
+    "load": "A region's own interactive demand, over its capacity.",
+    "workers.wanted": "The workers that a region's interactive demand needs. Scale on this.",
+    "ledger.up": "1 if a gateway reaches its ledger.",
+    "ledger.unwritten": "Records that a gateway has yet to write.",
+    "background.unfinished": "Background jobs that wait or run, in the whole ledger.",
+}
+Reading = tuple[str, float, dict[str, str]]
+
+
+def seconds(name: str, description: str) -> Histogram:
+    return meter.create_histogram(
+        f"mutoscope.{name}", "s", description, explicit_bucket_boundaries_advisory=BUCKETS_S
+    )
+
+
+class Gauges:
+    """Exporters have threads of their own, so they read what the event loop last put here."""
+
+    def __init__(self) -> None:
+        self._readings: list[Reading] = []
+        for name, description in GAUGES.items():
+            callbacks = [partial(self._observe, name)]
+            meter.create_observable_gauge(f"mutoscope.{name}", callbacks, "", description)
+
+    def update(self, status: ServiceStatus, is_ready: bool) -> None:
+        self._readings = list(_readings(status, is_ready))
+
+    def _observe(self, wanted: str, _: CallbackOptions) -> list[Observation]:
+        return [Observation(n, labels) for name, n, labels in self._readings if name == wanted]
+
+
+def _readings(status: ServiceStatus, is_ready: bool) -> Iterator[Reading]:
+    here = {"region": status.region}
+    yield "ready", int(is_ready), here | {"service": status.service}
+    yield "jobs.held", status.jobs, here | {"service": status.service}
+    for pool in status.load:
+        labels = here | {"model": pool.model}
+        yield "workers", pool.idle, labels | {"state": "idle"}
+        yield "workers", pool.busy, labels | {"state": "busy"}
+        yield "jobs.waiting", pool.waiting, labels
+    for row in status.regions:
+        labels = {"region": row.region, "model": row.model}
+        yield "workers.wanted", row.workers_wanted, labels
+        if row.load is not None:
+            yield "load", row.load, labels
+    if ledger := status.ledger:
+        yield "ledger.up", int(ledger.up), here
+        yield "ledger.unwritten", ledger.unwritten, here
+        yield "background.unfinished", ledger.background, {}
+
+
+def start_metrics(service: str) -> None:
+    from opentelemetry.exporter.prometheus import PrometheusMetricReader
+    from opentelemetry.sdk.metrics import AlwaysOffExemplarFilter, MeterProvider
+    from opentelemetry.sdk.metrics.export import MetricReader, PeriodicExportingMetricReader
+
+    readers: list[MetricReader] = [PrometheusMetricReader()]
+    if transport := otlp_transport("METRICS"):
+        exporter = import_module(f"{transport}.metric_exporter").OTLPMetricExporter()
+        readers.append(PeriodicExportingMetricReader(exporter))
+    metrics.set_meter_provider(MeterProvider(readers, resource(service), AlwaysOffExemplarFilter()))

@@ -1,0 +1,26 @@
+"""What `mutoscope run` tells a service."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from mutoscope.traffic.config import Config
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    nats_url: str = field(repr=False)
+    postgres_url: str | None = field(repr=False)
+    api_key: str | None = field(repr=False)
+    region: str
+    model: str
+    max_wait_s: float | None
+    device: str | None
+    compile: bool
+    store: Path | None
+    flight_host: str | None
+    ticket_s: float
+    config: Config
+    grace_s: float
+    keep_s: float
+    http_host: str
+    http_port: int | None

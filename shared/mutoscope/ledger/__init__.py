@@ -1,0 +1,1 @@
+"""PostgreSQL: the record of every job, background jobs, and API keys."""

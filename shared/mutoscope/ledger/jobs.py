@@ -1,0 +1,128 @@
+"""The table of jobs: writing it in batches, reading it, and closing what was left open."""
+
+import asyncio
+import logging
+from contextlib import suppress
+from itertools import islice
+
+import msgspec
+
+from mutoscope.ledger.database import Database, LedgerDown, as_json
+from mutoscope.protocol.jobs import JobFilter, JobRecord, Usage
+from mutoscope.protocol.public import Problem
+
+log = logging.getLogger(__name__)
+
+COLUMNS = ", ".join(f'"{name}"' for name in JobRecord.__struct_fields__)
+BATCH, WRITE_EVERY_S, RETRY_S = 500, 0.2, 1.0
+MAX_UNWRITTEN = 100_000
+LATE_S = 3.0  # time for a gateway's own word on a deadline to arrive
+
+_WRITE = f"""
+    INSERT INTO jobs ({COLUMNS}) SELECT {COLUMNS} FROM json_populate_recordset(NULL::jobs, $1)
+    ON CONFLICT (entry) DO UPDATE
+    SET ({COLUMNS}) = ({", ".join(f'excluded."{name}"' for name in JobRecord.__struct_fields__)})
+"""
+_CONDITIONS = {
+    "caller": "caller = $",
+    "job_id": "job_id = $",
+    "status": "status = $",
+    "model": "model = $",
+    "region": "$ IN (home, region)",
+    "background": "background = $",
+    "after": "created_at >= $",
+    "before": "created_at < $",
+}
+
+
+class Recorder:
+    """`note` costs a job nothing. A record is written later, as it stands by then."""
+
+    def __init__(self, database: Database) -> None:
+        self.unwritten: dict[str, JobRecord] = {}
+        self._database = database
+        self._writing = asyncio.Lock()
+        self._dropped = 0
+
+    def note(self, record: JobRecord) -> None:
+        if len(self.unwritten) < MAX_UNWRITTEN or record.entry in self.unwritten:
+            self.unwritten[record.entry] = record
+        else:
+            self._dropped += 1
+
+    async def flush(self) -> None:
+        async with self._writing:
+            for _ in range(0, len(self.unwritten), BATCH):
+                batch = {e: self.unwritten.pop(e) for e in list(islice(self.unwritten, BATCH))}
+                try:
+                    await self._database.fetch(_WRITE, as_json(list(batch.values())))
+                except BaseException:
+                    self.unwritten.update(batch)
+                    raise
+
+    async def keep_writing(self) -> None:
+        while True:
+            await asyncio.sleep(WRITE_EVERY_S if self._database.is_up else RETRY_S)
+            with suppress(LedgerDown):
+                await self.flush()
+            if dropped := self._dropped:
+                self._dropped = 0
+                log.error("Lost %d records, as %d wait for the ledger.", dropped, MAX_UNWRITTEN)
+
+
+def decode(row: str) -> JobRecord:
+    return msgspec.json.decode(row, type=JobRecord)
+
+
+async def find(database: Database, caller: str, job_id: str) -> JobRecord | None:
+    """An id may have several records. One that was never admitted hides no other."""
+    row = await database.value(
+        """SELECT row_to_json(jobs) FROM jobs WHERE caller = $1 AND job_id = $2
+        ORDER BY background DESC, seed IS NULL, created_at DESC LIMIT 1""",
+        caller,
+        job_id,
+    )
+    return decode(row) if row else None
+
+
+async def search(database: Database, wanted: JobFilter) -> list[JobRecord]:
+    where, values = _where(wanted)
+    query = f"SELECT row_to_json(jobs) FROM jobs {where} ORDER BY created_at DESC LIMIT "
+    rows = await database.fetch(f"{query} ${len(values) + 1}", *values, wanted.limit)
+    return [decode(row[0]) for row in rows]
+
+
+async def usage(database: Database, wanted: JobFilter) -> list[Usage]:
+    where, values = _where(wanted)
+    rows = await database.fetch(
+        f"""SELECT caller, count(*), count(*) FILTER (WHERE status = 'succeeded'), sum(gpu_s)
+        FROM jobs {where} GROUP BY caller ORDER BY sum(gpu_s) DESC, caller""",
+        *values,
+    )
+    return [Usage(caller, jobs, good, round(gpu_s, 3)) for caller, jobs, good, gpu_s in rows]
+
+
+async def close_overdue(database: Database, keep_s: float) -> None:
+    """An interactive job's gateway can still correct this, if it was only cut off."""
+    await database.fetch(
+        """WITH closed AS (
+            UPDATE jobs SET status = 'failed', error = $1, finished_at = deadline_at
+            WHERE entry IN (
+                SELECT entry FROM jobs
+                WHERE finished_at IS NULL AND deadline_at < now() - make_interval(secs => $2)
+                FOR UPDATE SKIP LOCKED
+            ) RETURNING entry
+        )
+        UPDATE background
+        SET request = NULL, leased_by = NULL, expires_at = now() + make_interval(secs => $3)
+        WHERE entry IN (SELECT entry FROM closed)""",
+        as_json(Problem("timeout", "The job was still open at its deadline.", None)),
+        LATE_S,
+        keep_s,
+    )
+
+
+def _where(wanted: JobFilter) -> tuple[str, list[object]]:
+    given = {k: v for k in _CONDITIONS if (v := getattr(wanted, k)) is not None}
+    tests = [_CONDITIONS[name].replace("$", f"${n}") for n, name in enumerate(given, 1)]
+    return f"WHERE {' AND '.join(tests) or 'true'}", list(given.values())

@@ -1,0 +1,75 @@
+"""The bodies that only HTTP has, and the status of each error."""
+
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct
+
+from mutoscope.errors import ErrorCode
+from mutoscope.protocol.jobs import Moment
+from mutoscope.protocol.public import Priority, Problem, RegionStatus, ServiceStatus, VideoFormat
+from mutoscope.protocol.sequences import Stats
+
+JSON, EVENT_STREAM = "application/json", "text/event-stream"
+ANIMATIONS = "/v1/animations"
+MEDIA_TYPES: dict[VideoFormat, str] = {
+    "mp4": "video/mp4",
+    "webm": "video/webm",
+    "webp": "image/webp",
+    "gif": "image/gif",
+}
+STATUSES: dict[ErrorCode, int] = {
+    "invalid": 400,
+    "cancelled": 409,
+    "too_large": 413,
+    "failed": 500,
+    "overloaded": 503,
+    "timeout": 504,
+}
+RESULT_HEADER = "Mutoscope-Result"
+MAX_EVENTS = 10_000
+
+
+class HttpFailure(Struct):
+    """As AnimateFailure. `job_id` is null if the request never became a job."""
+
+    job_id: str | None
+    error: Problem
+
+
+class Caller(Struct):
+    """A key's name and limits. `rate_per_s` is null for the operator, who has none."""
+
+    name: str
+    rate_per_s: float | None
+    priority: Priority
+
+
+class FleetStatus(Struct):
+    """Every process on the bus, and the routing table."""
+
+    processes: list[ServiceStatus]
+    regions: list[RegionStatus]
+
+    @classmethod
+    def of(cls, processes: list[ServiceStatus]) -> "FleetStatus":
+        return cls(processes, next((each.regions for each in processes if each.regions), []))
+
+
+class TableList(Struct):
+    """The sequence store's tables."""
+
+    tables: list[Stats]
+
+
+class TimelineQuery(Struct, kw_only=True, forbid_unknown_fields=True):
+    user: str
+    before: Moment | None = None
+    last: Annotated[int, Meta(ge=0, le=MAX_EVENTS)] = 200
+
+
+class Timeline(Struct):
+    """One user's events, oldest first. The first of `columns` is the time."""
+
+    user: str
+    columns: dict[str, str]
+    events: list[dict[str, Any]]

@@ -1,0 +1,101 @@
+"""What is known of a job: a row of the ledger, as HTTP and `mutoscope jobs` give it."""
+
+from datetime import datetime
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+from mutoscope.protocol.public import AnimateResult, Name, Priority, Problem, VideoFormat
+
+Status = Literal["waiting", "running", "succeeded", "failed", "cancelled"]
+Moment = Annotated[datetime, Meta(tz=True)]
+
+BUS_CALLER = "bus"  # clients of the bus trust each other, and share one space of ids
+OPERATOR = "operator"
+MAX_LISTED = 1000
+
+
+class AttemptRecord(Struct, kw_only=True):
+    """One offer of a job. Times are seconds since the job arrived."""
+
+    region: str
+    offered_s: float
+    worker: str | None = None
+    started_s: float | None = None
+    ended_s: float | None = None
+    result: Annotated[
+        str | None, Meta(description="succeeded, refused, lost, handed back or an error's code.")
+    ] = None
+
+
+class JobRecord(Struct, kw_only=True):
+    """`home` is where the job was sent, and `region` where it ran."""
+
+    entry: Annotated[str, Meta(description="Unique, where a `job_id` may be used again.")]
+    job_id: str
+    caller: str
+    background: bool = False
+    status: Status = "waiting"
+    prompt: str
+    model: str | None
+    seed: Annotated[int | None, Meta(description="Null if the job was never admitted.")] = None
+    size: int
+    frames: int
+    format: VideoFormat
+    params: dict[str, Any]
+    priority: Priority
+    user: str | None
+    home: str
+    gateway: str
+    region: str | None = None
+    worker: str | None = None
+    attempts: list[AttemptRecord] = []
+    timings: dict[str, float] = {}
+    gpu_s: Annotated[float, Meta(description="Workers' time, over all attempts.")] = 0.0
+    warnings: list[str] = []
+    error: Problem | None = None
+    trace_id: str
+    created_at: datetime
+    deadline_at: datetime
+    finished_at: datetime | None = None
+
+    @property
+    def is_open(self) -> bool:
+        return self.status in ("waiting", "running")
+
+    def close(self, ending: AnimateResult | Problem, now: datetime) -> None:
+        self.finished_at = now
+        if isinstance(ending, Problem):
+            self.status = "cancelled" if ending.code == "cancelled" else "failed"
+            self.error = ending
+        else:
+            self.status, self.timings, self.warnings = "succeeded", ending.timings, ending.warnings
+
+
+class JobFilter(Struct, kw_only=True, forbid_unknown_fields=True):
+    """`region` is a job's home or where it ran. `after` is inclusive, and `before` exclusive."""
+
+    caller: Name | None = None
+    job_id: Name | None = None
+    status: Status | None = None
+    model: Name | None = None
+    region: Name | None = None
+    background: bool | None = None
+    after: Moment | None = None
+    before: Moment | None = None
+    limit: Annotated[int, Meta(ge=1, le=MAX_LISTED)] = 50
+
+
+class JobList(Struct):
+    """Jobs, the latest first."""
+
+    jobs: list[JobRecord]
+
+
+class Usage(Struct):
+    """One caller's jobs, and the workers' time that they took."""
+
+    caller: str
+    jobs: int
+    succeeded: int
+    gpu_s: float

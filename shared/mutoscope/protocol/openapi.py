@@ -1,0 +1,180 @@
+"""The OpenAPI document of the gateway's routes, from the types that they read and write."""
+
+from typing import Any
+
+import msgspec
+
+from mutoscope.protocol import http, jobs, public
+
+Part = dict[str, Any]
+
+BODIES = (
+    public.AnimateRequest, public.AnimateResult, public.Progress, public.CancelReply,
+    jobs.JobRecord, jobs.JobList, http.HttpFailure, http.FleetStatus, http.TableList, http.Timeline,
+    http.Caller,
+)  # fmt: skip
+ERRORS = {
+    400: "The request is invalid. The message names the cause.",
+    401: "The API key is missing, unknown or revoked.",
+    403: "The key may not do this.",
+    404: "There is no such thing, for this key.",
+    406: "Accept allows nothing that the route gives.",
+    408: "The upload took too long.",
+    409: "The job was cancelled, or has no video.",
+    410: "The video is no longer kept.",
+    413: "The request is past a limit.",
+    429: "The key is past its rate limit. See Retry-After.",
+    500: "The job failed.",
+    501: "The gateway runs without a ledger.",
+    503: "The fleet is overloaded, or a service is away. See Retry-After.",
+    504: "The job's `timeout_s` passed.",
+}
+BINARY = {"type": "string", "format": "binary"}
+TEXT = {"schema": {"type": "string"}}
+
+
+def openapi() -> Part:
+    _, schemas = msgspec.json.schema_components(BODIES, ref_template="#/components/schemas/{name}")
+    request = schemas["AnimateRequest"]
+    fields = request["properties"]
+    del fields["image_ref"]
+    fields["image"] = {"type": "string", "contentEncoding": "base64"}
+    request |= {"description": "A photo and a prompt.", "required": ["image", "prompt"]}
+    params = {"type": "string", "description": "A JSON object."}
+    form = request | {"properties": fields | {"image": BINARY, "params": params}}
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "Mutoscope", "version": "1"},
+        "security": [{"key": []}],
+        "paths": _job_paths(form) | _operator_paths() | _health_paths(),
+        "components": {
+            "schemas": schemas,
+            "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}},
+        },
+    }
+
+
+def _job_paths(form: Part) -> Part:
+    videos = {media_type: {"schema": BINARY} for media_type in http.MEDIA_TYPES.values()}
+    job_id = [_parameter("job_id", "path", msgspec.json.schema(public.JobId), required=True)]
+    headers = {
+        "Prefer": "`respond-async` makes a background job.",
+        "Idempotency-Key": "The same as `job_id`.",
+        "traceparent": "The W3C trace to join.",
+    }
+    animate = _operation(
+        "animate",
+        "Runs a job. Events are `progress`, and then `result` or `error`.",
+        _json(public.AnimateResult) | videos | {http.EVENT_STREAM: {}},
+        [400, 403, 406, 408, 409, 413, 429, 500, 501, 504],
+        [
+            _parameter(k, "header", {"type": "string"}) | {"description": v}
+            for k, v in headers.items()
+        ],
+    )
+    animate["requestBody"] = {
+        "required": True,
+        "content": _json(public.AnimateRequest) | {"multipart/form-data": {"schema": form}},
+    }
+    animate["responses"]["200"]["headers"] = {
+        http.RESULT_HEADER: TEXT | {"description": "With a video, the rest of the result as JSON."}
+    }
+    animate["responses"]["202"] = {
+        "description": "The background job is stored.",
+        "headers": {"Location": TEXT | {"required": True}},
+        "content": _json(jobs.JobRecord),
+    }
+    return {
+        "/v1/caller": {
+            "get": _operation("getCaller", "Whose key this is.", _json(http.Caller), [], [])
+        },
+        http.ANIMATIONS: {
+            "post": animate,
+            "get": _operation(
+                "listJobs", "The key's jobs, or all for the operator.", _json(jobs.JobList),
+                [400, 403, 501], _query(jobs.JobFilter),
+            ),
+        },
+        http.ANIMATIONS + "/{job_id}": {
+            "get": _operation(
+                "getJob", "A job's record. Events are `progress`, and then `record`.",
+                _json(jobs.JobRecord) | {http.EVENT_STREAM: {}}, [404, 406], job_id,
+            ),
+            "delete": _operation(
+                "cancelJob", "Cancels a job. Its record stays.", _json(public.CancelReply), [404],
+                job_id,
+            ),
+        },
+        http.ANIMATIONS + "/{job_id}/video": {
+            "get": _operation("getVideo", "A job's video.", videos, [404, 409, 410], job_id)
+        },
+    }  # fmt: skip
+
+
+def _operator_paths() -> Part:
+    table = _parameter("table", "path", {"type": "string"}, required=True)
+    operations = {
+        "/v1/fleet": ("getFleet", http.FleetStatus, [403], []),
+        "/v1/tables": ("listTables", http.TableList, [400, 403], []),
+        "/v1/tables/{table}/events": (
+            "getTimeline", http.Timeline, [400, 403, 404], [table, *_query(http.TimelineQuery)],
+        ),
+    }  # fmt: skip
+    return {
+        path: {"get": _operation(name, "For the operator.", _json(body), errors, parameters)}
+        for path, (name, body, errors, parameters) in operations.items()
+    }
+
+
+def _health_paths() -> Part:
+    answers = {
+        "healthz": {"200": "The process is alive."},
+        "readyz": {"200": "It can take work.", "503": "It is starting, stopping or off the bus."},
+        "metrics": {"200": "For Prometheus."},
+    }
+    return {
+        f"/{name}": {
+            "get": {
+                "operationId": name,
+                "security": [],
+                "responses": {
+                    status: {"description": text, "content": {"text/plain": TEXT}}
+                    for status, text in statuses.items()
+                },
+            }
+        }
+        for name, statuses in answers.items()
+    }
+
+
+def _operation(
+    name: str, summary: str, content: Part, errors: list[int], parameters: list[Part]
+) -> Part:
+    responses: Part = {"200": {"description": "Done.", "content": content}}
+    for status in sorted([*errors, 401, 503]):
+        responses[str(status)] = {"description": ERRORS[status], "content": _json(http.HttpFailure)}
+        if status in (429, 503):
+            responses[str(status)]["headers"] = {"Retry-After": {"schema": {"type": "integer"}}}
+    return {
+        "operationId": name,
+        "summary": summary,
+        "parameters": parameters,
+        "responses": responses,
+    }
+
+
+def _json(kind: type) -> Part:
+    return {http.JSON: {"schema": {"$ref": f"#/components/schemas/{kind.__name__}"}}}
+
+
+def _parameter(name: str, place: str, schema: Part, required: bool = False) -> Part:
+    return {"name": name, "in": place, "required": required, "schema": schema}
+
+
+def _query(kind: type) -> list[Part]:
+    """A query has no null: a parameter is left out instead."""
+    schema = msgspec.json.schema(kind)["$defs"][kind.__name__]
+    return [
+        _parameter(name, "query", field.get("anyOf", [field])[0], name in schema["required"])
+        for name, field in schema["properties"].items()
+    ]

@@ -1,0 +1,150 @@
+"""A whole stack from `mutoscope up`, a PostgreSQL of a test's own, and calls over HTTP."""
+
+import asyncio
+import base64
+import json
+import signal
+import subprocess
+import uuid
+from urllib.parse import quote
+
+import asyncpg
+import requests
+
+from fleet import MUTOSCOPE, command, environment, wait_for
+from mutoscope.stack import nats_server, postgres
+from samples import TINY
+
+JOBS = "/v1/animations"
+
+
+def sql(url, query, *arguments):
+    async def run():
+        connection = await asyncpg.connect(url, server_settings={"search_path": "mutoscope"})
+        try:
+            return [tuple(row) for row in await connection.fetch(query, *arguments)]
+        finally:
+            await connection.close()
+
+    return asyncio.run(run())
+
+
+class Http:
+    """A gateway, as one key sees it."""
+
+    def __init__(self, url, key):
+        self.url, self.key = url, key
+
+    def call(self, method, path, headers=None, **options):
+        headers = {"Authorization": f"Bearer {self.key}"} | (headers or {})
+        with requests.Session() as session:
+            session.trust_env = False
+            return session.request(method, self.url + path, headers=headers, timeout=60, **options)
+
+    def post(self, headers=None, stream=False, image=TINY, **fields):
+        body = {"image": base64.b64encode(image).decode(), "prompt": "zoom in"} | fields
+        return self.call("POST", JOBS, headers, json=body, stream=stream)
+
+    def background(self, headers=None, **fields):
+        response = self.post({"Prefer": "respond-async"} | (headers or {}), **fields)
+        assert response.status_code == 202, response.text
+        return response.json()["job_id"]
+
+    def job(self, job_id, method="GET", then="", **options):
+        return self.call(method, f"{JOBS}/{quote(job_id, safe='')}{then}", **options)
+
+    def until(self, job_id, status):
+        def reached():
+            record = self.job(job_id).json()
+            return record.get("status") == status and record
+
+        return wait_for(reached)
+
+
+class Stack(Http):
+    def __init__(self, folder, *flags, **extra):
+        self.folder, self._flags, self._extra = folder, flags, extra
+        self._log = folder.with_name(f"{folder.name}.log")
+
+    def __enter__(self):
+        try:
+            self.start()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        self.stop(signal.SIGKILL)
+        postgres.remove_cluster(self.folder)
+        print(self.log[-20_000:])
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    def start(self, *flags):
+        arguments = ["up", "--data", self.folder, "--port", "0", "--model", "stand_ins:Scripted"]
+        with self._log.open("a") as log:
+            self.launcher = subprocess.Popen(
+                [*MUTOSCOPE, *arguments, *self._flags, *flags],
+                env=environment(**self._extra),
+                stderr=log,
+            )
+        wait_for(lambda: (self.folder / "stack.json").exists() or self.launcher.poll(), 200)
+        self.facts = json.loads((self.folder / "stack.json").read_text())
+        self.url, self.key = self.facts["http_url"], self.facts["api_key"]
+
+    def stop(self, how):
+        self.launcher.send_signal(how)
+        self.launcher.wait()
+        wait_for(lambda: not (self.folder / "stack.json").exists())
+
+    def command(self, *arguments, **extra):
+        return command(*arguments, "--data", self.folder, **extra)
+
+    def new_caller(self, *flags):
+        name = f"team-{uuid.uuid4().hex[:8]}"
+        caller = Http(self.url, self.command("keys", "create", name, *flags).stdout.strip())
+        caller.name = name
+        return caller
+
+    def sql(self, query, *arguments):
+        return sql(self.facts["postgres_url"], query, *arguments)
+
+
+class Postgres:
+    def __init__(self, folder):
+        self._folder = folder
+        self._cluster = postgres.Cluster(folder, postgres.installations(), group=0)
+        self.port = nats_server.choose_port(0)
+        self.url = self._cluster.url(self.port)
+
+    def __enter__(self):
+        self.start()
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+        postgres.remove_cluster(self._folder)
+
+    def start(self):
+        log = self._folder / "postgres.log"
+        with log.open("w") as file:
+            options = self._cluster.as_owner | {"stderr": file, "env": {"LC_ALL": "C"}}
+            self._process = subprocess.Popen(self._cluster.command(self.port), **options)
+        wait_for(lambda: "ready to accept" in log.read_text())
+
+    def stop(self):
+        """As a crash would."""
+        self._process.send_signal(signal.SIGQUIT)
+        self._process.wait()
+
+
+def events(response):
+    """Each server-sent event's name and data."""
+    for line in response.iter_lines(chunk_size=None):
+        if line.startswith(b"event: "):
+            name = line[7:].decode()
+        elif line.startswith(b"data: "):
+            yield name, json.loads(line[6:])

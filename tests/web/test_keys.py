@@ -1,0 +1,103 @@
+import json
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from urllib.parse import urlsplit
+
+import psutil
+from hypothesis import given
+from hypothesis import strategies as st
+
+import mutoscope
+from collector import Collector
+from fleet import command, wait_for
+from mutoscope.traffic.bucket import Bucket
+from samples import TINY
+from stacks import JOBS, Http, Stack
+
+
+def test_a_key_is_stored_hashed_works_at_once_and_ends_when_revoked(stack):
+    made = json.loads(stack.command("keys", "create", "zoë", "--rate", 50, "--json").stdout)
+    zoe = Http(stack.url, made["api_key"])
+    job_id = zoe.post().json()["job_id"]
+    assert made["api_key"] not in str(stack.sql("SELECT * FROM keys"))
+    for name, cause in (("zoë", "already"), ("operator", "own"), ("a'b", "no key name")):
+        assert cause in stack.command("keys", "create", name).stderr
+
+    assert stack.command("keys", "revoke", "zoë").returncode == 0
+    wait_for(lambda: zoe.post().status_code == 401)
+    again = Http(stack.url, stack.command("keys", "create", "zoë").stdout.strip())
+    assert again.job(job_id).json()["caller"] == "zoë"
+    listed = json.loads(stack.command("keys", "list", "--json").stdout)["keys"]
+    zoes = [(k["rate_per_s"], k["revoked_at"] is None) for k in listed if k["name"] == "zoë"]
+    assert zoes == [(50, False), (10, True)]
+
+
+def test_a_key_is_held_to_its_rate_and_its_priority(stack):
+    slow, low = stack.new_caller("--rate", "0.01"), stack.new_caller("--priority", "low")
+    first, second = slow.post(), slow.post({"Prefer": "respond-async"})
+    assert (first.status_code, second.status_code) == (200, 429)
+    assert 0 < int(second.headers["Retry-After"]) <= 100 and slow.job(first.json()["job_id"]).ok
+
+    assert [low.post(priority=p).status_code for p in ("high", "normal", "low")] == [403, 403, 200]
+    assert low.job(low.post().json()["job_id"]).json()["priority"] == "low"
+    assert stack.post(priority="high").ok
+
+
+@given(st.floats(0.1, 50), st.lists(st.floats(0, 1), max_size=100))
+def test_a_bucket_never_gives_more_than_its_rate_and_its_size(per_s, pauses_s):
+    bucket, now_s, taken = Bucket(), 100.0, 0
+    for pause_s in pauses_s:
+        now_s += pause_s
+        taken += bucket.take(1000, per_s, 3, now_s)
+        assert 3 <= taken <= 3 + per_s * (now_s - 100) + 1e-6
+
+
+def test_one_key_can_neither_see_nor_cancel_anothers_jobs(stack):
+    ann, bo = stack.new_caller(), stack.new_caller()
+    ann.post(job_id="done")
+    ann.until(ann.background(job_id="stored"), "succeeded")
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(ann.post, job_id="running", params={"seconds": 600})
+        ann.until("running", "running")
+        ann.background(job_id="waiting")
+        for job_id in ("done", "stored", "running", "waiting"):
+            answers = bo.job(job_id), bo.job(job_id, then="/video"), bo.job(job_id, "DELETE")
+            assert [answer.status_code for answer in answers] == [404] * 3
+        with mutoscope.connect_blocking(stack.facts["nats_url"]) as client:
+            assert not client.cancel("running")
+        assert bo.call("GET", JOBS).json() == {"jobs": []}
+        statuses = [job["status"] for job in ann.call("GET", JOBS).json()["jobs"]]
+        assert statuses == ["waiting", "running", "succeeded", "succeeded"]
+        ann.job("running", "DELETE")
+        assert running.result().status_code == 409
+    assert bo.post(job_id="done", prompt="the same id is free for another key").ok
+    for path in (f"{JOBS}?caller={ann.name}", "/v1/fleet", "/v1/tables", "/v1/tables/t/events"):
+        assert bo.call("GET", path).status_code == 403
+    assert len(stack.call("GET", f"{JOBS}?caller={ann.name}").json()["jobs"]) == 4
+
+
+def test_secrets_are_the_stacks_own_and_reach_no_log_trace_or_command_line(stack, tmp_path):
+    with Collector() as collector, Stack(tmp_path / "data", **collector.settings) as other:
+        facts, caller = other.facts, other.new_caller()
+        urls = [url for name, url in facts.items() if name.endswith(("nats_url", "postgres_url"))]
+        secrets = [facts["api_key"], caller.key, *(urlsplit(url).password for url in urls)]
+        assert len(set(secrets)) == 6 and not any(s in str(stack.facts) for s in secrets)
+
+        caller.until(caller.background(), "succeeded")
+        Http(other.url, caller.key + "x").post()
+        with mutoscope.connect_blocking(facts["nats_url"]) as client:
+            client.animate(TINY, "")
+        with socket.create_connection(("127.0.0.1", urlsplit(other.url).port)) as connection:
+            connection.sendall(f"GET / HTTP/1.1\r\nAuthorization: {caller.key}\0\r\n\r\n".encode())
+            assert b" 400 " in connection.recv(100)
+        seen = [
+            command("status", MUTOSCOPE_NATS_URL=facts["nats_url"].replace("client:", "x:")).stderr,
+            command("jobs", MUTOSCOPE_POSTGRES_URL=f"postgresql://me:{secrets[0]}/x@").stderr,
+        ]
+        assert "refused the credentials" in seen[0] and "URL" in seen[1]
+        wait_for(lambda: sum(span.name == "run" for _, span in collector.spans) == 2)
+        seen += [other.log, str(collector.spans), other.call("GET", "/metrics").text]
+        seen += [path.read_text() for path in other.folder.glob("*.*") if path.suffix != ".json"]
+        seen += [str(psutil.Process(each["pid"]).cmdline()) for each in facts["processes"]]
+        assert not [text for text in seen for secret in secrets if secret in text]
+        assert {path.stat().st_mode & 0o777 for path in other.folder.glob("*.json")} == {0o600}
