@@ -12,6 +12,7 @@ from mutoscope.models import Clip, Model, Params
 class Script(Params):
     seconds: float = 0.0
     diary: str = ""  # a file that gets a line for each run
+    gate: str = ""  # a file that the job waits for
     noise: bool = False  # frames that hardly compress
     raises: str = ""
     kills_worker: bool = False
@@ -34,6 +35,9 @@ class Scripted(Model):
             until_s = time.monotonic() + script.seconds
             while (left_s := until_s - time.monotonic()) > 0:
                 reporter.progress(1 - left_s / script.seconds)
+                time.sleep(0.01)
+            while script.gate and not Path(script.gate).exists():
+                reporter.progress(1)
                 time.sleep(0.01)
         if script.noise:
             rng, shape = np.random.default_rng(task.seed), (task.height, task.width, 3)

@@ -83,28 +83,33 @@ def test_a_key_has_only_so_many_unfinished_jobs(stack):
 
 def test_jobs_outlive_the_whole_stack_with_their_trace_and_yield_to_interactive_ones(tmp_path):
     diary, headers = Diary(tmp_path), {"traceparent": f"00-{TRACE}-{'1' * 16}-01"}
+    gate = tmp_path / "gate"
     with (
         Collector() as collector,
         Stack(
             tmp_path / "data", "--workers", "0", "--max-wait", "0", **collector.settings
         ) as stack,
     ):
-        key, slow = stack.key, stack.background(headers, params=diary.params(seconds=4))
+        key, slow = stack.key, stack.background(headers, params=diary.params(gate=str(gate)))
         quick = stack.background()
         stack.stop(signal.SIGTERM)
         stack.start("--workers", "1")
         wait_for(lambda: diary.runs)
         stack.stop(signal.SIGKILL)
 
-        stack.start("--workers", "1", "--keep", "3")
+        stack.start("--workers", "1", "--keep", "3600")
         wait_for(lambda: len(diary.runs) == 2)
         assert stack.key == key and stack.post().ok  # though nothing may wait
+        gate.touch()
         record = stack.until(slow, "succeeded")
         assert [attempt["result"] for attempt in record["attempts"]] == ["handed back", "succeeded"]
         assert {seed for _, seed in diary.runs} == {record["seed"]} and record["trace_id"] == TRACE
         assert len(frames_of(stack.job(slow, then="/video").content)) == 2
+        stack.until(quick, "succeeded")
+        stack.sql("UPDATE background SET expires_at = expires_at - interval '1 hour'")
         wait_for(lambda: stack.job(slow, then="/video").status_code == 410)
-        assert stack.job(quick).json()["status"] == "succeeded"
+        assert stack.job(slow).json() == record
+        wait_for(lambda: any(span.name == "encode" for _, span in collector.spans))
     ours = {
         (service, span.name) for service, span in collector.spans if span.trace_id.hex() == TRACE
     }

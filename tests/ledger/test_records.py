@@ -23,9 +23,14 @@ def test_a_record_has_all_that_the_job_did(stack, tmp_path):
     diary, caller = Diary(tmp_path), stack.new_caller()
     headers = {"traceparent": f"00-{TRACE}-{'1' * 16}-01"}
     with ThreadPoolExecutor() as pool:
-        fields = {"prompt": AWKWARD + "\0", "user": 7, "params": diary.params(seconds=1)}
+        fields = {
+            "prompt": AWKWARD + "\0",
+            "user": 7,
+            "params": diary.params(gate=str(tmp_path / "gate")),
+        }
         sending = pool.submit(caller.post, headers, **fields)
         os.kill(wait_for(lambda: diary.runs)[0][0], signal.SIGKILL)
+        (tmp_path / "gate").touch()
         reply = sending.result().json()
     record = caller.job(reply["job_id"]).json()
     expected = {"caller": caller.name, "prompt": AWKWARD + "\ufffd", "model": "stand_ins:Scripted"}
@@ -73,12 +78,15 @@ def test_any_text_reaches_the_ledger_as_it_was_but_for_nul(text):
 
 
 def test_jobs_go_on_while_postgresql_is_down_and_their_records_arrive_later(postgres, tmp_path):
-    with Stack(tmp_path / "data", MUTOSCOPE_POSTGRES_URL=postgres.url) as stack:
+    with Stack(
+        tmp_path / "data", "--max-wait", "3600", MUTOSCOPE_POSTGRES_URL=postgres.url
+    ) as stack:
         assert "postgres" not in [each["service"] for each in stack.facts["processes"]]
         caller = stack.new_caller("--rate", "1000")
-        running = caller.background(params={"seconds": 1})
+        running = caller.background(params={"gate": str(tmp_path / "gate")})
         caller.until(running, "running")
         postgres.stop()
+        (tmp_path / "gate").touch()
 
         sent = [caller.post().json()["job_id"] for _ in range(5)]
         refused = caller.post({"Prefer": "respond-async"})

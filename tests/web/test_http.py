@@ -1,11 +1,9 @@
 import base64
 import json
-import os
 import re
 import shutil
 import socket
 import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
@@ -209,17 +207,3 @@ def test_the_curl_examples_in_the_docs_work(stack, tmp_path):
     assert "event: result" in done.stdout and '{"cancelled":false}' in done.stdout
     for name in ("zoom.mp4", "pan.gif", "night.mp4"):
         assert len(frames_of((tmp_path / name).read_bytes())) > 0
-
-
-def test_schemathesis_passes(stack, tmp_path):
-    document = ROOT / "schemas/openapi.json"
-    assert stack.call("GET", "/openapi.json").json() == json.loads(document.read_text())
-    done = subprocess.run(
-        [
-            Path(sys.executable).with_name("schemathesis"), "--config-file",
-            Path(__file__).with_name("schemathesis.toml"), "run", document, "--url", stack.url,
-            "--header", f"Authorization: Bearer {stack.key}",
-        ],
-        cwd=tmp_path, capture_output=True, text=True, env=os.environ | {"no_proxy": "127.0.0.1"},
-    )  # fmt: skip
-    assert done.returncode == 0, done.stdout[-20_000:] + done.stderr

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from datetime import datetime
 from functools import partial
 from typing import Any, TypeVar
 
@@ -49,7 +50,13 @@ async def read_job(request: web.Request) -> tuple[AnimateRequest, set[str]]:
 
 def read_query(request: web.Request, kind: type[T]) -> T:
     with naming_faults():
-        return msgspec.convert(dict(request.query), kind, strict=False)
+        query = msgspec.convert(dict(request.query), kind, strict=False)
+        for name, text in request.query.items():
+            if (value := getattr(query, name)) is None or len(request.query.getall(name)) > 1:
+                raise JobError("invalid", f"Give `{name}` one value, or leave it out.")
+            if isinstance(value, datetime):  # a number could be seconds or milliseconds
+                msgspec.convert({name: text}, dict[str, datetime])
+    return query
 
 
 def wants_background(request: web.Request) -> bool:
