@@ -74,6 +74,6 @@ function region(name, members, rows) {
 
 // The track ends at 150%, and its mark is at 100%.
 function meter(name, load) {
-  const bar = html("i", { class: load > 1 ? "bad" : "stage-2", style: { width: percent(Math.min(load / 1.5, 1)) } });
+  const bar = html("i", { class: load >= 1.005 ? "bad" : "stage-2", style: { width: percent(Math.min(load / 1.5, 1)) } });
   return [html("span", {}, name), html("span", { class: "track marked" }, bar), html("span", {}, percent(load))];
 }

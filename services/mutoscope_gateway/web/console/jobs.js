@@ -28,7 +28,7 @@ function row(job, isOwn, isOpen) {
   const sent = new Date(job.created_at);
   const element = html("details", { "data-ended": job.finished_at ?? "" },
     html("summary", {},
-      html("span", { class: `pill ${job.status}` }, job.error?.code ?? job.status),
+      html("span", { class: `pill ${job.warnings.length ? "warned" : job.status}` }, job.error?.code ?? (job.warnings.length ? "warned" : job.status)),
       html("bdi", { class: "prompt" }, job.prompt),
       html("span", { class: "dim who" }, `${job.caller} · ${job.region ?? job.home} · ${sent.toLocaleTimeString()}`),
       strip(spans, total),

@@ -63,6 +63,7 @@ async function animate() {
   setRunning(new AbortController());
   showProgress({ stage: "upload" });
   $("result").replaceChildren();
+  $("progress").scrollIntoView({ behavior: "smooth", block: "nearest" }); // on a phone it is below
   const headers = { Accept: "text/event-stream" };
   const response = await call("animations", { method: "POST", body, headers, signal: running.signal });
   for await (const [name, data] of events(response)) {
