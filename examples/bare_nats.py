@@ -1,6 +1,6 @@
 """A job from a bare NATS client, with nothing of Mutoscope imported.
 
-python examples/bare_nats.py nats://127.0.0.1:4222 cat.jpg "slow zoom in" cat.mp4
+python examples/bare_nats.py "$(jq -r .nats_url data/stack.json)" cat.jpg "slow zoom in" cat.mp4
 """
 
 import asyncio
