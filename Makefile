@@ -3,7 +3,8 @@ TORCH = torch==2.13.0
 BIN = .venv/bin
 ROLES = $(BIN)/python -m mutoscope.protocol.roles eu us
 
-.PHONY: demo compose test lint schemas bench bench-model bench-traffic bench-gateway bench-sequences bench-gpu
+.PHONY: demo compose test lint schemas
+.PHONY: bench bench-model bench-svd bench-traffic bench-gateway bench-sequences bench-gpu
 
 demo: .venv/.runtime
 	@infra/ensure nats-server postgresql || true
@@ -13,8 +14,10 @@ compose:
 	@infra/make-env
 	docker compose up --build --detach --wait
 
+# Where Python writes no bytecode, each of the many processes would compile the source again.
 test: .venv/.dev
 	@infra/ensure nats-server postgresql chromium curl jq docker-compose prometheus
+	@$(BIN)/python -m compileall -q shared services
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
 lint: .venv/.dev
@@ -32,12 +35,15 @@ schemas: .venv/.runtime
 	$(BIN)/python -m mutoscope.protocol.schemas schemas
 	$(ROLES) > infra/nats/roles.conf
 
-bench: bench-model bench-traffic bench-gateway bench-sequences
+bench: bench-model bench-svd bench-traffic bench-gateway bench-sequences
 
 bench-model: .venv/.dev
 	@infra/ensure nats-server
 	$(BIN)/python -m benchmarks.model --device cpu --chart docs/ladder.svg
 	$(BIN)/python -m benchmarks.worker
+
+bench-svd: .venv/.dev
+	$(BIN)/python -m benchmarks.svd
 
 # Optional: FLAGS="--round-trips FILE --trace FILE"
 bench-traffic: .venv/.dev
@@ -53,8 +59,7 @@ bench-sequences: .venv/.dev .venv/peers/.installed
 	$(BIN)/python -m benchmarks.sequences --peers .venv/peers/bin/python --chart docs/scans.svg
 
 bench-gpu: .venv/.dev
-	$(BIN)/python -m benchmarks.model --device cuda
-	$(BIN)/pytest -m gpu
+	HF_HUB_OFFLINE=1 $(BIN)/python -m benchmarks.gpu
 
 .venv/.runtime: pyproject.toml
 	@echo "Installing Mutoscope and its libraries into .venv. Torch makes this a large download."

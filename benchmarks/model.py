@@ -15,14 +15,13 @@ from benchmarks.report import draw_bars, spread
 from benchmarks.rung import FRAMES, JOBS, RUNGS, SIZE, distance
 from mutoscope.cli.output import print_table
 
-STAGES = ("decode", "text", "picture", "sample", "render", "encode")
+STAGES = ("decode", "text", "picture", "sample", "layers", "render", "encode")
 
 
 class RungProcess(subprocess.Popen[str]):
     def __init__(self, number: int, device: str) -> None:
         command = [sys.executable, "-m", "benchmarks.rung", str(number), device]
         super().__init__(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
-        self.facts = json.loads(self.stdout.readline())
 
     def ask(self, kind: str, job: int) -> dict[str, Any]:
         print(kind, job, file=self.stdin, flush=True)
@@ -34,6 +33,7 @@ def main() -> None:
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--rounds", type=int, default=7, help="each runs all four photos")
     parser.add_argument("--cores", type=int, help="keep to this many (Linux)")
+    parser.add_argument("--wait", action="store_true", help="for a line of input, before timing")
     parser.add_argument("--chart", metavar="FILE")
     options = parser.parse_args()
     if options.device.startswith("cuda") and not torch.cuda.is_available():
@@ -44,6 +44,9 @@ def main() -> None:
 
     with ExitStack() as stack:
         rungs = [stack.enter_context(RungProcess(n, options.device)) for n in range(len(RUNGS))]
+        facts = [json.loads(rung.stdout.readline()) for rung in rungs]
+        if options.wait:
+            input()
         rounds: list[list[dict[str, float]]] = [[] for _ in rungs]
         for _ in range(options.rounds):
             runs = [[rung.ask("time", job) for rung in rungs] for job in range(len(JOBS))]
@@ -73,7 +76,7 @@ def main() -> None:
         ratios = [plain[key] / ours[key] for plain, ours in zip(rounds[0], rounds[-1], strict=True)]
         print(f"{what}: {spread(ratios, '.1f')} times as fast as the plain path.")
     print(f"Picture quality: {psnr_db[-1] - psnr_db[0]:+.2f} dB against the plain path.")
-    print(f"Precision: {rungs[-1].facts['dtypes']}. {rungs[-1].facts['note']}")
+    print(f"Precision: {facts[-1]['dtypes']}. {facts[-1]['note']}")
     if options.chart:
         unit = f"ms for one request at {SIZE} px and {FRAMES} frames"
         draw_bars(dict(zip(RUNGS, stage_ms, strict=True)), STAGES, unit, options.chart)

@@ -13,20 +13,18 @@ from collections.abc import Iterator
 import av
 import numpy as np
 import torch
-from PIL import Image
-from torch.nn.functional import grid_sample
 
 from benchmarks.encoders import use_random_encoders_if_offline
-from mutoscope.diffusion.attention import TemporalCrossAttention
 from mutoscope.diffusion.distillation import relative_l2
 from mutoscope.media import video
-from mutoscope.media.flow import Flow, pixel_centres
-from mutoscope.media.warp import fit_source, warp
+from mutoscope.media.device_warp import rendered
+from mutoscope.media.layers import Layer
 from mutoscope.models import Clip, Reporter, Task
 from mutoscope.models.builtin.model import EXAMPLE_PHOTOS, SHIPPED, BuiltinModel
 from mutoscope.models.builtin.pipeline import Pipeline
 from mutoscope.models.job import run_job
 from mutoscope.protocol.internal import JobInput
+from mutoscope.protocol.setup import Setup
 
 RUNGS = (
     "plain",
@@ -34,11 +32,15 @@ RUNGS = (
     "+ DPM-Solver++, 15 x 3",
     "+ distilled, 8 x 1",
     "+ bfloat16 where faster",
-    "+ torch.compile",
-    "+ remap on 8-bit YUV",
+    "+ TorchScript, frozen",
+    "or torch.compile",
+    "or torch.export",
+    "+ rendering in 8-bit YUV",
     "+ tuned H.264",
 )
-ONCE, FEWER_STEPS, DISTILLED, BFLOAT16, COMPILED, REMAP, TUNED = range(1, len(RUNGS))
+ONCE, FEWER_STEPS, DISTILLED, BFLOAT16, SCRIPTED, COMPILED, EXPORTED, REMAP, TUNED = range(
+    1, len(RUNGS)
+)
 JOBS = (
     ("astronaut", "zoom in"),
     ("cat", "pan left"),
@@ -55,36 +57,32 @@ def job_input(number: int, params: dict[str, int]) -> JobInput:
 
 
 def grid_sampled(
-    picture: Image.Image, flow: Flow, width: int, height: int, device: torch.device
+    layers: list[Layer], width: int, height: int, device: torch.device
 ) -> Iterator[np.ndarray]:
     """The plain renderer. It takes frames in batches, as that is what it spreads over threads."""
-    source = torch.from_numpy(np.array(fit_source(picture, flow, width, height))).to(device)
-    source = source.permute(2, 0, 1).float().contiguous()
-    across, down = (
-        torch.from_numpy(flow.axis(pixel_centres(n))).to(device) for n in (width, height)
-    )
-    for positions in torch.from_numpy(flow.positions).to(device).split(4):
-        grid = (down @ positions @ across.T).movedim(1, -1)
-        frames = grid_sample(source.expand(len(grid), -1, -1, -1), grid, "bicubic", "border", False)
-        yield from frames.round_().clamp_(0, 255).byte().movedim(1, -1).contiguous().cpu().numpy()
+    for frames in rendered(device, layers, width, height, batch=4):
+        yield from frames.round_().byte().movedim(1, -1).contiguous().cpu().numpy()
 
 
 class Rung(BuiltinModel):
     def __init__(self, number: int, device: str) -> None:
         self.number = number
-        dtype = None if number >= BFLOAT16 else torch.float32
-        self.pipeline = Pipeline(SHIPPED, device, dtype, compile=number >= COMPILED)
-        for module in self.pipeline.teacher.modules():
-            if isinstance(module, TemporalCrossAttention):
-                module.project_once = number >= ONCE
+        backend = {SCRIPTED: "torchscript", COMPILED: "inductor", EXPORTED: "export"}
+        setup = Setup(
+            precision="auto" if number >= BFLOAT16 else "float32",
+            project_once=number >= ONCE,
+            compile=number >= SCRIPTED,
+            backend=backend.get(number, "auto"),
+        )
+        self.pipeline = Pipeline(SHIPPED, device, setup)
         if number < TUNED:
             video.ENCODINGS["mp4"] = dataclasses.replace(video.ENCODINGS["mp4"], options={})
         self.asked = {} if number >= DISTILLED else {"steps": 15 if number >= FEWER_STEPS else 32}
 
     def animate(self, task: Task, reporter: Reporter) -> Clip:
-        self.scene = (task.picture, self.move(task, reporter), task.width, task.height)
+        self.scene = (self.move(task, reporter), task.width, task.height)
         if self.number >= REMAP:
-            return Clip(warp(*self.scene))
+            return Clip(self.render(*self.scene))
         return Clip(grid_sampled(*self.scene, self.pipeline.device))
 
     def psnr_db(self, clip: bytes) -> float:
@@ -102,7 +100,7 @@ class Rung(BuiltinModel):
         return float(10 * np.log10(255**2 / np.mean(errors)))
 
     def motion(self) -> list[float]:
-        flow = self.scene[1]
+        flow = self.scene[0][-1].flow
         line = np.linspace(-1, 1, flow.grid)
         return (flow.positions - np.stack(np.meshgrid(line, line))).ravel().tolist()
 

@@ -15,7 +15,7 @@ RUN pip install --no-cache-dir torch==2.13.0
 COPY pyproject.toml README.md LICENSE /src/
 COPY shared /src/shared
 COPY services /src/services
-RUN pip install --no-cache-dir /src
+RUN pip install --no-cache-dir "/src[diffusers]"
 USER 10001:10001
 WORKDIR /home/mutoscope
 ENTRYPOINT ["mutoscope"]

@@ -1,4 +1,5 @@
 import asyncio
+import gc
 import uuid
 
 import pytest
@@ -8,6 +9,8 @@ import mutoscope
 from collector import Collector
 from fleet import Fleet
 from histories import Twin
+from mutoscope.models.spec import find_model
+from mutoscope.protocol.setup import Setup
 from mutoscope.sequences import Store
 from stacks import Postgres, Stack
 
@@ -20,6 +23,7 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+gc.set_threshold(50_000)  # as the command does
 
 
 @pytest.fixture(autouse=True)
@@ -92,6 +96,13 @@ def stack(tmp_path_factory):
         yield started
 
 
+@pytest.fixture(scope="session")
+def builtin():
+    model = find_model("builtin", Setup(compile=False))
+    model.load("cpu")
+    return model
+
+
 @pytest.fixture
 def postgres(tmp_path):
     with Postgres(tmp_path) as started:
@@ -102,6 +113,13 @@ def postgres(tmp_path):
 def collector():
     with Collector() as started:
         yield started.settings, started.spans
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        if not pytest.importorskip("torch").cuda.is_available():
+            pytest.skip("needs a CUDA device")
+        print(pytest.importorskip("benchmarks.encoders").use_random_encoders_if_offline())
 
 
 def pytest_collection_modifyitems(items):

@@ -1,10 +1,14 @@
 """A model that does as its parameters say."""
 
+import dataclasses
 import os
+import sys
 import time
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
+from PIL import Image
 
 from mutoscope.models import Clip, Model, Params
 
@@ -16,6 +20,20 @@ class Script(Params):
     noise: bool = False  # frames that hardly compress
     raises: str = ""
     kills_worker: bool = False
+    fault: Literal["", "hang", "exit", "memory", "gpu memory"] = ""
+    slow_encoding: bool = False
+
+
+class Gated(Image.Image):
+    """A frame that the encoder cannot read until a file exists."""
+
+    def __init__(self, picture, gate):
+        self._picture, self._gate = picture, Path(gate)
+
+    def convert(self, mode):
+        while not self._gate.exists():
+            time.sleep(0.01)
+        return self._picture
 
 
 class Scripted(Model):
@@ -29,6 +47,20 @@ class Scripted(Model):
                 print(os.getpid(), task.seed, file=diary)
         if script.kills_worker:
             os._exit(9)
+        while script.fault == "hang":
+            time.sleep(1)
+        if script.fault == "exit":
+            sys.exit(3)
+        if script.fault == "memory":
+            np.empty(2**60, np.uint8)
+        if script.fault == "gpu memory":
+            import torch
+
+            hoard = []
+            while True:
+                hoard.append(torch.empty(2**30, device="cuda"))
+        if script.slow_encoding:
+            return Clip([Gated(task.picture, script.gate)])
         if script.raises:
             raise RuntimeError(script.raises)
         with reporter.stage("wait_around"):
@@ -43,3 +75,35 @@ class Scripted(Model):
             rng, shape = np.random.default_rng(task.seed), (task.height, task.width, 3)
             return Clip(rng.integers(0, 256, shape, np.uint8) for _ in range(task.frames))
         return Clip([task.picture.resize((32, 32))] * 2)
+
+
+class Versioned(Scripted):
+    """Its weights are a word, in the file that WEIGHTS names, and it warns with that word."""
+
+    def load(self, device):
+        self._weights = Path(os.environ["WEIGHTS"]).read_text()
+
+    def animate(self, task, reporter):
+        reporter.warn(self._weights)
+        return super().animate(task, reporter)
+
+
+class Shared(Scripted):
+    """Each rank adds its number, at each step until the gate opens."""
+
+    splits = True
+
+    def animate(self, task, reporter):
+        import torch
+
+        super().animate(dataclasses.replace(task, params=Script(diary=task.params.diary)), reporter)
+        while True:
+            total = torch.tensor(
+                [torch.distributed.get_rank() + 1, Path(task.params.gate).exists()]
+            )
+            torch.distributed.all_reduce(total)
+            reporter.progress(0.5)
+            if total[1]:
+                reporter.warn(str(int(total[0])))
+                return Clip([task.picture] * 2)
+            time.sleep(0.01)

@@ -36,9 +36,8 @@ class Backlog:
     async def add(self, request: AnimateRequest, caller: str) -> JobRecord:
         """With no worker in sight the job is still taken, and its model is checked later."""
         desk = self._jobs.desk
-        routed = desk.steering.routes(time.monotonic())
-        if desk.catalogue.default(routed):
-            desk.catalogue.choose(request.model, request.params, routed)
+        if desk.catalogue.default(desk.steering.routes(time.monotonic())):
+            await desk.choose_model(request)
         digest = await asyncio.to_thread(examine, request, request.image or b"")
         record = self._jobs.record(request, caller)
         record.background, record.seed = True, choose_seed(request)

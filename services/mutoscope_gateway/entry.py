@@ -26,7 +26,8 @@ def new_record(request: AnimateRequest, caller: str, home: str, gateway: str) ->
         size=request.size,
         frames=request.frames,
         format=request.format,
-        params=request.params,
+        params=request.params
+        | {k: f"({len(v):,} characters)" for k, v in request.long_params.items()},
         priority=request.priority,
         user=None if request.user is None else str(request.user),
         home=home,

@@ -2,7 +2,10 @@
 
 import asyncio
 import time
+from contextlib import suppress
 from random import Random
+
+from nats.errors import Error as NatsError
 
 from mutoscope.bus.files import Files
 from mutoscope.bus.gauge import Gauge
@@ -35,6 +38,7 @@ from mutoscope_gateway.web.site import add_routes
 
 ROLL_CALL_S = 0.1
 GRACE_S = 5.0
+ASK_AGAIN_S = 10.0
 
 
 class Gateway(Service):
@@ -46,11 +50,12 @@ class Gateway(Service):
         files = Files(link.nats, self.region)
         records = Records(link, self.region, files)
         steering = Steering(self.region, settings.config, Random(), time.monotonic())
-        self._desk = Desk(link, steering, Catalogue(settings.model), records, files)
+        self._desk = Desk(link, steering, Catalogue(settings.name), records, files)
         self._gauge = Gauge(link, self.region, settings.config.interval_s, self._measure)
         self._jobs = jobs = Jobs(self._desk, self.region)
         url = settings.postgres_url
         self._ledger = Ledger(link, settings, Database(url), jobs) if url else None
+        self._ask_again_s: dict[str, float] = {}
         self._bus = BusCallers(self, jobs)
         self._callers = Callers(settings.api_key, self._ledger.database if self._ledger else None)
         add_routes(self, jobs, self._ledger, self._callers)
@@ -66,6 +71,7 @@ class Gateway(Service):
         await link.serve(subjects.PEEK, link.address, self._on_peek)
         await link.serve(subjects.STOP, subjects.EVERYWHERE, self._jobs.cancel)
         await link.serve(subjects.TABLE, self.region, self._on_routes)
+        await link.serve(subjects.SCHEMA, self.region, self._on_schema, "gateways")
         await self._gauge.start()
         await link.tell(subjects.HELLO, self.region, Hello())
         await asyncio.gather(self._desk.records.open(), asyncio.sleep(ROLL_CALL_S))
@@ -88,6 +94,7 @@ class Gateway(Service):
     def status(self) -> public.ServiceStatus:
         status = super().status()
         status.models, status.jobs = self._desk.catalogue.names, len(self._jobs.held)
+        status.params = self._desk.catalogue.schemas
         status.recent = self._jobs.recent()
         status.ledger = self._ledger.status() if self._ledger else None
         return status
@@ -96,7 +103,20 @@ class Gateway(Service):
         self._desk.catalogue.add(info, time.monotonic())
 
     async def _on_routes(self, routes: Routes) -> None:
-        self._desk.steering.learn(routes, time.monotonic())
+        self._desk.steering.learn(routes, now_s := time.monotonic())
+        catalogue = self._desk.catalogue
+        for model in routes.models.keys() - catalogue.names:
+            if self._ask_again_s.get(model, 0) <= now_s:
+                self._ask_again_s[model] = now_s + ASK_AGAIN_S * (model in catalogue.schemas)
+                with suppress(NatsError):
+                    region = next(iter(routes.models[model].shares))
+                    if info := await self.link.ask(subjects.SCHEMA, region, model):
+                        catalogue.schemas[model] = info.params_schema
+
+    async def _on_schema(self, model: str) -> ModelInfo | None:
+        """For a gateway that has no worker of this model in its own region."""
+        catalogue = self._desk.catalogue
+        return ModelInfo(model, catalogue.schemas[model]) if model in catalogue.names else None
 
     def _measure(self, load: Load) -> None:
         load.demand = self._desk.steering.take_demand(time.monotonic())

@@ -1,6 +1,7 @@
 """One request, from its admission to its ending."""
 
 import asyncio
+import base64
 import secrets
 import time
 from collections.abc import Callable
@@ -18,6 +19,7 @@ from mutoscope.media.picture import check_header, read_picture
 from mutoscope.protocol import limits, subjects
 from mutoscope.protocol.internal import Attempt, JobInput, Shape
 from mutoscope.protocol.jobs import BUS_CALLER
+from mutoscope.protocol.params import REF
 from mutoscope.protocol.public import (
     AnimateRequest,
     AnimateResult,
@@ -48,11 +50,29 @@ class Desk:
     records: Records
     files: Files
 
+    async def choose_model(self, request: AnimateRequest) -> str:
+        """Also checks the parameters, and the header of each that is a picture."""
+        routed = self.steering.routes(time.monotonic())
+        model = self.catalogue.choose(request.model, request.params, routed)
+        for name in self.catalogue.pictures(model) if request.params else ():
+            if text := request.params.get(name):
+                await asyncio.to_thread(_check_picture_param, name, text)
+        return model
+
     async def video_of(self, result: AnimateResult) -> bytes:
         try:
             return result.video or await self.files.get(result.video_ref or "")
         except NatsError as error:
             raise JobError("overloaded", "The video's object store is away.", 2.0) from error
+
+
+def _check_picture_param(name: str, text: str) -> None:
+    try:
+        check_header(base64.b64decode(text, validate=True))
+    except ValueError:
+        raise JobError("invalid", f"The parameter `{name}` is a picture, in base64.") from None
+    except JobError as error:
+        raise JobError(error.code, f"The parameter `{name}`: {error.message}") from error
 
 
 def choose_seed(request: AnimateRequest) -> int:
@@ -90,7 +110,7 @@ class Job:
         late = JobError.timed_out(request.timeout_s)
         deadline = asyncio.get_running_loop().call_later(max(left_s, 0), self.stop, late)
         try:
-            self._image = request.image if request.image is not None else await self._fetch()
+            await self._fetch_pictures()
             digest = await asyncio.to_thread(examine, request, self._image)
             if request.job_id is None:
                 return await self._run(choose_seed(request))
@@ -113,16 +133,29 @@ class Job:
     def met_sustained_overload(self) -> bool:
         return bool(self.placement and self.placement.refusal and self.placement.refusal.sustained)
 
-    async def _fetch(self) -> bytes:
+    async def _fetch(self, ref: str, field: str) -> bytes:
         try:
-            return await self._desk.files.get(self._request.image_ref or "", check_picture_bytes)
+            return await self._desk.files.get(ref, check_picture_bytes)
         except NotFoundError as error:
-            raise JobError("invalid", "`image_ref` names no file in the object store.") from error
+            raise JobError("invalid", f"`{field}` names no file in the object store.") from error
         except NatsError as error:
             raise JobError(
                 "failed",
-                "`image_ref` needs JetStream, which is unavailable. Send a smaller picture.",
+                f"`{field}` needs JetStream, which is unavailable. Send a smaller picture.",
             ) from error
+
+    async def _fetch_pictures(self) -> None:
+        request = self._request
+        self._image = request.image or b""
+        if request.image_ref:
+            self._image = await self._fetch(request.image_ref, "image_ref")
+        catalogue = self._desk.catalogue
+        for name, value in request.params.items() if self.entry.record.caller == BUS_CALLER else ():
+            if isinstance(value, str) and value.startswith(REF):
+                routed = self._desk.steering.routes(time.monotonic())
+                if name in catalogue.pictures(request.model or catalogue.default(routed) or ""):
+                    picture = await self._fetch(value.removeprefix(REF) or "-", name)
+                    request.params[name] = base64.b64encode(picture).decode()
 
     def _on_progress(self, stage: str, fraction: float) -> None:
         self.progress = Progress(self.id, stage, fraction)
@@ -154,11 +187,10 @@ class Job:
 
     async def _place(self, seed: int) -> AnimateResult:
         desk, request, entry, record = self._desk, self._request, self.entry, self.entry.record
+        record.model = model = await desk.choose_model(request)
         if self._stopped.done():
             raise self._stopped.result()
         now_s, first = time.monotonic(), Attempt(desk.link.address, self.name, 0)
-        model = desk.catalogue.choose(request.model, request.params, desk.steering.routes(now_s))
-        record.model = model
         if record.background:
             itinerary = desk.steering.fill_vacancy(model)
         else:

@@ -1,76 +1,154 @@
-"""The model's own thread, which keeps the event loop free to answer probes."""
+"""The model's own thread, which keeps the event loop free to answer probes, and its watchman."""
 
 import asyncio
 import contextvars
 import ctypes
+import gc
 import logging
-import os
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from typing import NoReturn, TypeVar
+import sys
+import time
+import traceback
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, TypeVar
 
-from mutoscope.errors import JobError
-from mutoscope.models.interface import Model
-from mutoscope.models.job import model_failure, run_job
+from mutoscope.bus.settings import Settings
+from mutoscope.errors import JobError, MutoscopeError
+from mutoscope.models.job import encode, film, model_failure, run_job
 from mutoscope.models.reporter import Reporter
+from mutoscope.models.spec import find_model
 from mutoscope.protocol.internal import JobInput, JobOutput
+from mutoscope_worker.group import Group
 
 log = logging.getLogger(__name__)
 
-CANCEL_PATIENCE_S = 30.0
+CANCEL_PATIENCE_S = 10.0
+WATCH_EVERY_S = 0.25
 TRIM_EVERY_JOBS = 20
 
 T = TypeVar("T")
 
 
 class Engine:
-    def __init__(self, model: Model) -> None:
-        self.model = model
-        self.running = False
+    """Once `fault` is set the model is past use, and the process must start afresh."""
+
+    def __init__(self, settings: Settings) -> None:
+        model = find_model(settings.model, settings.setup)
+        self.group = Group(model, settings.model) if settings.setup.ranks > 1 else None
+        self.model = self.group or model
+        self._settings = settings
+        self._fault: str | None = None
+        self._calls: set[Future[Any]] = set()
         self._jobs = 0
+        self._longest_step_s = 0.0
         # Always the same thread: CUDA graphs and autocast keep their state in it.
         self._thread = ThreadPoolExecutor(1, "model")
+        self._encoder, self._encoding = ThreadPoolExecutor(1, "encoder"), asyncio.Lock()
 
-    async def warm_up(self, device: str | None) -> None:
-        await self._call(lambda: self.model.load(device))
-        await self._call(self.model.warm_up)
+    @property
+    def running(self) -> bool:
+        return not all(call.done() for call in self._calls)
 
-    async def run(self, job: JobInput, reporter: Reporter) -> JobOutput:
-        """Raises JobError alone, and returns only once the model has really stopped."""
-        work = asyncio.ensure_future(self._call(lambda: run_job(self.model, job, reporter)))
-        patience_s = CANCEL_PATIENCE_S
-        while not (await asyncio.wait([work], timeout=1))[0]:
-            if reporter.cancelled.is_set() and (patience_s := patience_s - 1) <= 0:
-                log.error("The model ignored a cancellation for %d s. Exiting.", CANCEL_PATIENCE_S)
-                abandon(1)
+    @property
+    def fault(self) -> str | None:
+        if self.group and (rank := self.group.lost_rank):
+            return f"Rank {rank} of the worker's group died."
+        return self._fault
+
+    async def warm_up(self) -> None:
+        for step in (lambda: self.model.load(self._settings.device), self.model.warm_up):
+            work = self._call(self._thread, step)
+            while not (await asyncio.wait([work], timeout=WATCH_EVERY_S))[0]:
+                if self.fault:
+                    raise MutoscopeError(self.fault)
+            work.result()
+
+    async def run(
+        self, job: JobInput, reporter: Reporter, on_free: Callable[[], Awaitable[None]]
+    ) -> JobOutput:
+        """Raises JobError alone, and only once the model has stopped or `fault` is set.
+
+        With overlap, `on_free` is called once the device can take the next job.
+        """
+        if self.group:
+            self.group.job = job
         self._jobs += 1
         if self._jobs % TRIM_EVERY_JOBS == 0:
             self._thread.submit(_trim_heap)
-        try:
+        if not (_cuda() if self._settings.overlap is None else self._settings.overlap):
+            return await self._watch(
+                self._thread, lambda: run_job(self.model, job, reporter), reporter
+            )
+        filmed = await self._watch(self._thread, lambda: film(self.model, job, reporter), reporter)
+        async with self._encoding:
+            await on_free()
+            reporter.heard_s = time.monotonic()
+            return await self._watch(self._encoder, lambda: encode(filmed, job, reporter), reporter)
+
+    async def _watch(
+        self, thread: ThreadPoolExecutor, step: Callable[[], T], reporter: Reporter
+    ) -> T:
+        work = self._call(thread, step)
+        # A cancellation is seen between steps, and a large model's are long.
+        patience_s = max(CANCEL_PATIENCE_S, 2 * self._longest_step_s or self.model.expected_s)
+        while not (await asyncio.wait([work], timeout=WATCH_EVERY_S))[0]:
+            patience_s -= WATCH_EVERY_S * reporter.cancelled.is_set()
+            if time.monotonic() - reporter.heard_s > self._settings.stall_s:
+                self._fault = f"The model hung: it was silent for {self._settings.stall_s:g} s."
+            elif patience_s <= 0:
+                self._fault = "The model ignored a cancellation."
+            if self.fault:
+                raise JobError("failed", self.fault)
+        self._longest_step_s = max(self._longest_step_s, reporter.longest_step_s)
+        if (error := work.exception()) is None:
             return work.result()
-        except Exception as error:
-            if not isinstance(error, JobError):
-                log.exception("The model failed.")
-            raise model_failure(error) from error
+        failure = model_failure(error)
+        if failure is not error:
+            log.error("The model failed.", exc_info=error)
+            traceback.clear_frames(error.__traceback__)  # they hold the job's tensors
+            await self._recover(thread)
+        if self.group and self.group.lost_rank:
+            raise JobError("failed", str(self.fault))
+        raise failure
 
-    async def _call(self, work: Callable[[], T]) -> T:
-        def watched() -> T:
+    async def _recover(self, thread: ThreadPoolExecutor) -> None:
+        if self.group:
+            await asyncio.sleep(WATCH_EVERY_S)  # time for a rank that caused this to be seen dead
+            self._fault = "The group's ranks are out of step."
+        elif not await self._call(thread, _free_memory):
+            self._fault = "CUDA cannot go on after this error."
+
+    def _call(self, thread: ThreadPoolExecutor, step: Callable[[], T]) -> asyncio.Future[T]:
+        def contained() -> T:
             try:
-                return work()
-            finally:
-                self.running = False
+                return step()
+            except SystemExit as error:
+                raise RuntimeError(f"it called exit({error.code!r})") from error
 
-        self.running = True
-        in_trace = contextvars.copy_context().run
-        return await asyncio.wrap_future(self._thread.submit(lambda: in_trace(watched)))
+        call = thread.submit(contextvars.copy_context().run, contained)
+        self._calls = {call, *(each for each in self._calls if not each.done())}
+        return asyncio.wrap_future(call)
+
+
+def _cuda() -> Any:
+    """torch.cuda, if the model uses it."""
+    torch = sys.modules.get("torch")
+    return torch.cuda if torch and torch.cuda.is_initialized() else None
+
+
+def _free_memory() -> bool:
+    """False after an error that CUDA repeats for as long as the process lives."""
+    gc.collect()
+    try:
+        if cuda := _cuda():
+            cuda.synchronize()
+            cuda.empty_cache()
+    except RuntimeError:
+        return False
+    return True
 
 
 def _trim_heap() -> None:
     """Pictures of many sizes leave holes in glibc's heap, which it keeps until asked."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
-
-
-def abandon(status: int) -> NoReturn:
-    """Ends the process now. A thread cannot be stopped, and a normal exit would wait for it."""
-    os._exit(status)

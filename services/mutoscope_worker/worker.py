@@ -1,9 +1,13 @@
 """Claim, run, reply."""
 
 import asyncio
+import faulthandler
 import logging
+import os
 import secrets
+import sys
 import time
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -15,10 +19,9 @@ from mutoscope.bus.metrics import seconds
 from mutoscope.bus.service import Service
 from mutoscope.bus.settings import Settings
 from mutoscope.bus.tracing import tracer
-from mutoscope.errors import JobError
-from mutoscope.models.job import params_schema
+from mutoscope.errors import JobError, MutoscopeError
+from mutoscope.models.params import params_schema
 from mutoscope.models.reporter import Reporter
-from mutoscope.models.spec import find_model
 from mutoscope.protocol import subjects
 from mutoscope.protocol.internal import (
     Advance,
@@ -32,13 +35,14 @@ from mutoscope.protocol.internal import (
     Start,
 )
 from mutoscope.protocol.public import Problem, ServiceStatus
-from mutoscope_worker.engine import Engine, abandon
+from mutoscope_worker.engine import Engine
 
 log = logging.getLogger(__name__)
 
 REPORT_EVERY_S = 1.0
 START_TIMEOUT_S = 5.0
 DELIVERY_TIMEOUT_S = 30.0
+FROZEN_S = 30.0
 WORK = seconds("work.duration", "A worker's time on each job.")
 
 
@@ -56,24 +60,40 @@ class Worker(Service):
 
     def __init__(self, link: Link, settings: Settings) -> None:
         super().__init__(link, settings)
-        self._engine = Engine(find_model(settings.model, settings.compile))
+        self._engine = Engine(settings)
         self._held: dict[Attempt, Held] = {}
         self._token: str | None = None
         self._busy_since_s = 0.0
         self._last_job_s: float | None = None
         self._shape: Shape | None = None
         self._background: Held | None = None
-        self._is_busy = self._is_drained = False
+        self._is_busy = self._is_drained = self._is_restarting = False
+
+    @property
+    def is_serving(self) -> bool:
+        return super().is_serving and not self._is_restarting
+
+    @property
+    def _is_leaving(self) -> bool:
+        return self.stopping or self._is_restarting
 
     async def start(self) -> None:
         link = self.link
         log.info("Loading and warming up the model %s.", self.settings.model)
-        await self._engine.warm_up(self.settings.device)
+        try:
+            await self._engine.warm_up()
+        except MutoscopeError as error:
+            if self._engine.running:
+                log.error("%s", error)
+                os._exit(1)
+            raise
+        self._info = ModelInfo(self.settings.name, params_schema(self._engine.model))
         await link.serve(subjects.ASSIGN, link.address, self._on_assignment)
         await link.serve(subjects.PROBE, link.address, self._on_probe)
         await link.serve(subjects.DROP, link.address, self._on_drop)
         await link.serve(subjects.DRAIN, link.address, self._on_drain)
         await link.serve(subjects.RECALL, link.address, self._on_recall)
+        await link.serve(subjects.RELOAD, link.address, self._on_reload)
         await link.serve(subjects.HELLO, self.region, self._announce)
         self._token = secrets.token_hex(8)
         await self._announce(Hello())
@@ -93,13 +113,13 @@ class Worker(Service):
                 outcome = Outcome(attempt, self.link.address, handed_back=True)
                 await self.link.ask(subjects.OUTCOME, attempt.gateway, outcome)
             held.reporter.cancelled.set()
-        if self._engine.running:
-            abandon(0)
+        if self._engine.running or self._engine.group:
+            os._exit(0)  # a thread cannot be stopped, and a normal exit would wait for it
 
     def status(self) -> ServiceStatus:
         status = super().status()
-        status.models = [self.settings.model]
-        if self.stopping:
+        status.models = [self.settings.name]
+        if self._is_leaving:
             status.state = "stopping"
         elif self._is_drained:
             status.state = "draining" if self._held else "drained"
@@ -109,25 +129,28 @@ class Worker(Service):
         return status
 
     async def _announce(self, _: Hello) -> None:
-        info = ModelInfo(self.settings.model, params_schema(self._engine.model))
-        await self.link.tell(subjects.MODELS, self.region, info)
+        await self.link.tell(subjects.MODELS, self.region, self._info)
         await self._report()
 
     async def _keep_reporting(self) -> None:
         while True:
+            # A model that hangs with the GIL stops this loop too. Then a C thread ends the process.
+            faulthandler.dump_traceback_later(FROZEN_S, exit=True)
             await asyncio.sleep(REPORT_EVERY_S)
+            if fault := self._engine.fault:
+                self._start_afresh(fault)
             await self._announce(Hello())
 
     async def _report(self) -> None:
         report = Report(
             worker=self.link.address,
-            model=self.settings.model,
+            model=self.settings.name,
             token=self._token,
             expected_s=self._engine.model.expected_s,
             busy_s=0.0 if self._token else time.monotonic() - self._busy_since_s,
             last_job_s=self._last_job_s,
             shape=self._shape,
-            leaving=self._is_drained or self.stopping,
+            leaving=self._is_drained or self._is_leaving,
             background=self._background is not None,
         )
         await self.link.tell(subjects.REPORT, self.region, report)
@@ -164,25 +187,56 @@ class Worker(Service):
             self._background, held.is_recalled = None, True
             held.reporter.cancelled.set()
 
+    async def _on_reload(self, _: None) -> bool:
+        self._start_afresh("A rollout has reached this worker.")
+        return True
+
+    def _start_afresh(self, cause: str) -> None:
+        """In the same process, so that it needs no supervisor. Its jobs end first."""
+
+        async def restart() -> None:
+            await self._report()
+            while self._held:
+                await asyncio.sleep(0.02)
+            with suppress(NatsError):
+                await self.link.nats.flush(1)
+            if self._engine.group:
+                self._engine.group.disband()
+            if not self.stopping:
+                os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
+
+        if not self._is_restarting:
+            log.warning("%s Starting afresh.", cause)
+            self._is_restarting, self._token = True, None
+            self.link.spawn(restart())
+
     async def _on_drain(self, on: bool) -> bool:
         self._is_drained, self._last_job_s = on, None
         await self._claim()
         return on
 
     async def _work(self, attempt: Attempt) -> None:
-        held, outcome = self._held[attempt], None
+        held, outcome, is_free = self._held[attempt], None, False
         watching = self.link.spawn(self._cancel_if_unwanted(attempt, held.reporter))
+
+        async def free(succeeded: bool = True) -> None:
+            nonlocal is_free
+            if fault := self._engine.fault:
+                self._start_afresh(fault)
+            if not is_free:
+                took_s, is_free = time.monotonic() - self._busy_since_s, True
+                self._last_job_s = took_s if succeeded else None
+                self._is_busy, self._background = False, None
+                await self._claim()
+                WORK.record(took_s, {"region": self.region, "model": self.settings.name})
+
         try:
             with tracer.start_as_current_span("run", attributes={"worker": self.link.address}):
                 try:
-                    outcome = await self._run(attempt, held.reporter)
+                    outcome = await self._run(attempt, held.reporter, free)
                 finally:
                     # Claim first: the caller's next job must not find this worker still busy.
-                    took_s, self._is_busy = time.monotonic() - self._busy_since_s, False
-                    self._last_job_s = took_s if outcome and outcome.output else None
-                    self._background = None
-                    await self._claim()
-                    WORK.record(took_s, {"region": self.region, "model": self.settings.model})
+                    await free(bool(outcome and outcome.output))
                 if outcome and held.is_recalled and not outcome.output:
                     outcome = Outcome(attempt, self.link.address, handed_back=True)
                 if outcome and (held.is_recalled or not held.reporter.cancelled.is_set()):
@@ -194,7 +248,9 @@ class Worker(Service):
             watching.cancel()
             self._held.pop(attempt).done.set()
 
-    async def _run(self, attempt: Attempt, reporter: Reporter) -> Outcome | None:
+    async def _run(
+        self, attempt: Attempt, reporter: Reporter, on_free: Callable[[], Awaitable[None]]
+    ) -> Outcome | None:
         """None if the gateway did not grant the start."""
         me = self.link.address
         await self._report()  # so that other routers, too, know that the claim is spent
@@ -207,7 +263,7 @@ class Worker(Service):
         if job is None:
             return None
         try:
-            output = await self._engine.run(job, reporter)
+            output = await self._engine.run(job, reporter, on_free)
         except JobError as error:
             log.info("Job %r ended as %s.", job.job_id, error.code)
             return Outcome(attempt, me, problem=Problem.of(error))
@@ -215,7 +271,7 @@ class Worker(Service):
         return Outcome(attempt, me, output=output)
 
     async def _claim(self) -> None:
-        is_free = not (self._is_busy or self._is_drained or self.stopping)
+        is_free = not (self._is_busy or self._is_drained or self._is_leaving)
         self._token = secrets.token_hex(8) if is_free else None
         await self._report()
 

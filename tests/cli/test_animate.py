@@ -37,7 +37,7 @@ def test_the_bus_and_local_make_the_same_video(fleet, tmp_path):
         (["same.gif", "zoom", "-o", "same.gif", *SLEEP], "overwrite"),
         ([PHOTO, "zoom", "-o", "a.mp4", "--size", 99999, *SLEEP], "limit"),
         ([PHOTO, "zoom", "-o", "a.mp4", "--param", "steps", *SLEEP], "K=V"),
-        ([PHOTO, "zoom", "-o", "a.mp4", "--param", "stepz=3", "--local"], "takes: steps"),
+        ([PHOTO, "zoom", "-o", "a.mp4", "--param", "stepz=3", "--local"], "takes: loop, steps"),
         ([PHOTO, "zoom", "-o", "a.mp4", "--model", "sleep:soon", "--local"], "seconds"),
         ([PHOTO, "zoom", "-o", "a.mp4", "--model", "sora", "--local"], "Unknown model"),
         ([PHOTO, "zoom", "-o", "a.mp4", "--model", "os:system", "--local"], "subclass"),

@@ -1,12 +1,16 @@
+import cv2
 import numpy as np
 import pytest
 import torch
 from benchmarks.rung import grid_sampled
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
+from mutoscope.media.device_warp import warp_on
+from mutoscope.media.fill import fill
 from mutoscope.media.flow import Flow, pixel_centres
+from mutoscope.media.layers import Layer, separate
 from mutoscope.media.video import EXACT
 from mutoscope.media.warp import warp
 from samples import PHOTO, difference
@@ -38,8 +42,28 @@ def test_a_motion_that_is_not_a_number_is_an_error():
         Flow(rough(0, 1) * np.nan, 4)
 
 
-def test_the_fast_renderer_shows_what_the_plain_one_does():
-    scene = (Image.open(PHOTO), Flow(rough(0, 0.03), 3), 384, 384)
-    for fast, plain in zip(warp(*scene), grid_sampled(*scene, torch.device("cpu")), strict=True):
+@pytest.mark.parametrize("layered", [False, True])
+@pytest.mark.parametrize("device", [None, "cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_fast_renderers_show_what_the_plain_one_does(layered, device):
+    layers = [Layer(Image.open(PHOTO), Flow(rough(0, 0.03), 3))]
+    if layered:
+        subject = cv2.circle(np.zeros((160, 160), np.uint8), (80, 80), 40, 1, -1)
+        layers = separate(layers[0].picture, subject, Flow(rough(0, 0), 3), layers[0].flow)
+    frames = warp_on(torch.device(device), layers, 384, 384) if device else warp(layers, 384, 384)
+    plain_frames = grid_sampled(layers, 384, 384, torch.device("cpu"))
+    for fast, plain in zip(list(frames), plain_frames, strict=True):
         shown = fast.reformat(format="rgb24", interpolation=EXACT).to_ndarray()
         assert difference(shown, plain) < 2 < difference(shown[:, 1:], plain[:, :-1])
+
+
+@given(st.floats(0, np.pi), st.integers(18, 40))
+@settings(max_examples=15)
+def test_straight_lines_run_on_into_a_hole(angle, gap):
+    rows, columns = np.indices((240, 320))
+    waves = np.cos(2 * np.pi * (rows * np.cos(angle) + columns * np.sin(angle)) / gap)
+    truth = np.repeat((128 + 100 * waves).astype(np.uint8)[..., None], 3, axis=2)
+    distance = np.hypot(rows - 120, columns - 160)
+    hole, uncovered = distance < 60, (distance < 60) & (distance > 45)
+    filled = fill(np.where(hole[..., None], 255, truth).astype(np.uint8), hole)
+    assert (filled[~hole] == truth[~hole]).all()
+    assert difference(filled[uncovered], truth[uncovered]) < 12  # a flat grey would be 64 off

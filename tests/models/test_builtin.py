@@ -1,47 +1,24 @@
-"""The shipped weights, watched by a tracker that knows nothing of how they were trained."""
+"""The shipped weights."""
 
-import cv2
-import numpy as np
 import pytest
 import torch
 from PIL import Image
 
 from mutoscope.diffusion.distillation import relative_l2
 from mutoscope.media.picture import read_picture
-from mutoscope.models import Reporter
 from mutoscope.models.builtin.evaluation.scores import score
-from mutoscope.models.builtin.model import SHIPPED, BuiltinModel
+from mutoscope.models.builtin.model import SHIPPED
 from mutoscope.models.builtin.pipeline import Pipeline
 from mutoscope.models.builtin.sampling import STUDENT
-from mutoscope.models.job import run_job
-from mutoscope.protocol.internal import JobInput
+from mutoscope.models.spec import find_model
+from mutoscope.protocol.setup import Setup
 from samples import PHOTO, difference, frames_of, noise, saved
+from watching import film, scene_move
 
 
-@pytest.fixture(scope="module")
-def model():
-    loaded = BuiltinModel(SHIPPED, compile=False)
-    loaded.load("cpu")
-    return loaded
-
-
-def film(model, prompt, image=None, seed=0, size=256, frames=12, **params):
-    job = JobInput("", image or PHOTO.read_bytes(), prompt, seed, size, frames, "mp4", params)
-    return run_job(model, job, Reporter())
-
-
-def scene_move(video):
-    """How the scene moved from the first frame to the last: in pixels, percent and degrees."""
-    first, *_, last = (cv2.cvtColor(frame, cv2.COLOR_RGB2GRAY) for frame in frames_of(video))
-    before = cv2.goodFeaturesToTrack(first, 200, 0.01, 6)
-    after, _, _ = cv2.calcOpticalFlowPyrLK(first, last, before, None, maxLevel=4)
-    (a, _, right), (b, _, down) = cv2.estimateAffinePartial2D(before - 128, after - 128)[0]
-    return {
-        "right": right,
-        "down": down,
-        "larger": 100 * (np.hypot(a, b) - 1),
-        "clockwise": np.degrees(np.arctan2(b, a)),
-    }
+@pytest.fixture
+def model(builtin):
+    return builtin
 
 
 @pytest.mark.parametrize(
@@ -106,10 +83,11 @@ def test_a_sample_of_the_validation_prompts_meets_the_targets(model):
     assert scores.right >= 0.9 and scores.unsupported_warned == 1 and scores.least_area > 0
     assert scores.distances["student_8x1"] <= scores.distances["undistilled_8x1"] / 2
     assert all(effect.median_ratio > 1.5 for effect in scores.effects.values())
+    assert scores.background_px < 0.5
 
 
 def fields(pipeline):
-    layout = pipeline.see(read_picture(PHOTO.read_bytes(), 256)[0])
+    layout = pipeline.see(read_picture(PHOTO.read_bytes(), 256)[0])[0]
     texts = (pipeline.read(prompt)[0] for prompt in ("zoom in", "sway", "swirl"))
     return torch.stack(
         [torch.from_numpy(pipeline.sample(layout, text, 0, STUDENT)) for text in texts]
@@ -118,19 +96,18 @@ def fields(pipeline):
 
 def test_bfloat16_makes_nearly_the_motion_that_float32_does():
     half, full = (
-        fields(Pipeline(SHIPPED, "cpu", dtype)) for dtype in (torch.bfloat16, torch.float32)
+        fields(Pipeline(SHIPPED, "cpu", Setup(compile=False, precision=each)))
+        for each in ("bfloat16", "float32")
     )
     assert 0 < relative_l2(half, full).max() < 0.1
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_compiling_happens_in_the_warm_up_alone_and_changes_nothing(device):
-    if device == "cuda" and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
     torch._dynamo.reset()
     graphs = torch._dynamo.utils.counters["stats"]
     before = graphs["unique_graphs"]
-    model = BuiltinModel(SHIPPED, compile=True)
+    model = find_model("builtin", Setup(backend="inductor"))
     model.load(device)
     model.warm_up()
     assert graphs["unique_graphs"] > before
@@ -141,7 +118,9 @@ def test_compiling_happens_in_the_warm_up_alone_and_changes_nothing(device):
     tolerance = (
         1e-3 if model.pipeline.dtypes["sample"] == torch.float32 and device == "cpu" else 0.1
     )
-    assert relative_l2(fast, fields(Pipeline(SHIPPED, device))).max() < tolerance
+    assert (
+        relative_l2(fast, fields(Pipeline(SHIPPED, device, Setup(compile=False)))).max() < tolerance
+    )
 
 
 def test_the_weights_are_under_twenty_megabytes():

@@ -4,10 +4,12 @@ import shutil
 import pytest
 import torch
 from PIL import Image
+from typer.testing import CliRunner
 
-from fleet import command
 from mutoscope import MutoscopeError
+from mutoscope.cli import app
 from mutoscope.media.flow import Flow
+from mutoscope.media.layers import Layer
 from mutoscope.media.warp import warp
 from mutoscope.models.builtin import field
 from mutoscope.models.builtin.evaluation.judge import NO_MOTION, Watched
@@ -51,13 +53,16 @@ def test_training_in_bfloat16_learns_as_float32_does(tmp_path):
 
 
 def test_the_commands_make_weights_that_serve_and_that_score_as_badly_as_they_should(tmp_path):
+    def model(*arguments):
+        done = CliRunner().invoke(app, ["model", *map(str, arguments)], catch_exceptions=False)
+        assert done.exit_code == 0, done.stderr
+        return done
+
     quick = ["--out", tmp_path, "--steps", 1, "--no-compile", "--precision", "float32"]
     for arguments in (["train", "--reader-steps", 2, *quick], ["distill", *quick]):
-        done = command("model", *arguments)
-        assert done.returncode == 0 and "1/1 loss" in done.stderr, done.stderr
-    done = command("model", "evaluate", "--model", tmp_path, "--limit", 1, "--json")
-    assert done.returncode == 0, done.stderr
-    assert json.loads(done.stdout)["right"] < 0.2
+        assert "1/1 loss" in model(*arguments).stderr
+    scores = json.loads(model("evaluate", "--model", tmp_path, "--limit", 1, "--json").stdout)
+    assert scores["right"] < 0.2
 
 
 def test_weights_of_another_format_or_model_are_refused(tmp_path):
@@ -88,7 +93,7 @@ def test_the_judge_names_every_true_motion_and_no_still():
     normal = torch.ones(len(MOTIONS), dtype=torch.long)
     moves = generate(torch.arange(len(MOTIONS)), normal, normal, layout.expand(18, -1, -1, -1))
     flows = (Flow(move.numpy() * field.UNIT, field.KEY_FRAMES) for move in [*moves, 0 * moves[0]])
-    named = [Watched(warp(picture, flow, 192, 192)).motion(layout) for flow in flows]
+    named = [Watched(warp([Layer(picture, flow)], 192, 192)).motion(layout) for flow in flows]
     assert named == [*MOTIONS, NO_MOTION]
 
 

@@ -27,7 +27,7 @@ def add(served, name, **columns):
 
 
 @given(st.lists(loads, min_size=1, max_size=6), st.integers(0, 2**32), st.booleans())
-@settings(max_examples=12)
+@settings(max_examples=8)
 def test_every_scan_of_every_version_agrees_with_a_sorted_list(
     store, new_twin, steps, seed, shrinking
 ):

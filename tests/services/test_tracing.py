@@ -25,7 +25,7 @@ def test_one_trace_follows_a_request_through_every_process(fleet, collector, tmp
         }
         return {name: ours.get(s.parent_span_id, [None])[0] for name, s in ours.values()}
 
-    stages = ("decode", "text", "picture", "sample", "encode")
+    stages = ("decode", "text", "picture", "sample", "layers", "encode")
     expected = {
         "cli/animate": None,
         "gateway/job": "cli/animate",

@@ -76,6 +76,8 @@ def test_a_dropped_photo_becomes_a_video_that_plays_and_saves(browser, stack, wi
         expect(page.locator("#preview")).to_be_visible()
         page.get_by_role("button", name="ripple like water").click()
         page.get_by_label("Seed").fill(str(2**62 + 1))
+        page.get_by_text("Model and parameters").click()
+        page.get_by_label("seconds").fill("0.25")
         page.get_by_role("button", name="Animate").click()
         expect(page.locator("video")).to_have_js_property("videoWidth", 32)
         expect(page.locator("video")).to_have_js_property("paused", False)
@@ -83,7 +85,8 @@ def test_a_dropped_photo_becomes_a_video_that_plays_and_saves(browser, stack, wi
             page.get_by_role("link", name="Save").click()
         assert saving.value.suggested_filename == f"cat-{2**62 + 1}.mp4"
         assert len(frames_of(saving.value.path().read_bytes())) == 2
-    assert stack.call("GET", "/v1/animations").json()["jobs"][0]["prompt"] == "ripple like water"
+    job = stack.call("GET", "/v1/animations").json()["jobs"][0]
+    assert (job["prompt"], job["params"]) == ("ripple like water", {"seconds": 0.25})
 
 
 def test_progress_shows_and_cancel_ends_the_job(browser, stack):
@@ -97,10 +100,10 @@ def test_progress_shows_and_cancel_ends_the_job(browser, stack):
         page.get_by_role("button", name="Cancel").click()
         expect(page.get_by_role("alert")).to_contain_text("cancelled")
         page.get_by_role("link", name="Jobs").click()
-        expect(page.locator("summary .pill").first).to_have_text("cancelled")
+        expect(page.locator("#job-list summary .pill").first).to_have_text("cancelled")
         for row, job_id in zip((2, 1), blockers, strict=True):
-            page.locator("summary").nth(row).click()
-            page.locator("details").nth(row).get_by_role("button", name="Cancel").click()
+            page.locator("#job-list summary").nth(row).click()
+            page.locator("#job-list details").nth(row).get_by_role("button", name="Cancel").click()
             stack.until(job_id, "cancelled")
 
 
@@ -127,8 +130,8 @@ def test_a_job_has_a_waterfall_and_its_prompt_and_id_stay_text(browser, stack, w
     with opened(browser, stack, "jobs", width) as page:
         page.get_by_label("Job id").fill(MARKUP)
         page.keyboard.press("Enter")
-        expect(page.locator("summary .prompt")).to_have_text([MARKUP])
-        page.locator("summary").click()
+        expect(page.locator("#job-list summary .prompt")).to_have_text([MARKUP])
+        page.locator("#job-list summary").click()
         expect(page.locator("dd").first).to_have_text(MARKUP)
         bar = page.locator("details .waterfall i[title^=wait_around]")
         share = record["timings"]["wait_around_s"] / record["timings"]["total_s"]

@@ -1,6 +1,7 @@
 """Reads what a caller sent over HTTP: a job as JSON or as a form, and the headers that steer it."""
 
 import asyncio
+import base64
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from datetime import datetime
@@ -20,9 +21,10 @@ from mutoscope_gateway.web.responses import HttpError
 UPLOAD_S = 120.0
 MAX_FIELDS_BYTES = 8 * OTHER_FIELDS_BYTES  # room for escapes and indentation
 MAX_BODY_BYTES = limits.MAX_PICTURE_BYTES * 4 // 3 + MAX_FIELDS_BYTES
+PICTURE_PARAM, MAX_PARTS = "params.", 32
 FIELDS = tuple(name for name in AnimateRequest.__struct_fields__ if name != "image_ref")
 
-# Which fields a body has, and how long each is, with none of them decoded yet.
+# Which fields a body has, with none of them decoded yet.
 _Outline = msgspec.defstruct("_Outline", [(name, msgspec.Raw, msgspec.Raw()) for name in FIELDS])
 
 T = TypeVar("T")
@@ -102,10 +104,11 @@ def _idempotency_key(header: str) -> str:
 
 async def _read_json(request: web.Request) -> tuple[AnimateRequest, set[str]]:
     body = await _read_all(request.content.readany, "The body", MAX_BODY_BYTES)
+    # Decoded, a body of tiny values would take many times its size. Pictures have no commas.
+    if body.count(b",") > OTHER_FIELDS_BYTES:
+        raise JobError("too_large", "The body has far too many values beside its pictures.")
     with naming_faults():
         outline: Any = msgspec.json.decode(body, type=_Outline)
-    if len(body) - len(outline.image) > MAX_FIELDS_BYTES:
-        raise _too_large("What the body holds beside `image`", MAX_FIELDS_BYTES)
     return parse_request(body), {name for name in FIELDS if getattr(outline, name)}
 
 
@@ -113,18 +116,24 @@ async def _read_form(request: web.Request) -> tuple[AnimateRequest, set[str]]:
     parts: dict[str, bytes] = {}
     try:
         async for part in await request.multipart():
-            name = part.name if isinstance(part, BodyPartReader) else None
-            if name not in FIELDS or name in parts or not isinstance(part, BodyPartReader):
+            name = (part.name or "") if isinstance(part, BodyPartReader) else ""
+            is_picture = name == "image" or name.startswith(PICTURE_PARAM)
+            if not (is_picture or name in FIELDS) or name in parts or len(parts) >= MAX_PARTS:
                 raise JobError("invalid", f"The form's field {name!r} is unknown, or repeated.")
-            most = limits.MAX_PICTURE_BYTES if name == "image" else MAX_FIELDS_BYTES
+            assert isinstance(part, BodyPartReader)
+            most = (
+                MAX_BODY_BYTES - sum(map(len, parts.values())) if is_picture else MAX_FIELDS_BYTES
+            )
             parts[name] = await _read_all(partial(part.read_chunk, 1 << 18), f"`{name}`", most)
     except (ValueError, AssertionError, RuntimeError, HttpProcessingError) as error:
         raise JobError("invalid", f"The form is damaged: {error}"[:300]) from error
     with naming_faults():
         # A browser sends an empty text for each field that was left blank.
         given = {name: part for name, part in parts.items() if part or name == "prompt"}
-        fields = {name: _form_value(name, part) for name, part in given.items()}
+        fields = {name: _form_value(name, part) for name, part in given.items() if name in FIELDS}
         job = msgspec.convert(fields, AnimateRequest, strict=False)
+        for name in given.keys() - FIELDS:
+            job.params[name.removeprefix(PICTURE_PARAM)] = base64.b64encode(given[name]).decode()
         job.check()
     return job, set(given)
 

@@ -1,6 +1,7 @@
-"""POST /v1/animations."""
+"""POST /v1/animations, and the models that it can name."""
 
 import asyncio
+import time
 from contextlib import suppress
 from urllib.parse import quote
 
@@ -13,6 +14,7 @@ from mutoscope.bus.tracing import trace_context, tracer
 from mutoscope.errors import JobError
 from mutoscope.ledger.background import ShareIsFull
 from mutoscope.protocol import http, limits
+from mutoscope.protocol.params import fields_of
 from mutoscope.protocol.public import AnimateRequest, Problem, Progress
 from mutoscope_gateway.bus import HEARTBEAT_S
 from mutoscope_gateway.job import Job
@@ -56,6 +58,16 @@ class Sending:
             if wanted == http.JSON:
                 return responses.as_json(ending)
             return responses.as_video(ending.video or b"", ending.format, ending)
+
+    async def models(self, request: web.Request) -> web.Response:
+        await self._callers.identify(request)
+        catalogue = self._jobs.desk.catalogue
+        default = catalogue.default(self._jobs.desk.steering.routes(time.monotonic()))
+        schemas = sorted(catalogue.schemas.items())
+        models = [
+            http.ServedModel(name, name == default, fields_of(each)) for name, each in schemas
+        ]
+        return responses.as_json(http.ModelList(models))
 
     async def _store(self, asked: AnimateRequest, given: set[str], caller: str) -> web.Response:
         if self._ledger is None:

@@ -26,11 +26,13 @@ CONSOLE_HEADERS = {
 
 def add_routes(service: Service, jobs: Jobs, ledger: Ledger | None, callers: Callers) -> None:
     following, overview = Following(jobs, ledger, callers), Overview(service, callers)
+    sending = Sending(service, jobs, ledger, callers)
     job = ANIMATIONS + "/{job_id:[^/]+}"
     service.app.middlewares.append(errors_as_json)
     service.app.add_routes(
         [
-            web.post(ANIMATIONS, Sending(service, jobs, ledger, callers).post),
+            web.post(ANIMATIONS, sending.post),
+            web.get("/v1/models", sending.models),
             web.get(ANIMATIONS, following.search),
             web.get(job, following.get),
             web.delete(job, following.cancel),

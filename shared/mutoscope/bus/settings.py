@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from mutoscope.protocol.setup import Setup
 from mutoscope.traffic.config import Config
 
 
@@ -13,9 +14,12 @@ class Settings:
     api_key: str | None = field(repr=False)
     region: str
     model: str
+    name: str  # the model's, in requests
     max_wait_s: float | None
     device: str | None
-    compile: bool
+    setup: Setup
+    overlap: bool | None
+    stall_s: float
     store: Path | None
     flight_host: str | None
     ticket_s: float

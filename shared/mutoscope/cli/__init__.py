@@ -1,5 +1,6 @@
 """The `mutoscope` command. Each command imports its heavy libraries only when it runs."""
 
+import gc
 import sys
 
 import typer
@@ -13,6 +14,7 @@ from mutoscope.cli import (
     load,
     model,
     plan,
+    rollout,
     serve,
     simulate,
     status,
@@ -32,6 +34,7 @@ app.command()(animate.animate)
 app.command()(status.status)
 app.command()(jobs.jobs)
 app.command()(drain.drain)
+app.command()(rollout.rollout)
 app.command()(load.load)
 app.command()(simulate.simulate)
 app.command()(plan.plan)
@@ -41,6 +44,7 @@ app.add_typer(model.app, name="model")
 
 
 def main() -> None:
+    gc.set_threshold(50_000)  # at the usual 700, a fifth of importing torch goes on collections
     try:
         app(prog_name="mutoscope")
     except JobError as error:

@@ -5,22 +5,24 @@ import dataclasses
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
-import msgspec
 import typer
 
 from mutoscope.bus.tracing import start_tracing
 from mutoscope.cli import options
 from mutoscope.cli.output import Show, print_json, printable, progress_bar, warn
+from mutoscope.cli.setup import parse_param, takes_setup
 from mutoscope.client import Animation, connect
 from mutoscope.client.animation import FORMATS, picture_bytes
 from mutoscope.client.asynchronous import Options, make_request
 from mutoscope.errors import JobError, MutoscopeError
 from mutoscope.protocol import limits
 from mutoscope.protocol.public import Priority, Problem, VideoFormat
+from mutoscope.protocol.setup import Setup
 
 
+@takes_setup
 def animate(
     image: Annotated[Path, typer.Argument(metavar="IMAGE", help="A photo, or a folder.")],
     prompt: Annotated[str, typer.Argument(metavar="PROMPT", help='Such as "slow zoom in".')],
@@ -41,7 +43,10 @@ def animate(
         ),
     ] = None,
     param: Annotated[
-        list[str] | None, typer.Option(metavar="K=V", help="A model's parameter. Repeatable.")
+        list[str] | None,
+        typer.Option(
+            metavar="K=V", help="A model's parameter, or K=@FILE for a picture. Repeatable."
+        ),
     ] = None,
     region: Annotated[
         str | None, typer.Option(metavar="R", envvar="MUTOSCOPE_REGION", help="Where to send it.")
@@ -61,10 +66,11 @@ def animate(
     data: options.Data = None,
     local: Annotated[bool, typer.Option("--local", help="Run here, with no server.")] = False,
     device: options.Device = None,
-    compile: options.Compile = True,
     json: options.Json = False,
+    *,
+    setup: Setup,
 ) -> None:
-    """Turn a photo and a prompt into a video. --device and --compile go with --local.
+    """Turn a photo and a prompt into a video. --device and the flags after it are for --local.
 
     A folder's photos go as background jobs, and running the same command again resumes them.
     """
@@ -94,7 +100,7 @@ def animate(
             if local:
                 from mutoscope.cli.local import animate_locally
 
-                animation = animate_locally(request, device, compile, show)
+                animation = animate_locally(request, device, setup, show)
             else:
                 url = options.nats_url(data)
                 animation = asyncio.run(_over_the_bus(url, picture, prompt, region, fields, show))
@@ -133,14 +139,3 @@ def _format_of(out: Path, image: Path, asked: VideoFormat | None) -> VideoFormat
     if out.exists() and image.exists() and out.samefile(image):
         raise JobError("invalid", f"The output {out} would overwrite the photo.")
     return FORMATS[out.suffix.lower()]
-
-
-def parse_param(pair: str) -> tuple[str, Any]:
-    """A value is JSON if it reads as JSON, and else text."""
-    name, equals, value = pair.partition("=")
-    if not equals:
-        raise JobError("invalid", f"--param takes K=V, such as steps=15, and got {pair!r}.")
-    try:
-        return name.strip(), msgspec.json.decode(value)
-    except (msgspec.DecodeError, UnicodeError, RecursionError):
-        return name.strip(), value

@@ -2,6 +2,8 @@
 
 import asyncio
 import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from typing import Annotated
 
 import typer
@@ -38,29 +40,33 @@ def drain(
         print(f"{name} is {state}.")
 
 
+@asynccontextmanager
+async def as_operator(url: str, deed: str) -> AsyncIterator[Link]:
+    async with await open_connection(url, "mutoscope-operator", subjects.SERVICE_INBOX) as nats:
+        await (link := Link(nats, "operator")).open()
+        await check_role(nats, deed, "admin_nats_url")
+        yield link
+
+
 async def _drain(url: str, name: str, on: bool, timeout_s: float, show: Show) -> str:
-    nats = await open_connection(url, "mutoscope-drain", subjects.SERVICE_INBOX)
-    try:
-        await (link := Link(nats, "drain")).open()
-        await check_role(nats, "drain", "admin_nats_url")
-        processes = await roll_call(nats)
-        # One router of a region is enough, as it tells the rest.
-        await link.ask(subjects.DRAIN, _addressee(processes, name).id, on, timeout_s=3)
+    async with as_operator(url, "drain") as link:
+        processes = await roll_call(link.nats)
+        try:  # one router of a region is enough, as it tells the rest
+            await link.ask(subjects.DRAIN, _addressee(processes, name).id, on, timeout_s=3)
+        except NatsError as error:
+            raise MutoscopeError(f"{name} did not answer. Try again.") from error
         if not on:
             return "taking jobs"
-        _warn_of_refusals(processes, name)
+        for cause in refusals_without(processes, name):
+            warn(cause)
         until_s = time.monotonic() + timeout_s
-        while jobs := sum(p.jobs for p in _members(await roll_call(nats), name)):
+        while jobs := sum(p.jobs for p in _members(await roll_call(link.nats), name)):
             if not timeout_s:
                 return "draining"
             if time.monotonic() > until_s:
                 raise MutoscopeError(f"{name} is still draining after {timeout_s:g} s.")
             show(f"{jobs} jobs left", None)
         return "drained"
-    except NatsError as error:
-        raise MutoscopeError(f"{name} did not answer. Try again.") from error
-    finally:
-        await nats.close()
 
 
 def _members(processes: list[ServiceStatus], name: str) -> list[ServiceStatus]:
@@ -76,7 +82,8 @@ def _addressee(processes: list[ServiceStatus], name: str) -> ServiceStatus:
     return named[name]
 
 
-def _warn_of_refusals(processes: list[ServiceStatus], name: str) -> None:
+def refusals_without(processes: list[ServiceStatus], name: str) -> list[str]:
+    causes = []
     shut = {p.region for p in processes if p.service == "router" and p.state.startswith("drain")}
     working = [p for p in processes if p.state in ("idle", "busy") and p.region not in shut]
     leaving = _members(working, name)
@@ -84,6 +91,7 @@ def _warn_of_refusals(processes: list[ServiceStatus], name: str) -> None:
     for region, model in sorted({(p.region, model) for p in leaving for model in p.models}):
         others = {p.region for p in working if p not in leaving and model in p.models}
         if not others:
-            warn(f"No other worker serves {model}, so its new jobs will be refused.")
+            causes.append(f"No other worker serves {model}, so its new jobs will be refused.")
         elif region not in others and not has_table:
-            warn(f"No aggregator is running, so new jobs from {region} will be refused.")
+            causes.append(f"No aggregator is running, so new jobs from {region} will be refused.")
+    return causes

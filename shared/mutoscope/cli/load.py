@@ -8,9 +8,9 @@ import typer
 
 from mutoscope.cli import options
 from mutoscope.cli import traffic_options as traffic
-from mutoscope.cli.animate import parse_param
 from mutoscope.cli.output import progress_bar, warn
 from mutoscope.cli.recipe import Recipe, Sources
+from mutoscope.cli.setup import parse_param
 from mutoscope.client import connect_blocking
 from mutoscope.client.animation import picture_bytes
 from mutoscope.errors import MutoscopeError

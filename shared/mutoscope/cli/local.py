@@ -8,23 +8,25 @@ from mutoscope.cli.output import Show
 from mutoscope.client import Animation
 from mutoscope.errors import JobError
 from mutoscope.media.picture import read_picture
-from mutoscope.models.job import model_failure, read_params, run_job
+from mutoscope.models.job import model_failure, run_job
+from mutoscope.models.params import read_params
 from mutoscope.models.reporter import Reporter
 from mutoscope.models.spec import find_model
 from mutoscope.protocol.internal import JobInput
 from mutoscope.protocol.limits import MIN_SIZE
 from mutoscope.protocol.public import AnimateRequest
+from mutoscope.protocol.setup import Setup
 
 
 def animate_locally(
-    request: AnimateRequest, device: str | None, compile: bool, show: Show
+    request: AnimateRequest, device: str | None, setup: Setup, show: Show
 ) -> Animation:
     start_logging("local")
     seed = secrets.randbits(31) if request.seed is None else request.seed
     job = JobInput.of(request, request.job_id or "", request.image or b"", seed)
-    model = find_model(request.model or "builtin", compile)
+    model = find_model(request.model or "builtin", setup)
     # Bad input should not have to wait for the model to load.
-    read_params(model, job.params)
+    read_params(model, job.params, MIN_SIZE)
     read_picture(job.image, MIN_SIZE)
     show("load", None)
     model.load(device)

@@ -1,9 +1,9 @@
-"""`mutoscope model train`, `distill` and `evaluate`."""
+"""`mutoscope model train`, `distill`, `evaluate`, `export` and `bench`."""
 
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -13,20 +13,19 @@ import typer
 from mutoscope.bus.tracing import start_logging
 from mutoscope.cli import options
 from mutoscope.cli.output import print_json, print_table, progress_bar
+from mutoscope.cli.setup import parse_param, takes_setup
 from mutoscope.errors import MutoscopeError
+from mutoscope.protocol.setup import Precision, Setup
 
 if TYPE_CHECKING:
+    from mutoscope.models.builtin.model import BuiltinModel
     from mutoscope.models.builtin.training.loop import Report, Run
 
-app = typer.Typer(help="Make and score the built-in model's weights.", no_args_is_help=True)
+app = typer.Typer(
+    help="Make, score and export the built-in model, and time any.", no_args_is_help=True
+)
 
 LOG_EVERY_S = 30.0
-
-
-class Precision(StrEnum):
-    auto = "auto"
-    float32 = "float32"
-    bfloat16 = "bfloat16"
 
 
 class PromptSet(StrEnum):
@@ -46,20 +45,40 @@ Every = Annotated[int, typer.Option(metavar="N", min=1, help="Steps between chec
 @app.command()
 def train(
     out: Out = Path("weights"),
-    steps: Steps = 9000,
+    steps: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="Default: 9000, or 500 with --clips.")
+    ] = None,
     reader_steps: Steps = 4000,
+    clips: Annotated[
+        Path | None,
+        options.text(
+            "FOLDER", "Videos to learn from, each with its caption in a .txt of its name."
+        ),
+    ] = None,
+    base: Annotated[
+        str, options.text("SPEC", "With --clips: the weights to start from.")
+    ] = "builtin",
     seed: Seed = 0,
-    precision: Dtype = Precision.auto,
+    precision: Dtype = "auto",
     checkpoint_every: Every = 200,
     device: options.Device = None,
     compile: options.Compile = True,
 ) -> None:
     """Train the prompt reader, then the teacher. The same command resumes a stopped run."""
     from mutoscope.models.builtin.training.stages import train_reader, train_teacher
+    from mutoscope.models.builtin.training.tuning import learn_clips
 
     with _training(out, seed, precision, checkpoint_every, device, compile) as run:
-        train_reader(run, reader_steps)
-        train_teacher(run, steps)
+        if clips:
+            losses = learn_clips(run, clips, _builtin(base).folder, steps or 500)
+        else:
+            train_reader(run, reader_steps)
+            train_teacher(run, steps or 9000)
+    if clips:
+        print(
+            f"The loss on {losses.windows} held-out stretches: {losses.before:.4f} before, "
+            f"{losses.after:.4f} after, and {losses.still:.4f} for no motion at all."
+        )
     print(f"The reader and the teacher are in {out}. Next: mutoscope model distill --out {out}")
 
 
@@ -68,7 +87,7 @@ def distill(
     out: Out = Path("weights"),
     steps: Steps = 3000,
     seed: Seed = 0,
-    precision: Dtype = Precision.auto,
+    precision: Dtype = "auto",
     checkpoint_every: Every = 200,
     device: options.Device = None,
     compile: options.Compile = True,
@@ -96,12 +115,7 @@ def evaluate(
     json: options.Json = False,
 ) -> None:
     """Score weights, judging the motion from rendered frames."""
-    from mutoscope.models.builtin.model import BuiltinModel
-    from mutoscope.models.spec import find_model
-
-    found = find_model(model, compile=False)
-    if not isinstance(found, BuiltinModel):
-        raise MutoscopeError("Only builtin, or a folder of built-in weights, can be evaluated.")
+    found = _builtin(model)
     from mutoscope.models.builtin.evaluation.scores import score
 
     found.load(device)
@@ -115,6 +129,68 @@ def evaluate(
         print_table(["measure", "result"], [list(line) for line in scores.summary()])
 
 
+@app.command()
+def export(
+    out: Annotated[Path, typer.Option("-o", "--out", metavar="DIR", help="A folder to serve.")],
+    model: Annotated[
+        str, options.text("SPEC", "builtin, or a folder of built-in weights.")
+    ] = "builtin",
+    device: options.Device = None,
+) -> None:
+    """Freeze the student through torch.export, so that a worker starts with no compiling."""
+    from mutoscope.diffusion.acceleration import choose_device
+    from mutoscope.models.builtin.exported import export_student
+
+    with progress_bar() as show:
+        show("export", None)
+        export_student(_builtin(model).folder, out, choose_device(device))
+    print(f"Serve it on this kind of machine with: mutoscope up --data DIR --model {out}")
+
+
+@app.command()
+@takes_setup
+def bench(
+    model: Annotated[str, options.text("SPEC", options.MODEL_HELP)] = "builtin",
+    image: Annotated[Path | None, options.text("FILE", "Default: an example photo.")] = None,
+    prompt: Annotated[str, options.text("TEXT", "The job's prompt.")] = "slow zoom in",
+    size: Annotated[
+        int, typer.Option(metavar="PX", help="Without --shape: the longer side.")
+    ] = 512,
+    frames: Annotated[int, typer.Option(metavar="N", help="Without --shape.")] = 48,
+    param: Annotated[list[str] | None, options.text("K=V", "A parameter. Repeatable.")] = None,
+    rounds: Annotated[int, typer.Option(metavar="N", min=2, help="Jobs for each rung.")] = 5,
+    device: options.Device = None,
+    json: options.Json = False,
+    *,
+    setup: Setup,
+) -> None:
+    """Time a model on this machine, switching its speed-ups on one after another."""
+    from mutoscope.client.asynchronous import Options, make_request
+    from mutoscope.models.builtin.model import EXAMPLE_PHOTOS
+    from mutoscope.models.ladder import climb
+    from mutoscope.protocol.internal import JobInput
+
+    fields = Options(size=size, frames=frames, params=dict(map(parse_param, param or [])))
+    request = make_request(image or EXAMPLE_PHOTOS / "astronaut.jpg", prompt, fields)
+    job = JobInput.of(request, "", request.image or b"", seed=0)
+    with progress_bar() as show, redirect_stdout(sys.stderr):
+        rungs = list(climb(model, setup, device, job, rounds, lambda name: show(name, None)))
+    if json:
+        print_json({"rungs": rungs})
+        return
+    headings = ["rung", "start", "job", "quartiles", "sampling", "speed-up", "difference, of 255"]
+    print_table(headings, [rung.cells() for rung in rungs])
+
+
+def _builtin(spec: str) -> "BuiltinModel":
+    from mutoscope.models.builtin.model import BuiltinModel
+    from mutoscope.models.spec import find_model
+
+    if not isinstance(found := find_model(spec, Setup(compile=False)), BuiltinModel):
+        raise MutoscopeError("This takes only builtin, or a folder of built-in weights.")
+    return found
+
+
 @contextmanager
 def _training(
     out: Path, seed: int, precision: Precision, every: int, device: str | None, compile: bool
@@ -125,7 +201,7 @@ def _training(
     from mutoscope.models.builtin.training.loop import Run
 
     out.mkdir(parents=True, exist_ok=True)
-    dtype = None if precision is Precision.auto else getattr(torch, precision)
+    dtype = None if precision == "auto" else getattr(torch, precision)
     with _reporting() as report:
         start_logging("model")
         yield Run(out, choose_device(device), report, seed, dtype, compile, every)

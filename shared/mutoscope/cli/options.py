@@ -12,7 +12,10 @@ from mutoscope.errors import JobError, MutoscopeError
 from mutoscope.stack.stack_file import StackFile
 from mutoscope.traffic.config import Config, parse_config
 
-MODEL_HELP = "builtin, a folder of built-in weights, package.module:Class or sleep:SECONDS."
+MODEL_HELP = (
+    "builtin, a folder of built-in weights, diffusers:ID_OR_FOLDER, package.module:Class or "
+    "sleep:SECONDS."
+)
 
 
 def text(metavar: str, help: str) -> Any:
@@ -30,7 +33,9 @@ Data = Annotated[
     typer.Option(metavar="DIR", help="A running stack's folder. Default: use MUTOSCOPE_NATS_URL."),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON alone on standard output.")]
-Model = Annotated[str, typer.Option(metavar="SPEC", envvar="MUTOSCOPE_MODEL", help=MODEL_HELP)]
+Model = Annotated[
+    str, typer.Option(metavar="[NAME=]SPEC", envvar="MUTOSCOPE_MODEL", help=MODEL_HELP)
+]
 MaxWait = Annotated[
     float | None,
     typer.Option(
@@ -50,7 +55,7 @@ Device = Annotated[
 Compile = Annotated[
     bool,
     typer.Option(
-        envvar="MUTOSCOPE_COMPILE", help="Use torch.compile: a slower start, faster work."
+        envvar="MUTOSCOPE_COMPILE", help="Compile the model: a slower start, faster work."
     ),
 ]
 ConfigFile = Annotated[

@@ -1,23 +1,28 @@
 """`mutoscope up` and `mutoscope run`."""
 
 import os
+import re
 from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Annotated, Any
 
+import msgspec
 import typer
 
 from mutoscope.bus.connection import DEFAULT_URL
 from mutoscope.bus.settings import Settings
 from mutoscope.bus.tracing import start_logging
 from mutoscope.cli import options
+from mutoscope.cli.setup import Form, Ranks, as_flags, takes_setup
 from mutoscope.errors import MutoscopeError
+from mutoscope.protocol.setup import Setup
 from mutoscope.protocol.subjects import DEFAULT_REGION, check_region
 from mutoscope.stack.stack_file import OPERATOR_KEY, POSTGRES_URL, STORE, StackFile
 
 MAX_PROCESSES = 256
 GRACE_S = 25.0  # Kubernetes kills a process 30 s after its SIGTERM
 KEEP_S, TICKET_S = 7 * 86_400.0, 30.0
+STALL_S = 600.0
 SHORTEST_KEY = 24
 
 Flight = Annotated[
@@ -44,11 +49,25 @@ def seconds(variable: str, help: str, least: float = 0) -> Any:
 Keep = Annotated[float, seconds("MUTOSCOPE_KEEP", "How long a background job's video is kept.")]
 
 
+@takes_setup
 def up(
     data: Annotated[Path, typer.Option(metavar="DIR", help="Where the stack keeps its files.")],
     regions: Annotated[str, typer.Option(metavar="A,B", help="The regions.")] = DEFAULT_REGION,
-    workers: Annotated[int, typer.Option(metavar="N", min=0, help="In each region.")] = 1,
-    model: options.Model = "builtin",
+    workers: Annotated[
+        int | None,
+        typer.Option(
+            metavar="N",
+            min=0,
+            help="Of each model, in each region. Default: one for each GPU, or 1.",
+        ),
+    ] = None,
+    model: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="[NAME=]SPEC",
+            help=f"{options.MODEL_HELP} Repeatable. The first is the default.",
+        ),
+    ] = None,
     max_wait: options.MaxWait = None,
     port: Annotated[
         int | None,
@@ -60,24 +79,35 @@ def up(
     ledger: Annotated[bool, typer.Option(help="Record jobs in PostgreSQL.")] = True,
     keep: Keep = KEEP_S,
     device: options.Device = None,
-    compile: options.Compile = True,
+    ranks: Ranks = 1,
+    parallel: Form = "context",
     flight: Flight = True,
     config: options.ConfigFile = None,
+    *,
+    setup: Setup,
 ) -> None:
     """Run a whole stack in the foreground, on its own nats-server and PostgreSQL."""
     from mutoscope.models.spec import find_model
+    from mutoscope.stack.gpus import visible_gpus
     from mutoscope.stack.launcher import Plan, launch
 
-    find_model(model)
+    setup = msgspec.structs.replace(setup, ranks=ranks, parallel=parallel)
+    models = {}
+    for given in model or [os.environ.get("MUTOSCOPE_MODEL") or "builtin"]:
+        name, spec = _named(given)
+        find_model(spec, setup)
+        models[name] = [f"--model={given}", *as_flags(setup)]
     options.read_config(config)
     names = list(dict.fromkeys(check_region(name.strip()) for name in regions.split(",")))
-    if len(names) * (workers + 2) > MAX_PROCESSES:
+    found = visible_gpus() if device in (None, "cuda") else []
+    gpus = [found[start : start + ranks] for start in range(0, len(found) - ranks + 1, ranks)]
+    if workers is None:
+        workers = max(len(gpus) // (len(names) * len(models)), 1)
+    if len(names) * (workers * len(models) * ranks + 2) > MAX_PROCESSES:
         raise MutoscopeError(f"One stack runs at most {MAX_PROCESSES} processes. Ask for fewer.")
     flags = {
-        "MODEL": model,
         "MAX_WAIT": max_wait,
         "DEVICE": device,
-        "COMPILE": compile,
         "FLIGHT": flight,
         "KEEP": keep,
         "CONFIG": config and config.absolute(),
@@ -85,9 +115,20 @@ def up(
     settings = {f"MUTOSCOPE_{k}": str(v) for k, v in flags.items() if v is not None}
     start_logging("up")
     http_port = 0 if port == 0 and http_port is None else http_port
-    launch(Plan(data.absolute(), names, workers, port, http_port, ledger, settings))
+    launch(
+        Plan(
+            data.absolute(), names, workers, models, gpus, ranks, port, http_port, ledger, settings
+        )
+    )
 
 
+def _named(given: str) -> tuple[str, str]:
+    """The name that requests use, and the SPEC. Without a NAME= they are the same."""
+    found = re.fullmatch(r"([\w.-]+)=(.+)", given)
+    return (found[1], found[2]) if found else (given, given)
+
+
+@takes_setup
 def run(
     service: Annotated[
         str,
@@ -107,7 +148,18 @@ def run(
     model: options.Model = "builtin",
     max_wait: options.MaxWait = None,
     device: options.Device = None,
-    compile: options.Compile = True,
+    ranks: Ranks = 1,
+    parallel: Form = "context",
+    overlap: Annotated[
+        bool | None,
+        typer.Option(
+            envvar="MUTOSCOPE_OVERLAP",
+            help="Start a job while the last is encoded. Default: on a GPU.",
+        ),
+    ] = None,
+    stall: Annotated[
+        float, seconds("MUTOSCOPE_STALL", "A model that is silent for so long has hung.", 1)
+    ] = STALL_S,
     store: Annotated[
         Path | None,
         typer.Option(metavar="DIR", envvar="MUTOSCOPE_STORE", help="The store's folder."),
@@ -129,10 +181,12 @@ def run(
         str, typer.Option(metavar="HOST", envvar="MUTOSCOPE_HTTP_HOST", help="Where HTTP listens.")
     ] = "127.0.0.1",
     http_port: HttpPort = None,
+    *,
+    setup: Setup,
 ) -> None:
     """Run one service. Each has /healthz, /readyz and /metrics on its HTTP port.
 
-    A router takes --max-wait. A worker takes --model, --device, --compile and --grace. A gateway
+    A router takes --max-wait. A worker takes --grace and the flags for a model. A gateway
     takes --keep, MUTOSCOPE_POSTGRES_URL and MUTOSCOPE_OPERATOR_KEY, and its --model is the one for
     requests that name none. A store takes --store. It and a connector take --flight, --flight-host
     and --ticket-life. Give gateways, routers and aggregators the same --config.
@@ -150,10 +204,13 @@ def run(
         postgres_url=stack.postgres_url if stack else os.environ.get(POSTGRES_URL),
         api_key=api_key,
         region=check_region(region),
-        model=model,
+        model=_named(model)[1],
+        name=_named(model)[0],
         max_wait_s=max_wait,
         device=device,
-        compile=compile,
+        setup=msgspec.structs.replace(setup, ranks=ranks, parallel=parallel),
+        overlap=overlap,
+        stall_s=stall,
         store=store or (data / STORE if data else None),
         flight_host=flight_host if flight else None,
         ticket_s=ticket_life,

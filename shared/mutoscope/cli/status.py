@@ -11,9 +11,10 @@ from rich.console import Group, RenderableType
 from rich.live import Live
 
 from mutoscope.cli import options
-from mutoscope.cli.output import make_table, plain_console, print_json
+from mutoscope.cli.output import harmless, make_table, plain_console, print_json
 from mutoscope.client import BlockingClient, connect_blocking
 from mutoscope.protocol.http import FleetStatus
+from mutoscope.protocol.params import fields_of
 from mutoscope.protocol.public import RegionStatus, ServiceStatus
 
 PAUSE_S = 0.75  # and asking takes a quarter of a second
@@ -56,6 +57,7 @@ def _parts(processes: list[ServiceStatus]) -> Iterator[RenderableType]:
     tables: dict[str, list[list[object]]] = {
         "region,model,idle,busy,waiting,job time,max wait": loads,
         "from,model,jobs/s,load,once routed,sends to": list(map(_route, routes)),
+        "model,parameter,type,default": list(_params(processes)),
         "region,process,pid,state,jobs,HTTP,models": [
             [p.region, p.id, p.pid, p.state, p.jobs, p.http_url, ", ".join(p.models)]
             for p in processes
@@ -76,6 +78,19 @@ def _parts(processes: list[ServiceStatus]) -> Iterator[RenderableType]:
             yield f"{process.id} has lost the ledger. {process.ledger.unwritten:,} records wait."
     if background := max((p.ledger.background for p in processes if p.ledger), default=0):
         yield f"{background:,} background jobs wait or run."
+
+
+def _params(processes: list[ServiceStatus]) -> Iterator[list[object]]:
+    schemas = {model: schema for process in processes for model, schema in process.params.items()}
+    for model, schema in sorted(schemas.items()):
+        for name, field in fields_of(schema).items():
+            kind = field.get("format") or field.get("type") or "JSON"
+            if "enum" in field:
+                kind = " | ".join(map(str, field["enum"]))
+            if field.keys() & {"minimum", "maximum"}:
+                kind += f", {field.get('minimum', '')} to {field.get('maximum', '')}"
+            default = "required" if field["required"] else field.get("default")
+            yield [model, name, kind, "" if default is None else harmless(str(default)[:40])]
 
 
 def _route(row: RegionStatus) -> list[object]:

@@ -1,6 +1,8 @@
 """The client itself."""
 
 import asyncio
+import base64
+import os
 import time
 import uuid
 from collections.abc import AsyncIterator
@@ -22,6 +24,8 @@ from mutoscope.client.animation import Animation, Picture, picture_bytes
 from mutoscope.client.exchange import OnProgress, SustainedOverload, exchange
 from mutoscope.errors import JobError
 from mutoscope.protocol import public, subjects
+from mutoscope.protocol.limits import MAX_PARAMS_BYTES
+from mutoscope.protocol.params import REF
 from mutoscope.traffic.backoff import RetryBudget, backoff_s
 
 RETRIES = 3
@@ -48,8 +52,21 @@ class Options(TypedDict, total=False):
 def make_request(image: Picture, prompt: str, options: Options) -> public.AnimateRequest:
     """Always with an id, which is what makes it safe to send again."""
     job_id = uuid.uuid4().hex if options.get("job_id") is None else options["job_id"]
-    fields = {"image": picture_bytes(image), "prompt": prompt, **options, "job_id": job_id}
+    fields: dict[str, Any] = {
+        "image": picture_bytes(image),
+        "prompt": prompt,
+        **options,
+        "job_id": job_id,
+    }
+    if isinstance(params := options.get("params"), dict):
+        fields["params"] = {name: _as_param(value) for name, value in params.items()}
     return public.parse_request(fields)
+
+
+def _as_param(value: object) -> object:
+    """A path or a file's bytes is a picture. A plain string is always text."""
+    is_picture = isinstance(value, bytes | os.PathLike)
+    return base64.b64encode(picture_bytes(value)).decode() if is_picture else value  # type: ignore[arg-type]
 
 
 class Client:
@@ -124,7 +141,13 @@ class Client:
     ) -> Animation:
         files = Files(self._nats, region)
         try:
-            if request.image and not fits_as_json(self._nats, len(request.image)):
+            pictures = {k: v for k, v in request.long_params.items() if len(v) > MAX_PARAMS_BYTES}
+            size_bytes = len(request.image or b"") + sum(map(len, pictures.values()))
+            if request.image and not fits_as_json(self._nats, size_bytes):
+                for name, text in pictures.items():
+                    with suppress(ValueError):  # then it is no picture, and the gateway says so
+                        data = base64.b64decode(text, validate=True)
+                        request.params[name] = REF + await files.put(data)
                 request.image_ref = await files.put(request.image)
                 request.image = None
         except NatsError as error:

@@ -10,16 +10,21 @@ import tempfile
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import wraps
 from pathlib import Path
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from mutoscope.errors import MutoscopeError
 
 log = logging.getLogger(__name__)
 
 BFLOAT16_MUST_GAIN = 1.15  # it costs accuracy, so a near tie goes to float32
+
+T = TypeVar("T")
 
 
 def cache_folder() -> Path:
@@ -38,6 +43,13 @@ def choose_device(name: str | None) -> torch.device:
     return device
 
 
+def hardware(device: torch.device) -> str:
+    """What a verdict on precision, or compiled code, holds for."""
+    if device.type == "cuda":
+        return f"{torch.cuda.get_device_name(device)} {torch.__version__}"
+    return f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()} {torch.__version__}"
+
+
 def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
     return torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16)
 
@@ -50,12 +62,7 @@ def faster_dtype(
     The first verdict on a machine is kept. Timing is noisy, and two workers that disagreed would
     make different videos from one seed.
     """
-    hardware = (
-        torch.cuda.get_device_name(device)
-        if device.type == "cuda"
-        else f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
-    )
-    machine = hashlib.sha256(f"{hardware} {torch.__version__}".encode()).hexdigest()[:12]
+    machine = hashlib.sha256(hardware(device).encode()).hexdigest()[:12]
     verdict = cache_folder() / "precision" / f"{machine}-{stage}"
     if not verdict.exists():
         calls = [prepare(torch.float32), prepare(torch.bfloat16)]
@@ -97,22 +104,24 @@ def prepare_compiler() -> bool:
     return True
 
 
-def compiled(component: Callable[..., Tensor], device: torch.device) -> Callable[..., Tensor]:
-    """For inference at one fixed shape. On CUDA the calls are replayed as CUDA graphs."""
+def compiled(component: Callable[..., T], device: torch.device) -> Callable[..., T]:
+    """For inference at fixed shapes. On CUDA the calls are replayed as CUDA graphs."""
     if not prepare_compiler():
         return component
-    log.info("Compiling: about a minute at first, and seconds once cached. --no-compile skips it.")
+    log.info("Compiling: slow at first, and quick once cached. --no-compile skips it.")
     mode = "reduce-overhead" if device.type == "cuda" else None
     current = torch.compile(component, dynamic=False, mode=mode)
 
-    def call(*inputs: Tensor) -> Tensor:
+    @wraps(component)
+    def call(*inputs: Any, **named: Any) -> T:
         nonlocal current
         try:
-            output = current(*inputs)
+            output = current(*inputs, **named)
         except torch._dynamo.exc.TorchDynamoException as error:  # such as no Python headers
             log.warning("torch.compile failed, so the model runs eagerly: %.300s", error)
             current = component
-            return component(*inputs)
-        return output.clone() if mode else output  # a graph's next replay overwrites its output
+            return component(*inputs, **named)
+        # A graph's next replay overwrites its output.
+        return tree_map_only(Tensor, Tensor.clone, output) if mode else output
 
     return call

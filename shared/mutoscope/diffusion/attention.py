@@ -1,5 +1,8 @@
 """Attention for video features, shaped [batch, frames, places, width]."""
 
+from collections.abc import Callable
+
+import torch
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 
@@ -16,12 +19,15 @@ class TemporalAttention(nn.Module):
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
         self.heads = heads
+        self.exchange: Callable[[Tensor], Tensor] | None = None  # fetches other ranks' frames
         self.to_qkv = nn.Linear(width, 3 * width, bias=False)
         self.to_out = nn.Linear(width, width)
 
     def forward(self, x: Tensor) -> Tensor:
         batch, _, places, _ = x.shape
         queries, keys, values = self.to_qkv(x.transpose(1, 2).flatten(0, 1)).chunk(3, dim=-1)
+        if self.exchange:
+            keys, values = self.exchange(torch.cat([keys, values], dim=-1)).chunk(2, dim=-1)
         mixed: Tensor = self.to_out(attend(queries, keys, values, self.heads))
         return mixed.unflatten(0, (batch, places)).transpose(1, 2)
 

@@ -49,7 +49,9 @@ class Flow:
 
     def __init__(self, displacement: Floats, frames: int) -> None:
         keys, _, self.grid, _ = displacement.shape
-        moves = np.tensordot(spline(np.linspace(-1, 1, frames), keys), displacement, 1)
+        moves = displacement
+        if keys != frames:
+            moves = np.tensordot(spline(np.linspace(-1, 1, frames), keys), displacement, 1)
         line = np.linspace(-1, 1, self.grid, dtype=np.float32)
         for self.damping in 0.8 ** np.arange(40):
             self.positions = np.stack(np.meshgrid(line, line)) + np.float32(self.damping) * moves

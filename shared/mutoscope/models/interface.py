@@ -2,17 +2,21 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 from msgspec import Struct
 from PIL import Image
 
 from mutoscope.media.video import Frame
 from mutoscope.models.reporter import Reporter
+from mutoscope.protocol.setup import Setup
 
 
 class Params(Struct, forbid_unknown_fields=True, kw_only=True):
-    """The base of a model's parameters. A request's `params` must fit the subclass's fields."""
+    """The base of a model's parameters. A request's `params` must fit the subclass's fields.
+
+    A field of the type `PIL.Image.Image` is a picture.
+    """
 
 
 @dataclass(frozen=True)
@@ -39,7 +43,11 @@ class Clip:
 class Model:
     """A worker calls every method from one thread, and runs one job at a time."""
 
-    params: ClassVar[type[Params]] = Params
+    params: type[Params] = Params
+    setup: Setup = Setup()
+    """The worker's flags, set before `load`. A model follows those that mean something to it."""
+    splits: bool = False
+    """Whether it shares a job among the ranks of torch.distributed, when there are several."""
     expected_s: float = 1.0
     """About how long a job takes. Routers go by it until they have measured one."""
 

@@ -2,45 +2,63 @@
 
 import time
 from collections.abc import Iterable, Iterator
-from typing import Any
-
-import msgspec
+from typing import NamedTuple
 
 from mutoscope.bus.tracing import tracer
 from mutoscope.errors import JobError
 from mutoscope.media.picture import read_picture
 from mutoscope.media.video import ENCODINGS, Frame, write_video
-from mutoscope.models.interface import Model, Params, Task
+from mutoscope.models.interface import Clip, Model, Task
+from mutoscope.models.params import read_params
 from mutoscope.models.reporter import Reporter
 from mutoscope.protocol.internal import JobInput, JobOutput
-from mutoscope.protocol.params import bad_params
 
 
-def params_schema(model: Model) -> dict[str, Any]:
-    return msgspec.json.schema(model.params)
+class Filmed(NamedTuple):
+    """A job that has its frames, and needs its device no more."""
 
-
-def read_params(model: Model, params: dict[str, Any]) -> Params:
-    try:
-        return msgspec.convert(params, model.params)
-    except msgspec.ValidationError as error:
-        raise bad_params(str(error), params_schema(model)) from error
+    clip: Clip
+    spent_s: float
 
 
 def run_job(model: Model, job: JobInput, reporter: Reporter) -> JobOutput:
+    """Rendering and encoding take turns, so that the clip is never held whole."""
     start_s = time.perf_counter()
-    params = read_params(model, job.params)
-    with reporter.stage("decode"):
-        picture, (width, height) = read_picture(job.image, job.size)
-    task = Task(picture, job.prompt, job.seed, width, height, job.frames, params)
-    clip = model.animate(task, reporter)
+    clip = model.animate(read_task(model, job, reporter), reporter)
     with reporter.stage("encode"):
         frames = _rendered(clip.frames, job.frames, reporter)
         video = write_video(frames, clip.fps, ENCODINGS[job.format])
     timings = reporter.timings
-    timings["encode_s"] -= timings["render_s"]  # the two take turns
+    timings["encode_s"] -= timings["render_s"]
     timings["work_s"] = time.perf_counter() - start_s
     return JobOutput(video, reporter.warnings, timings)
+
+
+def film(model: Model, job: JobInput, reporter: Reporter) -> Filmed:
+    """The first half of a job, where the next may start before this one is encoded."""
+    start_s = time.perf_counter()
+    clip = model.animate(read_task(model, job, reporter), reporter)
+    frames = list(_rendered(clip.frames, job.frames, reporter))
+    return Filmed(Clip(frames, clip.fps), time.perf_counter() - start_s)
+
+
+def encode(filmed: Filmed, job: JobInput, reporter: Reporter) -> JobOutput:
+    def frames() -> Iterator[Frame]:
+        for done, frame in enumerate(filmed.clip.frames):
+            reporter.progress(done / job.frames)
+            yield frame
+
+    with reporter.stage("encode"):
+        video = write_video(frames(), filmed.clip.fps, ENCODINGS[job.format])
+    reporter.timings["work_s"] = filmed.spent_s + reporter.timings["encode_s"]
+    return JobOutput(video, reporter.warnings, reporter.timings)
+
+
+def read_task(model: Model, job: JobInput, reporter: Reporter) -> Task:
+    with reporter.stage("decode"):
+        params = read_params(model, job.params, job.size)
+        picture, (width, height) = read_picture(job.image, job.size)
+    return Task(picture, job.prompt, job.seed, width, height, job.frames, params)
 
 
 def _rendered(frames: Iterable[Frame], count: int, reporter: Reporter) -> Iterator[Frame]:
@@ -58,7 +76,7 @@ def _rendered(frames: Iterable[Frame], count: int, reporter: Reporter) -> Iterat
         span.end()
 
 
-def model_failure(error: Exception) -> JobError:
+def model_failure(error: BaseException) -> JobError:
     """What the caller is told when a model raises."""
     if isinstance(error, JobError):
         return error

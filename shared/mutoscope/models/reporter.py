@@ -16,6 +16,9 @@ class Reporter:
         self.warnings: list[str] = []
         self.timings: dict[str, float] = {}
         self.cancelled = threading.Event()
+        self.is_cancelled: Callable[[], bool] = self.cancelled.is_set
+        self.heard_s = time.monotonic()
+        self.longest_step_s = 0.0
         self._on_progress = on_progress
         self._stage = "running"
         self._quiet_until_s = 0.0
@@ -32,9 +35,11 @@ class Reporter:
 
     def progress(self, fraction: float) -> None:
         """Says how much of the stage is done. Raises if the job was cancelled, so call it often."""
-        if self.cancelled.is_set():
+        now_s = time.monotonic()
+        self.longest_step_s, self.heard_s = max(self.longest_step_s, now_s - self.heard_s), now_s
+        if self.is_cancelled():
             raise JobError.cancelled()
-        if self._on_progress and (now_s := time.monotonic()) >= self._quiet_until_s:
+        if self._on_progress and now_s >= self._quiet_until_s:
             self._quiet_until_s = now_s + PROGRESS_EVERY_S
             self._on_progress(self._stage, min(max(float(fraction), 0.0), 1.0))
 

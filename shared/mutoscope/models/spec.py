@@ -1,40 +1,63 @@
 """Turns a `--model SPEC` into a model that is not loaded yet. This is quick, and needs no torch."""
 
+import inspect
 import pkgutil
 import re
+import sys
 from pathlib import Path
 
 from mutoscope.errors import JobError
 from mutoscope.models.builtin.model import SHIPPED, BuiltinModel
+from mutoscope.models.diffusers.model import DiffusersModel
 from mutoscope.models.interface import Model
 from mutoscope.models.sleep import SleepModel
 from mutoscope.protocol.limits import MAX_TIMEOUT_S
+from mutoscope.protocol.setup import Setup
 
 
-def find_model(spec: str, compile: bool = True) -> Model:
+def find_model(spec: str, setup: Setup | None = None) -> Model:
+    model = _new_model(spec)
+    model.setup = setup = setup or Setup()
+    if setup.loras and not isinstance(model, DiffusersModel):
+        raise JobError("invalid", f"--lora is for diffusers' models, and {spec} is none.")
+    if setup.ranks > 1 and not model.splits:
+        raise JobError("invalid", f"The model {spec} cannot split a job over several ranks.")
+    if unknown := setup.defaults.keys() - set(model.params.__struct_encode_fields__):
+        raise JobError("invalid", f"The model {spec} has no parameter {min(unknown)}.")
+    return model
+
+
+def _new_model(spec: str) -> Model:
     if spec == "builtin":
-        return BuiltinModel(SHIPPED, compile)
+        return BuiltinModel(SHIPPED)
     if spec.startswith("sleep:"):
         seconds = spec.removeprefix("sleep:")
         if not re.fullmatch(r"\d+\.?\d*|\.\d+", seconds) or float(seconds) > MAX_TIMEOUT_S:
             raise JobError("invalid", f"The model {spec!r} needs seconds, as in sleep:0.5.")
         return SleepModel(float(seconds))
+    if spec.startswith("diffusers:"):
+        return DiffusersModel(spec.removeprefix("diffusers:"))
     if (Path(spec) / "reader.safetensors").exists():
-        return BuiltinModel(Path(spec), compile)
-    if re.fullmatch(r"[\w.]+:\w+", spec) and not spec.startswith("diffusers:"):
+        return BuiltinModel(Path(spec))
+    if re.fullmatch(r"[\w.]+:\w+", spec):
         return _own_class(spec)
     raise JobError(
         "invalid",
         f"Unknown model {spec!r}. Use builtin, a folder that `mutoscope model train` filled, "
-        "package.module:Class or sleep:SECONDS.",
+        "diffusers:ID_OR_FOLDER, package.module:Class or sleep:SECONDS.",
     )
 
 
 def _own_class(spec: str) -> Model:
+    sys.path.append(str(Path.cwd()))  # as `python -m mutoscope` has it, and a script does not
     try:
         found = pkgutil.resolve_name(spec)
-    except (ImportError, AttributeError, ValueError) as error:
+    except (ImportError, AttributeError, ValueError, SyntaxError) as error:
         raise JobError("invalid", f"Cannot import the model {spec!r}: {error}.") from error
     if not (isinstance(found, type) and issubclass(found, Model)):
         raise JobError("invalid", f"{spec} is not a subclass of mutoscope.models.Model.")
+    try:
+        inspect.signature(found).bind()
+    except TypeError as error:
+        raise JobError("invalid", f"{spec} must be made with no arguments: {error}.") from error
     return found()

@@ -44,6 +44,20 @@ class Caller(Struct):
     priority: Priority
 
 
+class ServedModel(Struct):
+    """`params` has the JSON Schema of each parameter, and whether it is `required`."""
+
+    name: str
+    default: bool
+    params: dict[str, dict[str, Any]]
+
+
+class ModelList(Struct):
+    """The models that a job can name."""
+
+    models: list[ServedModel]
+
+
 class FleetStatus(Struct):
     """Every process on the bus, and the routing table."""
 

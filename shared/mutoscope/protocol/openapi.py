@@ -11,7 +11,7 @@ Part = dict[str, Any]
 BODIES = (
     public.AnimateRequest, public.AnimateResult, public.Progress, public.CancelReply,
     jobs.JobRecord, jobs.JobList, http.HttpFailure, http.FleetStatus, http.TableList, http.Timeline,
-    http.Caller,
+    http.Caller, http.ModelList,
 )  # fmt: skip
 ERRORS = {
     400: "The request is invalid. The message names the cause.",
@@ -42,6 +42,7 @@ def openapi() -> Part:
     request |= {"description": "A photo and a prompt.", "required": ["image", "prompt"]}
     params = {"type": "string", "description": "A JSON object."}
     form = request | {"properties": fields | {"image": BINARY, "params": params}}
+    form["patternProperties"] = {r"^params\.": BINARY | {"description": "A picture parameter."}}
     return {
         "openapi": "3.1.0",
         "info": {"title": "Mutoscope", "version": "1"},
@@ -85,6 +86,9 @@ def _job_paths(form: Part) -> Part:
         "content": _json(jobs.JobRecord),
     }
     return {
+        "/v1/models": {
+            "get": _operation("listModels", "What each model takes.", _json(http.ModelList), [], [])
+        },
         "/v1/caller": {
             "get": _operation("getCaller", "Whose key this is.", _json(http.Caller), [], [])
         },

@@ -63,11 +63,26 @@ class AnimateRequest(Struct, kw_only=True, forbid_unknown_fields=True, omit_defa
             ("`frames`", self.frames, limits.MAX_FRAMES),
             ("`size` x `size` x `frames`", self.size**2 * self.frames, limits.MAX_CLIP_PIXELS),
             ("The length of `prompt`", len(self.prompt), limits.MAX_PROMPT_CHARACTERS),
-            ("`params`, in bytes,", len(msgspec.json.encode(self.params)), limits.MAX_PARAMS_BYTES),
             ("The nesting of `params`", _depth(self.params), limits.MAX_PARAMS_DEPTH),
         ):
             if found > limit:
                 raise JobError("too_large", f"{what} is {found:,}, and the limit is {limit:,}.")
+        # Only the model's schema can tell whether a long text is a picture.
+        long = self.long_params
+        check_params_bytes({k: v for k, v in self.params.items() if k not in long})
+        check_picture_bytes(len(self.image or b"") + sum(map(len, long.values())) * 3 // 4)
+
+    @property
+    def long_params(self) -> dict[str, str]:
+        most = limits.MAX_PROMPT_CHARACTERS
+        return {k: v for k, v in self.params.items() if isinstance(v, str) and len(v) > most}
+
+
+def check_params_bytes(params: dict[str, Any]) -> None:
+    if (found := len(msgspec.json.encode(params))) > (limit := limits.MAX_PARAMS_BYTES):
+        raise JobError(
+            "too_large", f"`params`, in bytes, is {found:,}, and the limit is {limit:,}."
+        )
 
 
 def _depth(value: object) -> int:
@@ -232,6 +247,9 @@ class ServiceStatus(Struct, kw_only=True):
     jobs: Annotated[int, Meta(description="Jobs that it holds now.")] = 0
     load: list[ModelStatus] = []
     regions: list[RegionStatus] = []
+    params: Annotated[
+        dict[str, dict[str, Any]], Meta(description="From a gateway: each model's, as JSON Schema.")
+    ] = {}
     http_url: str | None = None
     recent: Recent | None = None
     ledger: LedgerStatus | None = None

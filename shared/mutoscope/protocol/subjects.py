@@ -116,6 +116,12 @@ TABLE = Channel[internal.Routes, None](
 DRAIN = Channel[bool, bool](
     "drain", "process", bool, bool, "Drains a worker or a router's region, or undoes that."
 )
+RELOAD = Channel[None, bool](
+    "reload", "process", None, bool, "Has a worker finish its job, and start afresh."
+)
+SCHEMA = Channel[str, internal.ModelInfo | None](
+    "schema", "region", str, internal.ModelInfo | None, "Asks a gateway what a model takes."
+)
 VACANCY = Channel[internal.Vacancy, int](
     "vacancy", "region", internal.Vacancy, int, "Asks one gateway for background jobs. How many."
 )
@@ -145,5 +151,5 @@ ALIVE = Channel[None, bool](
 )
 CHANNELS: tuple[Channel[Any, Any], ...] = (
     HELLO, MODELS, REPORT, OFFER, ASSIGN, START, ADVANCE, OUTCOME, PROBE, OWNS, DROP, LOAD,
-    TABLE, DRAIN, VACANCY, RECALL, STOP, PEEK, CHUNK, FIND, TICKET, CALL, ALIVE,
+    TABLE, DRAIN, RELOAD, SCHEMA, VACANCY, RECALL, STOP, PEEK, CHUNK, FIND, TICKET, CALL, ALIVE,
 )  # fmt: skip

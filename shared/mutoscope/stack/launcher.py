@@ -10,6 +10,7 @@ import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
+from itertools import cycle
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -33,7 +34,10 @@ HTTP_PORT = "MUTOSCOPE_HTTP_PORT"
 class Plan:
     folder: Path
     regions: list[str]
-    workers: int
+    workers: int  # of each model, in each region
+    models: dict[str, list[str]]  # the flags of each one's workers, by its name
+    gpus: list[list[str]]  # in sets for one worker each
+    ranks: int
     port: int | None
     http_port: int | None
     ledger: bool
@@ -113,7 +117,9 @@ class Stack:
     def _start_services(self) -> None:
         plan = self._plan
         # Workers on one machine share its cores, and more threads than cores slows them all.
-        threads = max(1, _cores() // max(1, plan.workers * len(plan.regions)))
+        threads = max(
+            1, _cores() // max(1, plan.workers * len(plan.regions) * len(plan.models) * plan.ranks)
+        )
         (store := plan.folder / stack_file.STORE).mkdir(exist_ok=True)
         shared = {"OMP_NUM_THREADS": str(threads), **os.environ, **plan.settings}
         shared.pop(stack_file.POSTGRES_URL, None)
@@ -122,15 +128,20 @@ class Stack:
             stack_file.OPERATOR_KEY: self._credentials.api_key,
             stack_file.POSTGRES_URL: self._postgres_url or "",
         }
+        gpus = cycle(plan.gpus)
         for region in plan.regions:
             once = ("aggregator", "store", "connector") if region == plan.regions[0] else ()
-            for service in ("gateway", "router", *["worker"] * plan.workers, *once):
+            workers = [("worker", *flags) for flags in plan.models.values()] * plan.workers
+            gateway = ("gateway", f"--model={next(iter(plan.models))}")
+            for service, *flags in (gateway, ("router",), *workers, *zip(once)):
                 environment = shared | {"MUTOSCOPE_REGION": region, HTTP_PORT: "0"}
                 if service == "gateway":
                     environment |= for_gateways
+                if service == "worker" and plan.gpus:
+                    environment["CUDA_VISIBLE_DEVICES"] = ",".join(next(gpus))
                 if not self._services:
                     environment[HTTP_PORT] = "" if plan.http_port is None else str(plan.http_port)
-                command = [sys.executable, "-m", "mutoscope", "run", service]
+                command = [sys.executable, "-m", "mutoscope", "run", service, *flags]
                 self._services.append(Child(service, region, command, environment, self._group))
 
     def _keep_ports(self, found: list[ServiceStatus]) -> None:

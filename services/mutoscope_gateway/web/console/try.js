@@ -2,18 +2,18 @@
 
 import { call, events, failure } from "./api.js";
 import { $, complain, duration, html, player } from "./dom.js";
+import { addParams } from "./models.js";
 import { stagesOf, waterfall } from "./waterfall.js";
 
 const SUGGESTIONS = [
   "slow zoom in", "pan to the left", "strong 3D parallax", "ripple like water", "sway gently",
-  "dolly zoom", "handheld shake",
+  "dolly zoom", "zoom in while the water ripples",
 ];
 const TYPES = { mp4: "video/mp4", webm: "video/webm", webp: "image/webp", gif: "image/gif" };
 let photo = null;
 let running = null;
 
-// Only to learn that the key is good before a photo is chosen.
-export const refresh = (signal) => call("caller", { signal });
+export { refresh } from "./models.js";
 
 function choose(file) {
   if (!file) return;
@@ -60,6 +60,7 @@ async function animate() {
   if (!photo) throw new Error("Choose a photo first.");
   const body = new FormData($("ask"));
   body.set("image", photo);
+  addParams(body);
   setRunning(new AbortController());
   showProgress({ stage: "upload" });
   $("result").replaceChildren();

@@ -12,38 +12,43 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from mutoscope.diffusion import frozen
 from mutoscope.diffusion.acceleration import autocast, choose_device, compiled, faster_dtype
+from mutoscope.diffusion.attention import TemporalCrossAttention
 from mutoscope.diffusion.guidance import Network
 from mutoscope.diffusion.solver import trajectory
 from mutoscope.media.flow import Floats
-from mutoscope.models.builtin import pretrained, subject
-from mutoscope.models.builtin.field import GRID, UNIT, layout
-from mutoscope.models.builtin.reader import CHOICES, Reader, encode_prompts
-from mutoscope.models.builtin.sampling import STUDENT, TEACHER, Recipe, seeded_noise
+from mutoscope.models.builtin import exported, pretrained, subject
+from mutoscope.models.builtin.field import UNIT, layout
+from mutoscope.models.builtin.learned import Captions
+from mutoscope.models.builtin.parallel import FORMS
+from mutoscope.models.builtin.reader import Reader, encode_prompts
+from mutoscope.models.builtin.sampling import STUDENT, TEACHER, Recipe, example_inputs, seeded_noise
 from mutoscope.models.builtin.speller import Speller
-from mutoscope.models.builtin.unet import CONTEXT_WIDTH, MotionUNet
+from mutoscope.models.builtin.staging import Subject
+from mutoscope.models.builtin.training.motions import MOTIONS
+from mutoscope.models.builtin.unet import MotionUNet
 from mutoscope.models.builtin.weights import load_weights, read_tensors, weights_path
+from mutoscope.protocol.setup import Backend, Setup
 
 MIN_CONFIDENCE = 0.7  # chosen on the validation prompts
+SAME_CAPTION, LIKE_A_CAPTION = 0.9, 0.6  # cosines: the first outranks the reader
 
 
 class Pipeline:
-    """With `dtype` None, each stage takes whichever precision measures faster on the device."""
+    """With precision `auto`, each stage takes whichever measures faster on the device."""
 
-    def __init__(
-        self,
-        folder: Path,
-        device: str | None = None,
-        dtype: torch.dtype | None = None,
-        compile: bool = False,
-    ) -> None:
+    def __init__(self, folder: Path, device: str | None, setup: Setup) -> None:
         self.device = choose_device(device)
         self.reader = load_weights(Reader(), folder, "reader").to(self.device)
-        self.teacher: Network = load_weights(MotionUNet(), folder, "teacher").to(self.device)
-        self.student: Network = self.teacher
+        self._captions = Captions.read(folder)
         self.is_distilled = weights_path(folder, "student").exists()
-        if self.is_distilled:
-            self.student = load_weights(MotionUNet(), folder, "student").to(self.device)
+        parts = ("teacher", "student")[: 1 + self.is_distilled]
+        unets = [load_weights(MotionUNet(), folder, part).to(self.device) for part in parts]
+        for module in (module for unet in unets for module in unet.modules()):
+            if isinstance(module, TemporalCrossAttention):
+                module.project_once = setup.project_once
+        self.teacher: Network = unets[0]
         self.tokenizer = pretrained.load_tokenizer()
         vocabulary = read_tensors(weights_path(folder, "reader"))[1]["vocabulary"]
         self._speller = Speller(vocabulary.split(), self.tokenizer.get_vocab())
@@ -52,7 +57,9 @@ class Pipeline:
         subject.fix_resolution(self.picture_encoder)
 
         self.dtypes = {
-            stage: dtype or faster_dtype(stage, self.device, trial)
+            stage: faster_dtype(stage, self.device, trial)
+            if setup.precision == "auto"
+            else getattr(torch, setup.precision)
             for stage, trial in self._trials().items()
         }
         self.text_encoder.to(self.dtypes["text"])
@@ -60,33 +67,49 @@ class Pipeline:
         self._features: Callable[..., Tensor] = partial(
             subject.patch_features, self.picture_encoder
         )
-        if compile:
-            self.compile()
+        networks: list[Network] = list(unets)
+        if setup.ranks > 1:
+            networks = [FORMS[setup.parallel](unet) for unet in unets]
+        elif setup.compile:
+            networks[-1] = self._compiled(unets[-1], folder, setup.backend)
+            if self.device.type == "cuda":  # on a CPU it is all matrix products, and gains nothing
+                self._features = compiled(self._features, self.device)
+        self.teacher, self.student = networks[0], networks[-1]
 
-    def compile(self) -> None:
-        """Every input has one fixed shape, so each component compiles once, on its first call."""
-        if self.device.type == "cuda":  # on a CPU it is all matrix products, and gains nothing
-            self._features = compiled(self._features, self.device)
-        if self.is_distilled:
-            self.student = compiled(self.student, self.device)
-        else:
-            self.teacher = compiled(self.teacher, self.device)
+    def _compiled(self, unet: MotionUNet, folder: Path, backend: Backend) -> Network:
+        """Every input has one fixed shape, so it is compiled once."""
+        if self.is_distilled and backend == "torchscript":
+            self.dtypes["sample"] = torch.float32
+            return frozen.scripted(unet, example_inputs(self.device))
+        if self.is_distilled and (graph := exported.find_graph(folder, self.device, backend)):
+            self.dtypes["sample"] = torch.float32
+            return frozen.load_exported(graph)
+        return compiled(unet, self.device)
 
     @torch.inference_mode()
-    def read(self, prompt: str) -> tuple[Tensor, bool]:
-        """The prompt's context, and whether it asks for a motion that the model knows."""
-        prompt = self._speller.mend(prompt)
-        text = self.reader(encode_prompts(self.tokenizer, self.text_encoder, [prompt]))
-        return text, bool(prompt.strip() and self.reader.confidence(text) >= MIN_CONFIDENCE)
+    def read(self, prompt: str) -> tuple[Tensor, str | None]:
+        """The prompt's context, and the motion that it asks for, if that is one known motion."""
+        tokens = encode_prompts(self.tokenizer, self.text_encoder, [self._speller.mend(prompt)])
+        confidence, motion = self.reader.motion(text := self.reader(tokens))
+        is_known = bool(prompt.strip() and confidence >= MIN_CONFIDENCE)
+        if captions := self._captions:
+            as_typed = encode_prompts(self.tokenizer, self.text_encoder, [prompt])
+            likeness, index = captions.nearest(as_typed)
+            if likeness >= (SAME_CAPTION if is_known else LIKE_A_CAPTION):
+                return captions.contexts[index, None].to(self.device), captions.texts[index]
+        return text, list(MOTIONS)[motion] if is_known else None
 
     @torch.inference_mode()
-    def see(self, picture: Image.Image) -> Tensor:
+    def see(self, picture: Image.Image) -> tuple[Tensor, Subject]:
+        """The layout, and the subject that it shows."""
         pixels = subject.to_pixels(picture)
-        mask = subject.subject_mask(self._features(pixels.to(self.device)).cpu(), pixels)
-        return layout(mask, torch.tensor([picture.width / picture.height])).to(self.device)
+        found = subject.find_subject(self._features(pixels.to(self.device)).cpu(), pixels)
+        aspect = torch.tensor([picture.width / picture.height])
+        return layout(torch.from_numpy(found.mask)[None], aspect).to(self.device), found
 
     def recipe(self, params: msgspec.Struct) -> Recipe:
-        given = {k: v for k, v in msgspec.structs.asdict(params).items() if v is not None}
+        names = ("steps", "picture_scale", "text_scale")
+        given = {name: value for name in names if (value := getattr(params, name)) is not None}
         return STUDENT if self.is_distilled and not given else dataclasses.replace(TEACHER, **given)
 
     @torch.inference_mode()
@@ -124,10 +147,7 @@ class Pipeline:
             return lambda: subject.patch_features(encoder, blank)
 
         def sample(dtype: torch.dtype) -> Callable[[], object]:
-            inputs = [seeded_noise(0), torch.zeros(1), torch.zeros(1, 2, GRID, GRID)]
-            inputs = [
-                x.to(self.device) for x in (*inputs, torch.zeros(1, len(CHOICES), CONTEXT_WIDTH))
-            ]
+            inputs = example_inputs(self.device)
             call: Callable[..., Tensor] = autocast(self.device, dtype)(self.teacher)
             return lambda: call(*inputs)
 

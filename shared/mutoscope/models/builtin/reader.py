@@ -95,10 +95,10 @@ class Reader(nn.Module):
         context: Tensor = self.to_context(x[:, : len(CHOICES)])
         return context
 
-    def confidence(self, context: Tensor) -> Tensor:
-        """How likely it is that each prompt asks for the one motion that it most resembles."""
-        logits: Tensor = self.heads[0](context[:, 0])
-        return logits.softmax(-1)[:, :-1].amax(-1)
+    def motion(self, context: Tensor) -> tuple[float, int]:
+        """How likely it is that one prompt asks for the motion that it most resembles, and that."""
+        confidence, index = self.heads[0](context[0, 0]).softmax(-1)[:-1].max(-1)
+        return float(confidence), int(index)
 
 
 def _kept(like: Tensor, share: float) -> Tensor:

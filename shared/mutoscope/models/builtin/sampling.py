@@ -10,6 +10,8 @@ from mutoscope.diffusion.guidance import Network, conditioned, guided
 from mutoscope.diffusion.schedule import linear_logsnrs
 from mutoscope.diffusion.solver import Denoiser
 from mutoscope.models.builtin.field import GRID, KEY_FRAMES
+from mutoscope.models.builtin.reader import CHOICES
+from mutoscope.models.builtin.unet import CONTEXT_WIDTH
 
 # A field is thousands of numbers that move together, so its motion is decided at levels far
 # noisier than a picture's, and nothing is left to decide above these.
@@ -42,6 +44,12 @@ REFERENCE = Recipe(32)
 TEACHER = Recipe(15)
 UNDISTILLED = Recipe(8, 1, 1)
 STUDENT = Recipe(8, 1, 1, distilled=True)
+
+
+def example_inputs(device: torch.device) -> tuple[Tensor, ...]:
+    """Of the shapes that the student always gets."""
+    others = ((1,), (1, 2, GRID, GRID), (1, len(CHOICES), CONTEXT_WIDTH))
+    return (seeded_noise(0).to(device), *(torch.zeros(shape, device=device) for shape in others))
 
 
 def seeded_noise(seed: int) -> Tensor:

@@ -9,9 +9,11 @@ from torch import Tensor, nn
 from torch.nn.functional import avg_pool2d, interpolate, normalize
 
 from mutoscope.models.builtin.field import GRID, feather
+from mutoscope.models.builtin.staging import Kind, Subject
 
 PATCHES, PATCH_PIXELS = 12, 14  # along a side; the mask is coarse, so more would buy nothing
 SIDE = PATCHES * PATCH_PIXELS
+CLEAR_EDGE, ONE_THING = 0.45, 0.65  # chosen on a dozen pictures
 MEAN, SPREAD = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[:, :, None, None]
 
 
@@ -36,8 +38,7 @@ def patch_features(encoder: Any, pixels: Tensor) -> Tensor:
     return features
 
 
-def subject_mask(features: Tensor, pixels: Tensor) -> Tensor:
-    """[1, GRID, GRID], from 0 for the background to 1 for the subject."""
+def find_subject(features: Tensor, pixels: Tensor) -> Subject:
     features = normalize(features, dim=1)
     centred = features - features.mean(0)
     component = torch.linalg.eigh(centred @ centred.T)[1][:, -1].view(1, 1, PATCHES, PATCHES)
@@ -51,8 +52,20 @@ def subject_mask(features: Tensor, pixels: Tensor) -> Tensor:
     if (component * (_standard(central) + 0.7 * _standard(detail))).sum() < 0:
         component = -component
 
-    score = interpolate(_standard(component), size=GRID, mode="bilinear")[0]
-    return feather((score > 0.2).float())
+    guess = _standard(component) - 0.2
+    mask = feather((interpolate(guess, size=GRID, mode="bilinear")[0] > 0).float())
+    return Subject(_kind(features, guess.flatten() > 0), mask[0].numpy(), guess[0, 0].numpy())
+
+
+def _kind(features: Tensor, inside: Tensor) -> Kind:
+    """A component always splits a picture in two. Only a real subject ends in a sharp change."""
+    places = torch.cartesian_prod(*[torch.arange(float(PATCHES))] * 2)
+    across = (torch.cdist(places[inside], places[~inside]) < 1.1).float()
+    change = (across * (1 - features[inside] @ features[~inside].T)).sum() / across.sum()
+    if change > CLEAR_EDGE:
+        return "clear"
+    likeness = torch.cosine_similarity(features[inside].mean(0), features[~inside].mean(0), dim=0)
+    return "fills" if likeness < ONE_THING else "none"
 
 
 def _standard(values: Tensor) -> Tensor:

@@ -56,9 +56,12 @@ class TemporalBlock(nn.Module):
     def forward(self, x: Tensor, text: Tensor) -> Tensor:
         x = x + self.across_frames(self.norms[0](x))
         x = x + self.to_prompt(self.norms[1](x), text)
+        return x + self.feed_forward(x)
+
+    def feed_forward(self, x: Tensor) -> Tensor:
         gate, value = self.expand(self.norms[2](x)).chunk(2, dim=-1)
         change: Tensor = self.contract(silu(gate) * value)
-        return x + change
+        return change
 
 
 def gather(x: Tensor) -> Tensor:
@@ -112,14 +115,19 @@ class MotionUNet(nn.Module):
             nn.init.zeros_(head.weight)
             nn.init.zeros_(head.bias)
 
-    def forward(self, noisy: Tensor, logsnr: Tensor, layout: Tensor, text: Tensor) -> Tensor:
+    def forward(
+        self, noisy: Tensor, logsnr: Tensor, layout: Tensor, text: Tensor, first: int = 0
+    ) -> Tensor:
+        """`first` is the number of the first of these frames."""
         batch, frames = noisy.shape[:2]
         mask = layout[:, :1]
         planes = torch.cat([self.planes.expand(batch, -1, -1, -1), self.planes * mask], dim=1)
         angles = logsnr[:, None] * self.frequencies
         shape = (planes[:, 3:, None] * self.planes[:2]).mean((-1, -2)).flatten(1)
         setting = torch.cat([angles.sin(), angles.cos(), 4 * shape, layout[:, 1:, 0, 0]], dim=1)
-        summary = self.from_setting(setting)[:, None, None] + self.frame_codes
+        summary = (
+            self.from_setting(setting)[:, None, None] + self.frame_codes[first : first + frames]
+        )
 
         layouts = layout[:, None].expand(-1, frames, -1, -1, -1)
         patches = gather(torch.cat([noisy, layouts], dim=2).movedim(2, -1))

@@ -9,6 +9,7 @@ from av import VideoFrame
 from torch import Tensor
 from torch.nn.functional import affine_grid, grid_sample, normalize
 
+from mutoscope.media.tracking import flows_back
 from mutoscope.models.builtin.field import KEY_FRAMES
 from mutoscope.models.builtin.training.motions import MOTIONS, SPEEDS, generate
 
@@ -18,6 +19,7 @@ USUAL_CROP = 0.9
 MIN_LIKENESS = 0.7  # a cosine
 MIN_TRAVEL = 0.002  # in halves of the picture: less is a still
 NO_MOTION = "none"
+SUBJECT_MOTIONS = ("breathe", "sway", "bounce")
 
 
 class Watched:
@@ -25,12 +27,8 @@ class Watched:
 
     def __init__(self, frames: Iterable[VideoFrame]) -> None:
         first, *others = (frame.to_ndarray(format="gray").copy() for frame in frames)
-        matcher = cv2.DISOpticalFlow.create(cv2.DISOPTICAL_FLOW_PRESET_MEDIUM)
-        flow, flows = np.zeros((*first.shape, 2), np.float32), []
-        for frame in others:
-            flow = np.asarray(matcher.calc(frame, first, flow.copy()))
-            flows.append(_coarse(flow) * 2 / torch.tensor(first.shape[::-1]))
-        self.flow = torch.stack(flows).movedim(-1, 1)  # [KEY_FRAMES - 1, 2, CELLS, CELLS]
+        flows = np.stack(list(flows_back([first, *others], CELLS)))
+        self.flow = torch.from_numpy(flows).movedim(-1, 1)  # [KEY_FRAMES - 1, 2, CELLS, CELLS]
         # Flow means little where the picture is flat.
         detail = _coarse(np.hypot(*np.gradient(first.astype(np.float32))))
         self._trust = (detail / detail.mean()).clamp(max=1)
@@ -41,15 +39,22 @@ class Watched:
         steps = self.flow.diff(dim=0, prepend=torch.zeros_like(self.flow[:1]))
         return float((steps.norm(dim=1).sum(0) * self._trust).mean())
 
-    def motion(self, layout: Tensor) -> str:
-        """The known motion that the flow is most like, for a picture with this layout."""
+    def motion(self, layout: Tensor, moved: Tensor | None = None) -> str:
+        """The known motion that the flow is most like, for a picture with this layout.
+
+        `moved` is the mask of what was rendered as the subject, where that is another.
+        """
         kinds = torch.cartesian_prod(*map(torch.arange, (len(MOTIONS), len(SPEEDS), DRAWS)))
+        layouts = layout.repeat(len(kinds), 1, 1, 1)
+        if moved is not None:
+            # Where the subject is the whole frame, only its own motions differ from a camera's.
+            names = SUBJECT_MOTIONS if moved.min() == 1 else MOTIONS
+            wanted = torch.tensor([name in names for name in MOTIONS])
+            layouts[wanted[kinds[:, 0]], 0] = moved
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(0)
             normal = torch.ones(len(kinds), dtype=torch.long)
-            fields = generate(
-                kinds[:, 0], kinds[:, 1], normal, layout.expand(len(kinds), -1, -1, -1)
-            )
+            fields = generate(kinds[:, 0], kinds[:, 1], normal, layouts)
         moves = (fields[:, 1:] - fields[:, :1]).flatten(0, 2)[None]
         cells = affine_grid(USUAL_CROP * torch.eye(2, 3)[None], [1, 1, CELLS, CELLS], False)
         known = grid_sample(moves, cells, align_corners=True)

@@ -5,15 +5,17 @@ from itertools import groupby, islice
 from statistics import mean, median
 from typing import NamedTuple
 
+import cv2
 import torch
 from msgspec import Struct
 
 from mutoscope.diffusion.distillation import relative_l2
-from mutoscope.media.flow import Flow
+from mutoscope.media.layers import Layer
 from mutoscope.media.picture import read_picture
 from mutoscope.media.warp import warp
-from mutoscope.models.builtin.evaluation.judge import Watched
-from mutoscope.models.builtin.field import KEY_FRAMES
+from mutoscope.models.builtin.evaluation.judge import SUBJECT_MOTIONS, Watched
+from mutoscope.models.builtin.evaluation.stillness import background_px
+from mutoscope.models.builtin.field import GRID, KEY_FRAMES
 from mutoscope.models.builtin.model import EXAMPLE_PHOTOS, BuiltinModel, BuiltinParams
 from mutoscope.models.builtin.sampling import REFERENCE, STUDENT, TEACHER, UNDISTILLED
 from mutoscope.models.builtin.training.loop import Report
@@ -54,6 +56,7 @@ class Scores(Struct):
     least_area: float
     least_crop: float
     weakened: int
+    background_px: float | None
 
     def summary(self) -> list[tuple[str, str]]:
         lines = [
@@ -70,19 +73,28 @@ class Scores(Struct):
             lines.append((" against ".join(reversed(MANNERS[name])), result))
         for name, distance in self.distances.items():
             lines.append((f"distance from the 32 x 3 teacher: {name}", f"{distance:.3f}"))
+        behind = "no layers" if self.background_px is None else f"{self.background_px:.2f} px"
         return [
             *lines,
             ("least area of a patch (0 would be a fold)", f"{self.least_area:.2f}"),
             ("least share of a side that the crop keeps", f"{self.least_crop:.2f}"),
             ("clips weakened to avoid a fold", str(self.weakened)),
+            ("most that the background moves behind a moving subject", behind),
         ]
 
 
 class Take(NamedTuple):
     warned: bool
-    flow: Flow
+    layers: list[Layer]
     watched: Watched
     layout: torch.Tensor
+    is_whole: bool
+
+    def motion(self) -> str:
+        moved = torch.ones(GRID, GRID) if self.is_whole else None
+        if (matte := self.layers[-1].matte) is not None:
+            moved = torch.from_numpy(cv2.resize(matte, (GRID, GRID), interpolation=cv2.INTER_AREA))
+        return self.watched.motion(self.layout, moved)
 
 
 class Studio:
@@ -90,17 +102,29 @@ class Studio:
 
     def __init__(self, model: BuiltinModel) -> None:
         self._model = model
-        photos = sorted(EXAMPLE_PHOTOS.glob("*.jpg"))
-        self._photos = [read_picture(photo.read_bytes(), SIZE) for photo in photos]
-        self._layouts = [model.pipeline.see(picture) for picture, _ in self._photos]
+        self._files = [photo.read_bytes() for photo in sorted(EXAMPLE_PHOTOS.glob("*.jpg"))]
+        self._photos = [read_picture(file, SIZE) for file in self._files]
+        self._seen = [model.pipeline.see(picture) for picture, _ in self._photos]
 
     def film(self, prompt: str, number: int) -> Take:
         picture, size = self._photos[number % len(self._photos)]
-        reporter = Reporter()
+        reporter, seen = Reporter(), self._seen[number % len(self._seen)]
         task = Task(picture, prompt, number, *size, KEY_FRAMES, BuiltinParams())
-        flow = self._model.move(task, reporter)
-        watched = Watched(warp(picture, flow, *size))
-        return Take(bool(reporter.warnings), flow, watched, self._layout(number).cpu())
+        layers = self._model.move(task, reporter, seen)
+        watched, is_whole = Watched(warp(layers, *size)), seen[1].kind != "clear"
+        return Take(bool(reporter.warnings), layers, watched, seen[0].cpu(), is_whole)
+
+    def background_px(self) -> float | None:
+        """At 512 px, in each motion of the subject, on the photos whose subject is cut out."""
+        moved = []
+        for file, seen in zip(self._files, self._seen, strict=True):
+            picture, size = read_picture(file, 512)
+            for prompt in SUBJECT_MOTIONS if seen[1].kind == "clear" else ():
+                task = Task(picture, prompt, 0, *size, KEY_FRAMES, BuiltinParams())
+                if len(layers := self._model.move(task, Reporter(), seen)) == 1:
+                    return None
+                moved.append(background_px(layers, *size))
+        return max(moved, default=None)
 
     def distances(self, prompt: str, number: int) -> dict[str, float]:
         pipeline = self._model.pipeline
@@ -113,10 +137,10 @@ class Studio:
         )
         return {k: float(relative_l2(v, reference)) for k, v in zip(recipes, fields, strict=True)}
 
-    def effect(self, less: str, more: str) -> Effect:
+    def effect(self, less: str, more: str, every: int) -> Effect:
         travels = [
             [self.film(f"{prompt} {word}", number).watched.travel for word in (less, "", more)]
-            for number, prompt in enumerate(PLAIN_PROMPTS)
+            for number, prompt in enumerate(PLAIN_PROMPTS[::every])
         ]
         return Effect(
             median(high / low for low, _, high in travels),
@@ -124,7 +148,7 @@ class Studio:
         )
 
     def _layout(self, number: int) -> torch.Tensor:
-        return self._layouts[number % len(self._layouts)]
+        return self._seen[number % len(self._seen)][0]
 
 
 def score(model: BuiltinModel, prompt_set: str, limit: int | None, report: Report) -> Scores:
@@ -137,10 +161,11 @@ def score(model: BuiltinModel, prompt_set: str, limit: int | None, report: Repor
     takes, right = [], defaultdict(list)
     for number, prompt in enumerate(prompts):
         take = studio.film(prompt.text, number)
-        takes.append((prompt.motion != UNSUPPORTED, take.warned, take.flow))
+        takes.append(
+            (prompt.motion != UNSUPPORTED, take.warned, [layer.flow for layer in take.layers])
+        )
         if prompt.motion != UNSUPPORTED:
-            seen = take.watched.motion(take.layout)
-            right[prompt.motion].append(seen == prompt.motion and not take.warned)
+            right[prompt.motion].append(take.motion() == prompt.motion and not take.warned)
         report("prompts", number + 1, len(prompts), "")
 
     distances, sampled = [], supported[::DISTANCE_STRIDE]
@@ -150,12 +175,12 @@ def score(model: BuiltinModel, prompt_set: str, limit: int | None, report: Repor
 
     effects = {}
     for name, words in MANNERS.items():
-        effects[name] = studio.effect(*words)
+        effects[name] = studio.effect(*words, every=max(9 // limit, 1) if limit else 1)
         report("words", len(effects), len(MANNERS), "")
 
     right_share = mean(verdict for verdicts in right.values() for verdict in verdicts)
     warned_share = mean(warned for performable, warned, _ in takes if performable)
-    flows = [flow for _, _, flow in takes]
+    flows = [flow for _, _, each in takes for flow in each]
     return Scores(
         prompts=prompt_set,
         supported=len(supported),
@@ -170,4 +195,5 @@ def score(model: BuiltinModel, prompt_set: str, limit: int | None, report: Repor
         least_area=min(flow.least_area() for flow in flows),
         least_crop=min(flow.crop for flow in flows),
         weakened=sum(bool(flow.damping < 1) for flow in flows),
+        background_px=studio.background_px(),
     )

@@ -153,7 +153,7 @@ class PromptWriter:
         return Prompt(text, motion, speed, strength)
 
     def _two_motions(self) -> Prompt:
-        """The model does one motion a clip, and must say so when it is asked for two."""
+        """The reader must not take two motions for one: such a prompt is read in parts."""
         first, second = (
             min((self._plain(motion).text for _ in range(4)), key=len)
             for motion in self._rng.sample(list(MOTIONS), 2)

@@ -18,11 +18,12 @@ from mutoscope.models.builtin.training.loop import Run, fit
 from mutoscope.models.builtin.training.motions import generate, random_layouts
 from mutoscope.models.builtin.training.prompts import vocabulary
 from mutoscope.models.builtin.unet import MotionUNet
-from mutoscope.models.builtin.weights import load_weights, weights_path
+from mutoscope.models.builtin.weights import load_weights, read_tensors, weights_path
 
 log = logging.getLogger(__name__)
 
 BATCH = 32
+FOOTAGE, FOOTAGE_PARTS = "footage.safetensors", ("fields", "layouts", "contexts")
 MAX_CONTEXTS = 8000
 CONTEXT_NOISE = 0.3  # real prompts land further from their motion's centre than templates do
 
@@ -56,23 +57,27 @@ def train_reader(run: Run, steps: int) -> None:
 def train_teacher(run: Run, steps: int) -> None:
     if _finished(run, "teacher"):
         return
-    contexts, labels = _contexts(run, steps)
     torch.manual_seed(run.seed)
-    teacher = MotionUNet().to(run.device)
-    network = _compiled(run, teacher)
+    teach(run, MotionUNet().to(run.device), steps, rate=3e-3)
+
+
+def teach(run: Run, teacher: MotionUNet, steps: int, rate: float) -> None:
+    examples, network = _Examples(run, steps), _compiled(run, teacher)
 
     def loss_at(step: int) -> Tensor:
-        clean, layouts, text = _examples(run, contexts, labels, CONTEXT_NOISE)
+        clean, layouts, text = examples.draw(CONTEXT_NOISE)
         picture, text = drop_conditions(layouts, text, 0.08)
         logsnr = torch.empty(BATCH, device=run.device).uniform_(NOISIEST - 0.5, CLEANEST)
-        predicted = network(
-            add_noise(clean, torch.randn_like(clean), logsnr), logsnr, picture, text
-        )
-        # The last steps set the finish, and a pass without text is mostly irreducible error.
-        weight = (0.2 + (logsnr + 4).sigmoid()) * torch.where(text.flatten(1).any(1), 1.0, 0.3)
-        return (weight * _error(predicted, clean, softness=0.7)).mean()
+        noisy = add_noise(clean, torch.randn_like(clean), logsnr)
+        return teacher_loss(network(noisy, logsnr, picture, text), clean, logsnr, text)
 
-    fit(run, "teacher", teacher, loss_at, steps, rate=3e-3)
+    fit(run, "teacher", teacher, loss_at, steps, rate)
+
+
+def teacher_loss(predicted: Tensor, clean: Tensor, logsnr: Tensor, text: Tensor) -> Tensor:
+    # The last steps set the finish, and a pass without text is mostly irreducible error.
+    weight = (0.2 + (logsnr + 4).sigmoid()) * torch.where(text.flatten(1).any(1), 1.0, 0.3)
+    return (weight * _error(predicted, clean, softness=0.7)).mean()
 
 
 def distill_student(run: Run, steps: int) -> None:
@@ -81,7 +86,7 @@ def distill_student(run: Run, steps: int) -> None:
     teacher = _compiled(run, load_weights(MotionUNet(), run.folder, "teacher").to(run.device))
     student = load_weights(MotionUNet(), run.folder, "teacher").to(run.device)
     network = _compiled(run, student)
-    contexts, labels = _contexts(run, steps)
+    examples = _Examples(run, steps)
     logsnrs, stride = REFERENCE.logsnrs(run.device), REFERENCE.steps // STUDENT.steps
 
     @lru_cache(maxsize=RECENT_LESSONS + 1)
@@ -89,7 +94,7 @@ def distill_student(run: Run, steps: int) -> None:
         """A batch of fresh teacher targets, for one of the student's steps."""
         with torch.random.fork_rng(), torch.autocast(run.device.type, enabled=False):
             torch.manual_seed(run.seed * 1_000_003 + steps + index)
-            clean, layouts, text = _examples(run, contexts, labels, torch.rand(()) * CONTEXT_NOISE)
+            clean, layouts, text = examples.draw(torch.rand(()) * CONTEXT_NOISE)
             rest = logsnrs[stride * LESSON_STEPS[index % len(LESSON_STEPS)] :]
             logsnr = rest[0].repeat(BATCH)
             noisy = add_noise(clean, torch.randn_like(clean), logsnr)
@@ -106,28 +111,35 @@ def distill_student(run: Run, steps: int) -> None:
     fit(run, "student", student, loss_at, steps, rate=STUDENT_RATE)
 
 
-def _examples(
-    run: Run, contexts: Tensor, labels: Tensor, context_noise: float | Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
-    """A batch of generated fields, with their layouts and prompts."""
-    chosen = torch.randint(len(labels), (BATCH,))
-    with torch.autocast("cpu", enabled=False):
-        layouts = random_layouts(BATCH)
-        motion, speed, strength = labels[chosen].T
-        clean = generate(motion, speed, strength, layouts)
-    text = contexts[chosen] + context_noise * torch.randn_like(contexts[chosen])
-    return clean.to(run.device), layouts.to(run.device), text
+class _Examples:
+    """Generated fields and, if the folder has any from clips, a quarter of those."""
+
+    def __init__(self, run: Run, steps: int) -> None:
+        reader = load_weights(Reader(), run.folder, "reader").to(run.device)
+        self._contexts, self._labels = read_corpus(run, reader, min(MAX_CONTEXTS, steps * BATCH))
+        self._clips = read_tensors(path)[0] if (path := run.folder / FOOTAGE).exists() else None
+        self._device = run.device
+
+    def draw(self, context_noise: float | Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """A batch of fields, with their layouts and prompts."""
+        chosen = torch.randint(len(self._labels), (BATCH,))
+        with torch.autocast("cpu", enabled=False):
+            layouts = random_layouts(BATCH)
+            motion, speed, strength = self._labels[chosen].T
+            clean = generate(motion, speed, strength, layouts)
+        text = self._contexts[chosen]
+        if clips := self._clips:
+            filmed = torch.randint(len(clips["fields"]), (BATCH // 4,))
+            for batch, name in zip((clean, layouts, text), FOOTAGE_PARTS, strict=True):
+                batch[: len(filmed)] = clips[name][filmed]
+        text = text + context_noise * torch.randn_like(text)
+        return clean.to(self._device), layouts.to(self._device), text
 
 
 def _error(predicted: Tensor, clean: Tensor, softness: float) -> Tensor:
     """Each sample's squared error, over a power of its energy so that small motions count too."""
     energy = clean.square().flatten(1).mean(1)
     return (predicted - clean).square().flatten(1).mean(1) / (energy + 0.03) ** softness
-
-
-def _contexts(run: Run, steps: int) -> tuple[Tensor, Tensor]:
-    reader = load_weights(Reader(), run.folder, "reader").to(run.device)
-    return read_corpus(run, reader, min(MAX_CONTEXTS, steps * BATCH))
 
 
 def _compiled(run: Run, network: MotionUNet) -> Network:

@@ -1,0 +1,134 @@
+"""Stable Video Diffusion's U-Net at full size, with random weights: ours against stock diffusers.
+
+The VAE and the picture encoder are small, so the time is the U-Net's. Each system is loaded from
+one folder in a process of its own, and they take turns.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+
+import diffusers
+import numpy as np
+import torch
+from PIL import Image
+from tests import pipelines
+
+from benchmarks.report import spread
+from mutoscope.cli.output import print_table
+from mutoscope.diffusion.acceleration import prepare_compiler
+from mutoscope.models import Reporter, Task
+from mutoscope.models.params import read_params
+from mutoscope.models.spec import find_model
+from mutoscope.protocol.setup import Setup, Size
+
+STOCK = {
+    "stock, float32 (its default)": (torch.float32, False),
+    "stock, bfloat16": (torch.bfloat16, False),
+    "stock, bfloat16, compiled": (torch.bfloat16, True),
+}
+OURS = {
+    "ours: bfloat16": {"project_once": False, "compile": False},
+    "+ context projected once": {"compile": False},
+    "+ torch.compile": {},
+}
+
+
+def save_pipeline(folder: Path) -> None:
+    torch.manual_seed(0)
+    torch.set_default_dtype(torch.bfloat16)
+    unet = diffusers.UNetSpatioTemporalConditionModel(num_attention_heads=(5, 10, 20, 20))
+    torch.set_default_dtype(torch.float32)
+    pipelines.svd(unet).save_pretrained(folder)
+
+
+def prepare(name: str, options: argparse.Namespace) -> Callable[[], list[Image.Image]]:
+    shape, steps = Size(*options.shape), options.steps
+    picture = Image.radial_gradient("L").convert("RGB").resize(shape[:2])
+    if name in OURS:
+        setup = Setup(
+            precision="bfloat16", shapes=(shape,), defaults={"steps": steps}, **OURS[name]
+        )
+        model = find_model(f"diffusers:{options.folder}", setup)
+        model.load(options.device)
+        model.warm_up()
+        task = Task(picture, "", 0, *shape, read_params(model, {}))
+        return lambda: model.animate(task, Reporter()).frames
+    dtype, compile = STOCK[name]
+    pipeline = diffusers.DiffusionPipeline.from_pretrained(options.folder, dtype=dtype)
+    pipeline.to(options.device).set_progress_bar_config(disable=True)
+    if compile and prepare_compiler():  # as diffusers' own guide to this pipeline does it
+        pipeline.unet = torch.compile(pipeline.unet, mode="reduce-overhead", fullgraph=True)
+
+    def call() -> list[Image.Image]:
+        sizes = {"width": shape.width, "height": shape.height, "num_frames": shape.frames}
+        generator = torch.Generator().manual_seed(0)
+        return pipeline(picture, num_inference_steps=steps, generator=generator, **sizes).frames[0]
+
+    call()
+    return call
+
+
+def serve(options: argparse.Namespace) -> None:
+    call = prepare(options.system, options)
+    print(flush=True)
+    for _ in sys.stdin:
+        start_s = time.perf_counter()
+        frames = call()
+        took_s = time.perf_counter() - start_s
+        print(json.dumps([took_s, np.asarray(frames[-1])[::4, ::4].tolist()]), flush=True)
+
+
+def compare(options: argparse.Namespace) -> None:
+    names, pipes = [*STOCK, *OURS], {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    times_s, frames = {name: [] for name in names}, {}
+    with ExitStack() as exits:
+        folder = Path(options.folder or exits.enter_context(tempfile.TemporaryDirectory()))
+        if not (folder / "model_index.json").exists():
+            save_pipeline(folder)
+        command = [sys.executable, "-m", "benchmarks.svd", *sys.argv[1:], "--folder", str(folder)]
+        systems = {
+            name: exits.enter_context(
+                subprocess.Popen([*command, "--system", name], text=True, **pipes)
+            )
+            for name in names
+        }
+        for system in systems.values():
+            system.stdout.readline()
+        if options.wait:
+            input()
+        for _ in range(options.rounds):
+            for name, system in systems.items():
+                print(file=system.stdin, flush=True)
+                took_s, frames[name] = json.loads(system.stdout.readline())
+                times_s[name].append(took_s)
+    rows = []
+    for name, each in times_s.items():
+        ratios = [stock / ours for stock, ours in zip(times_s[names[0]], each, strict=True)]
+        error = np.abs(np.subtract(frames[name], frames[names[0]])).mean()
+        rows.append([name, spread(each, ".2f"), spread(ratios, ".2f"), f"{error:.2f}"])
+    print(f"{options.device}, {options.shape}, {options.steps} steps, {options.rounds} rounds.")
+    print_table(["system", "seconds", "times stock", "mean error, of 255"], rows)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--shape", type=int, nargs=3, default=[128, 128, 8], metavar="N")
+    parser.add_argument("--steps", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--folder", help="keeps the 3 GB of weights between runs")
+    parser.add_argument("--wait", action="store_true", help="for a line of input, before timing")
+    parser.add_argument("--system", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    (serve if options.system else compare)(options)
+
+
+if __name__ == "__main__":
+    main()

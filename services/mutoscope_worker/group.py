@@ -1,0 +1,146 @@
+"""One job over several ranks. The worker is rank 0, and alone on the bus.
+
+The others run this module. Each reads a Brief and then every job from its standard input, as
+lines of JSON, and ends when that closes. A group is never mended: its worker starts afresh.
+"""
+
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from queue import SimpleQueue
+
+import msgspec
+
+from mutoscope.bus.tracing import start_logging
+from mutoscope.errors import JobError, MutoscopeError
+from mutoscope.models import Clip, Model, Reporter, Task
+from mutoscope.models.job import read_task
+from mutoscope.models.spec import find_model
+from mutoscope.protocol.internal import JobInput
+from mutoscope.protocol.setup import Setup
+
+
+class Brief(msgspec.Struct):
+    spec: str
+    setup: Setup
+    device: str | None
+    meeting: str
+    rank: int
+
+
+class Group(Model):
+    """Stands for the model. `job` must be set before each call of `animate`."""
+
+    job: JobInput
+
+    def __init__(self, model: Model, spec: str) -> None:
+        self.params, self.setup = model.params, model.setup
+        self._model, self._spec = model, spec
+        self._others: list[subprocess.Popen[bytes]] = []
+
+    @property
+    def lost_rank(self) -> int | None:
+        return next((n for n, each in enumerate(self._others, 1) if each.poll() is not None), None)
+
+    def load(self, device: str | None) -> None:
+        with tempfile.TemporaryDirectory(prefix="mutoscope-") as folder:
+            briefs = [
+                Brief(self._spec, self.setup, device, f"{folder}/meeting", rank)
+                for rank in range(self.setup.ranks)
+            ]
+            for brief in briefs[1:]:
+                command = [sys.executable, "-c", f"from {__name__} import follow; follow()"]
+                self._others.append(subprocess.Popen(command, stdin=subprocess.PIPE))
+                _send(self._others[-1], brief)
+            _load(self._model, briefs[0])
+
+    def warm_up(self) -> None:
+        self._model.warm_up()
+        self.expected_s = self._model.expected_s
+
+    def animate(self, task: Task, reporter: Reporter) -> Clip:
+        for other in self._others:
+            _send(other, self.job)
+        with _in_step(reporter):
+            return self._model.animate(task, reporter)
+
+    def disband(self) -> None:
+        for other in self._others:
+            other.kill()
+            other.wait()
+
+
+def _send(other: subprocess.Popen[bytes], message: Brief | JobInput) -> None:
+    assert other.stdin
+    other.stdin.write(msgspec.json.encode(message) + b"\n")
+    other.stdin.flush()
+
+
+def _load(model: Model, brief: Brief) -> None:
+    import torch
+    from torch import distributed
+
+    from mutoscope.diffusion.acceleration import choose_device
+
+    for name in ("GLOO", "NCCL"):  # or they would listen on the machine's public address
+        os.environ.setdefault(f"{name}_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    device, backend, ranks = choose_device(brief.device), "cpu:gloo", brief.setup.ranks
+    if device.type == "cuda":
+        if torch.cuda.device_count() < (first := device.index or 0) + ranks:
+            raise MutoscopeError(f"--ranks {ranks} needs as many GPUs.")
+        device, backend = torch.device("cuda", first + brief.rank), "cpu:gloo,cuda:nccl"
+        torch.cuda.set_device(device)
+    distributed.init_process_group(
+        backend, f"file://{brief.meeting}", world_size=ranks, rank=brief.rank
+    )
+    model.load(str(device))
+    distributed.all_reduce(torch.zeros(1))  # now every subgroup has met, and the file can go
+
+
+@contextmanager
+def _in_step(reporter: Reporter) -> Iterator[None]:
+    """Every rank must stop at the same step, or the others would wait for it for ever."""
+    import torch
+    from torch import distributed
+
+    def is_cancelled() -> bool:
+        distributed.broadcast(flag := torch.tensor([int(reporter.cancelled.is_set())]), src=0)
+        return bool(flag)
+
+    reporter.is_cancelled = is_cancelled
+    try:
+        yield
+    finally:
+        reporter.is_cancelled = reporter.cancelled.is_set
+
+
+def follow() -> None:
+    lines: SimpleQueue[bytes] = SimpleQueue()
+
+    def read() -> None:
+        for line in sys.stdin.buffer:
+            lines.put(line)
+        os._exit(0)
+
+    for number in (signal.SIGINT, signal.SIGTERM):  # rank 0 may have a job to finish
+        signal.signal(number, signal.SIG_IGN)
+    threading.Thread(target=read, daemon=True).start()
+    brief = msgspec.json.decode(lines.get(), type=Brief)
+    start_logging(f"rank {brief.rank}")
+    try:
+        model = find_model(brief.spec, brief.setup)
+        _load(model, brief)
+        model.warm_up()
+        while True:
+            job, reporter = msgspec.json.decode(lines.get(), type=JobInput), Reporter()
+            task = read_task(model, job, reporter)
+            with suppress(JobError), _in_step(reporter):  # rank 0 raises the same, and says so
+                model.animate(task, reporter)
+    except Exception as error:
+        print(f"Rank {brief.rank} failed: {error!r}", file=sys.stderr, flush=True)
+        os._exit(1)

@@ -1,0 +1,118 @@
+"""The flags that say how a model runs, for `up`, `run`, `animate --local` and `model bench`."""
+
+import inspect
+import math
+import re
+from collections.abc import Callable
+from functools import wraps
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+import typer
+
+from mutoscope.cli import options
+from mutoscope.errors import JobError, MutoscopeError
+from mutoscope.protocol import limits
+from mutoscope.protocol.setup import Backend, Lora, Parallel, Precision, Setup, Size
+
+
+def _flag(name: str, help: str, **more: Any) -> Any:
+    return typer.Option(envvar=f"MUTOSCOPE_{name}", help=help, **more)
+
+
+def read_setup(
+    compile: options.Compile = True,
+    backend: Annotated[Backend, _flag("BACKEND", "What compiles the built-in model.")] = "auto",
+    precision: Annotated[Precision, _flag("PRECISION", "auto: whichever is faster.")] = "auto",
+    project_once: Annotated[
+        bool, _flag("PROJECT_ONCE", "Project the context once, and not for each frame.")
+    ] = True,
+    shape: Annotated[
+        list[str] | None,
+        _flag("SHAPE", "A shape that a diffusers model warms up for. Repeatable.", metavar="WxHxN"),
+    ] = None,
+    lora: Annotated[
+        list[str] | None,
+        _flag(
+            "LORA", "Weights to merge into a diffusers model. Repeatable.", metavar="FILE[:SCALE]"
+        ),
+    ] = None,
+    default: Annotated[
+        list[str] | None,
+        _flag("DEFAULT", "A parameter for jobs that leave it out. Repeatable.", metavar="K=V"),
+    ] = None,
+) -> Setup:
+    return Setup(
+        compile=compile, backend=backend, precision=precision, project_once=project_once,
+        shapes=tuple(map(_shape, shape or [])), loras=tuple(map(_lora, lora or [])),
+        defaults=msgspec.to_builtins(dict(map(parse_param, default or []))),
+    )  # fmt: skip
+
+
+Ranks = Annotated[int, _flag("RANKS", "Processes, and GPUs, that share each job.", min=1, max=12)]
+Form = Annotated[Parallel, _flag("PARALLEL", "How ranks share the built-in model.")]
+
+
+def takes_setup(command: Callable[..., None]) -> Callable[..., None]:
+    """Gives a command the flags of `read_setup`, in place of its parameter `setup`."""
+    flags = inspect.signature(read_setup).parameters
+    own = [each for name, each in inspect.signature(command).parameters.items() if name != "setup"]
+
+    @wraps(command)
+    def wrapped(**given: Any) -> None:
+        setup = read_setup(**{name: given.pop(name) for name in flags})
+        command(**given, setup=setup)
+
+    parameters = [each.replace(kind=each.KEYWORD_ONLY) for each in (*own, *flags.values())]
+    wrapped.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    wrapped.__annotations__ = {each.name: each.annotation for each in parameters}
+    return wrapped
+
+
+def as_flags(setup: Setup) -> list[str]:
+    return [
+        "--compile" if setup.compile else "--no-compile",
+        "--project-once" if setup.project_once else "--no-project-once",
+        *(f"--{k}={getattr(setup, k)}" for k in ("backend", "precision", "ranks", "parallel")),
+        *(f"--shape={'x'.join(map(str, shape))}" for shape in setup.shapes),
+        *(f"--lora={path}:{scale}" for path, scale in setup.loras),
+        *(f"--default={k}={msgspec.json.encode(v).decode()}" for k, v in setup.defaults.items()),
+    ]
+
+
+def parse_param(pair: str) -> tuple[str, Any]:
+    """A value is a picture if it is @FILE, JSON if it reads as JSON, and else text."""
+    name, equals, value = pair.partition("=")
+    if not equals:
+        raise JobError("invalid", f"--param takes K=V, such as steps=15, and got {pair!r}.")
+    if value.startswith("@"):
+        from mutoscope.client.animation import picture_bytes
+
+        return name.strip(), picture_bytes(Path(value[1:]).expanduser())
+    try:
+        return name.strip(), msgspec.json.decode(value)
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
+        return name.strip(), value
+
+
+def _shape(spelt: str) -> Size:
+    found = re.fullmatch(r"(\d{1,4})x(\d{1,4})x(\d{1,3})", spelt.strip().lower())
+    shape = Size(*map(int, found.groups())) if found else None
+    if not shape or min(shape) < 2 or max(shape) > limits.MAX_SIZE:
+        raise MutoscopeError(
+            f"--shape takes WIDTHxHEIGHTxFRAMES, such as 832x480x49, with sides of up to "
+            f"{limits.MAX_SIZE}, and got {spelt!r}."
+        )
+    return shape
+
+
+def _lora(spelt: str) -> Lora:
+    found = re.fullmatch(r"(.+):(-?[\d.]+(?:e-?\d+)?)", spelt)
+    try:
+        lora = Lora(found[1], float(found[2])) if found else Lora(spelt, 1.0)
+    except ValueError:
+        lora = Lora(spelt, 1.0)
+    if not (Path(lora.path).is_file() and math.isfinite(lora.scale)):
+        raise MutoscopeError(f"--lora takes a file and perhaps a :SCALE, and {spelt} is none.")
+    return lora

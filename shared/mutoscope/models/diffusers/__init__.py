@@ -1,0 +1,1 @@
+"""Image-to-video pipelines from diffusers, served as they are."""

@@ -1,0 +1,44 @@
+"""Reads a pipeline's model_index.json, before any heavy library, and refuses code of its own."""
+
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from mutoscope.errors import JobError
+
+NAME = "model_index.json"
+
+
+def pipeline_class(source: str) -> str:
+    """`source` is a folder, or an id on Hugging Face."""
+    if (library := find_spec("diffusers")) is None:
+        raise JobError("invalid", "This model needs diffusers: pip install '.[diffusers]'.")
+    try:
+        index = msgspec.json.decode(_locate(source).read_bytes(), type=dict[str, Any])
+    except (OSError, msgspec.DecodeError) as error:
+        raise JobError("invalid", f"{source} has no readable {NAME}: {error}") from error
+    pipelines = Path(library.origin or "").with_name("pipelines")
+    allowed = [None, "diffusers", "transformers", *(path.name for path in pipelines.iterdir())]
+    parts = [part for name, part in index.items() if isinstance(part, list) and part]
+    if not isinstance(index.get("_class_name"), str) or any(p[0] not in allowed for p in parts):
+        raise JobError(
+            "invalid", f"{source} brings code of its own, and only diffusers' classes are served."
+        )
+    return index["_class_name"]
+
+
+def _locate(source: str) -> Path:
+    if Path(source).exists() or source.count("/") != 1 or source.startswith((".", "/", "~")):
+        return Path(source, NAME)
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Path(hf_hub_download(source, NAME))
+    except Exception as error:  # the hub's client lets its HTTP library's own errors through
+        raise JobError(
+            "invalid",
+            f"{source} is no folder, and could not be fetched from Hugging Face "
+            f"({type(error).__name__}). A gated model needs HF_TOKEN.",
+        ) from error

@@ -1,0 +1,92 @@
+"""The speed-ups for a loaded pipeline: precision, one projection of the context, compilation."""
+
+from collections.abc import Callable
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor, nn
+
+from mutoscope.diffusion.acceleration import compiled, faster_dtype
+from mutoscope.diffusion.attention import attend
+from mutoscope.errors import MutoscopeError
+from mutoscope.protocol.setup import Precision
+
+DENOISERS = ("unet", "transformer", "transformer_2")
+
+
+def denoisers(pipeline: Any) -> list[Any]:
+    return [part for name in DENOISERS if (part := getattr(pipeline, name, None)) is not None]
+
+
+def choose_dtype(precision: Precision, device: torch.device) -> torch.dtype:
+    """It must be known before loading, as float32 may not fit. So one large product is timed."""
+
+    def product(dtype: torch.dtype) -> Callable[[], object]:
+        matrix = torch.ones(1280, 1280, dtype=dtype, device=device)
+        return lambda: matrix @ matrix
+
+    return (
+        faster_dtype("large", device, product) if precision == "auto" else getattr(torch, precision)
+    )
+
+
+class ProjectOnce:
+    """Cross-attention for a U-Net that repeats each video's context over frames and places.
+
+    The queries of one video are put in one row, so its context is projected once and never
+    expanded. A context of one token gets all the attention whatever the queries are, so they need
+    no projecting either.
+    """
+
+    videos = 1
+
+    def __call__(
+        self, attention: Any, x: Tensor, encoder_hidden_states: Tensor, attention_mask: None = None
+    ) -> Tensor:
+        context = encoder_hidden_states[:: len(x) // self.videos]  # [videos, tokens, width]
+        mixed = attention.to_v(context)
+        if context.shape[1] > 1:
+            queries = attention.to_q(x.reshape(self.videos, -1, x.shape[-1]))
+            mixed = attend(queries, attention.to_k(context), mixed, attention.heads)
+        out: Tensor = attention.to_out[0](mixed)
+        return out.expand(-1, x.shape[:2].numel() // self.videos, -1).reshape(x.shape)
+
+
+def project_once(pipeline: Any) -> None:
+    """Transformers attend to one copy of their context already, so only SVD's U-Net changes."""
+    unet = getattr(pipeline, "unet", None)
+    if unet is None or type(unet).__name__ != "UNetSpatioTemporalConditionModel":
+        return
+    processor = ProjectOnce()
+    for name, module in unet.named_modules():
+        if name.endswith(".attn2"):
+            module.set_processor(processor)
+    unet.register_forward_pre_hook(lambda _, inputs: setattr(processor, "videos", len(inputs[0])))
+
+
+def compile_components(pipeline: Any, device: torch.device, shapes: int) -> None:
+    """Each denoiser, and SVD's decoder. The other decoders keep caches that would not compile."""
+    config = torch._dynamo.config
+    config.recompile_limit = max(config.recompile_limit, 2 * shapes)
+    parts: list[nn.Module] = denoisers(pipeline)
+    if getattr(pipeline, "unet", None) is not None:
+        parts.append(pipeline.vae.decoder)
+    for part in parts:
+        part.forward = compiled(part.forward, device)
+
+
+def share_out(pipeline: Any, ranks: int) -> None:
+    """Diffusers' own context parallelism, in the form that takes any length of sequence."""
+    from diffusers import ContextParallelConfig
+
+    for part in denoisers(pipeline):
+        if not getattr(part, "_cp_plan", None):
+            raise MutoscopeError(
+                f"Diffusers cannot split a {type(part).__name__} over several ranks. Use --ranks 1."
+            )
+        # It divides by the count of accelerators, which on a CPU is 0.
+        with patch("torch.accelerator.device_count", return_value=torch.cuda.device_count() or 1):
+            part.enable_parallelism(
+                config=ContextParallelConfig(ulysses_degree=ranks, ulysses_anything=True)
+            )
