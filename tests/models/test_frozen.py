@@ -10,7 +10,7 @@ import torch
 from fleet import environment
 from mutoscope.cli import app
 from mutoscope.diffusion import frozen
-from mutoscope.models.builtin.exported import GRAPH, find_graph
+from mutoscope.models.builtin.exported import GRAPH, own_graph
 from mutoscope.models.builtin.model import SHIPPED
 from mutoscope.models.builtin.sampling import example_inputs
 from mutoscope.models.builtin.unet import MotionUNet
@@ -45,10 +45,10 @@ def test_torchscript_changes_nothing():
 
 def test_an_export_changes_nothing_has_no_pickle_and_is_served_with_no_compiler(tmp_path):
     app(["model", "export", "--out", str(tmp_path), "--device", "cpu"], standalone_mode=False)
-    assert_equals_the_student(frozen.load_exported(find_graph(tmp_path, CPU, "auto")))
+    assert_equals_the_student(frozen.load_exported(own_graph(tmp_path, CPU)))
     with zipfile.ZipFile(tmp_path / GRAPH) as package:
         assert not [n for n in package.namelist() if n.endswith((".pkl", ".pt", ".pickle"))]
     subprocess.check_call([sys.executable, "-c", SERVE, tmp_path], env=environment(CXX="none"))
 
     shutil.copy(tmp_path / "teacher.safetensors", tmp_path / "student.safetensors")
-    assert find_graph(tmp_path, CPU, "auto") is None  # it holds other weights now
+    assert own_graph(tmp_path, CPU) is None  # it holds other weights now

@@ -2,6 +2,7 @@
 
 import fcntl
 import hashlib
+import inspect
 import logging
 import shutil
 from pathlib import Path
@@ -9,13 +10,13 @@ from pathlib import Path
 import msgspec
 import torch
 
-from mutoscope.diffusion import frozen
+from mutoscope.diffusion import attention, frozen
 from mutoscope.diffusion.acceleration import cache_folder, hardware
 from mutoscope.errors import MutoscopeError
+from mutoscope.models.builtin import unet
 from mutoscope.models.builtin.sampling import example_inputs
 from mutoscope.models.builtin.unet import MotionUNet
 from mutoscope.models.builtin.weights import load_weights, weights_path
-from mutoscope.protocol.setup import Backend
 
 log = logging.getLogger(__name__)
 
@@ -36,24 +37,28 @@ def export_student(folder: Path, out: Path, device: torch.device) -> None:
     (out / FACTS).write_bytes(_facts(out, device))
 
 
-def find_graph(folder: Path, device: torch.device, backend: Backend) -> Path | None:
-    """The folder's own graph or else, for the backend `export`, one that is kept in the cache."""
-    if backend == "inductor":
-        return None
+def own_graph(folder: Path, device: torch.device) -> Path | None:
     if _fits(folder, device):
         return folder / GRAPH
     if (folder / FACTS).exists():
         log.warning("%s is for other weights, hardware or torch. Export it again.", folder / GRAPH)
-    if backend != "export":
-        return None
-    identity = weights_path(folder, "student").read_bytes() + hardware(device).encode()
-    cached = cache_folder() / "exported" / hashlib.sha256(identity).hexdigest()[:16]
-    cached.mkdir(parents=True, exist_ok=True)
+    return None
+
+
+def cached_graph(folder: Path, device: torch.device) -> Path | None:
+    """Exports the folder's student, once for each machine. None if that cannot be done here."""
+    code = "".join(map(inspect.getsource, (unet, attention))) + hardware(device)
+    identity = hashlib.sha256(weights_path(folder, "student").read_bytes() + code.encode())
+    (cached := cache_folder() / "exported" / identity.hexdigest()[:16]).mkdir(0o700, True, True)
     with (cached / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)  # the other workers wait for the first
-        if not _fits(cached, device):
-            log.info("Exporting the model: about a minute, once. --no-compile skips it.")
-            export_student(folder, cached, device)
+        try:
+            if not _fits(cached, device):
+                log.info("Compiling the model: about a minute, once. --no-compile skips it.")
+                export_student(folder, cached, device)
+        except (MutoscopeError, RuntimeError) as error:  # such as no Python headers
+            log.warning("The model could not be exported: %.300s", error)
+            return None
     return cached / GRAPH
 
 

@@ -29,7 +29,7 @@ from mutoscope.models.builtin.staging import Subject
 from mutoscope.models.builtin.training.motions import MOTIONS
 from mutoscope.models.builtin.unet import MotionUNet
 from mutoscope.models.builtin.weights import load_weights, read_tensors, weights_path
-from mutoscope.protocol.setup import Backend, Setup
+from mutoscope.protocol.setup import Setup
 
 MIN_CONFIDENCE = 0.7  # chosen on the validation prompts
 SAME_CAPTION, LIKE_A_CAPTION = 0.9, 0.6  # cosines: the first outranks the reader
@@ -71,19 +71,25 @@ class Pipeline:
         if setup.ranks > 1:
             networks = [FORMS[setup.parallel](unet) for unet in unets]
         elif setup.compile:
-            networks[-1] = self._compiled(unets[-1], folder, setup.backend)
+            networks[-1] = self._compiled(unets[-1], folder, setup)
             if self.device.type == "cuda":  # on a CPU it is all matrix products, and gains nothing
                 self._features = compiled(self._features, self.device)
         self.teacher, self.student = networks[0], networks[-1]
 
-    def _compiled(self, unet: MotionUNet, folder: Path, backend: Backend) -> Network:
-        """Every input has one fixed shape, so it is compiled once."""
-        if self.is_distilled and backend == "torchscript":
+    def _compiled(self, unet: MotionUNet, folder: Path, setup: Setup) -> Network:
+        """Every input has one fixed shape, so it is compiled once. A frozen graph is float32."""
+        can_freeze = self.is_distilled and setup.precision != "bfloat16"
+        if can_freeze and setup.backend == "torchscript":
             self.dtypes["sample"] = torch.float32
             return frozen.scripted(unet, example_inputs(self.device))
-        if self.is_distilled and (graph := exported.find_graph(folder, self.device, backend)):
-            self.dtypes["sample"] = torch.float32
-            return frozen.load_exported(graph)
+        if can_freeze and setup.project_once and setup.backend != "inductor":
+            graph = exported.own_graph(folder, self.device)
+            # An export measures best on a CPU. On a GPU, CUDA graphs should matter more.
+            if setup.backend == "export" or self.device.type == "cpu":
+                graph = graph or exported.cached_graph(folder, self.device)
+            if graph:
+                self.dtypes["sample"] = torch.float32
+                return frozen.load_exported(graph)
         return compiled(unet, self.device)
 
     @torch.inference_mode()
