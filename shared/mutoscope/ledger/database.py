@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from importlib.resources import files
+from pathlib import Path
 from typing import Any
 
 import asyncpg
@@ -80,7 +80,7 @@ class Database:
 
 async def migrate(connection: Any) -> None:
     """All or nothing, and one process at a time. A ledger from a later release is left alone."""
-    scripts = sorted(files(__package__).joinpath("migrations").iterdir(), key=lambda s: s.name)
+    scripts = sorted(Path(__file__).with_name("migrations").glob("[0-9]*.sql"))
     async with connection.transaction():
         await connection.execute("SELECT pg_advisory_xact_lock($1)", MIGRATION_LOCK)
         if not await connection.fetchval("SELECT to_regnamespace($1)", SCHEMA):

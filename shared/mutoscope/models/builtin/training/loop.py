@@ -60,13 +60,13 @@ def fit(
     dtype = run.dtype or faster_dtype(
         f"train-{part}", run.device, lambda dtype: lambda: learn(first, dtype)
     )
-    losses = []
+    losses, warm_up = [], min(50, steps / 10)
     for step in range(first, steps):
         torch.manual_seed(run.seed * 1_000_003 + step)
         losses.append(learn(step, dtype))
         nn.utils.clip_grad_norm_(module.parameters(), 1.0)
         for optimizer in optimizers:
-            optimizer.param_groups[0]["lr"] = rate * min((step + 1) / 50, 1 - step / steps)
+            optimizer.param_groups[0]["lr"] = rate * min((step + 1) / warm_up, 1 - step / steps)
             optimizer.step()
         recent = losses[-100:]
         run.report(part, step + 1, steps, f"loss {sum(recent) / len(recent):.4g}")
