@@ -88,7 +88,7 @@ class Stack(Http):
         with self._log.open("a") as log:
             self.launcher = subprocess.Popen(
                 [*MUTOSCOPE, *arguments, *self._flags, *flags],
-                env=environment(**self._extra),
+                env=environment(**{"CUDA_VISIBLE_DEVICES": ""} | self._extra),
                 stderr=log,
             )
         wait_for(lambda: (self.folder / "stack.json").exists() or self.launcher.poll(), 200)

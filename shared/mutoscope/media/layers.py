@@ -45,7 +45,7 @@ def outline(picture: Image.Image, guess: Floats) -> NDArray[np.uint8] | None:
     if not LEAST_SHARE < found.mean() < MOST_SHARE:
         return None
     # GrabCut drops a part that has a colour of its own, such as a rocket's nose.
-    near = cv2.dilate(inside | found, np.ones((9, 9), np.uint8))
+    near = cv2.dilate(inside | found, np.ones((9, 9), np.uint8)).astype(np.uint8)
     _, parts = cv2.connectedComponents(found | (near & _stands_out(small, near)))
     return np.isin(parts, np.unique(parts[found > 0])).astype(np.uint8)
 
