@@ -124,4 +124,5 @@ def pytest_runtest_setup(item):
 
 def pytest_collection_modifyitems(items):
     """The longest files go first, so that no process is left running one alone at the end."""
-    items.sort(key=lambda item: item.path.parent.name not in ("models", "traffic", "services"))
+    folders = ["models", "stack", "services", "web", "ledger", "infra", "traffic", "sequences"]
+    items.sort(key=lambda item: [*folders, item.path.parent.name].index(item.path.parent.name))

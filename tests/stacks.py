@@ -132,13 +132,13 @@ class Postgres:
         log = self._folder / "postgres.log"
         with log.open("w") as file:
             options = self._cluster.as_owner | {"stderr": file, "env": {"LC_ALL": "C"}}
-            self._process = subprocess.Popen(self._cluster.command(self.port), **options)
+            self.process = subprocess.Popen(self._cluster.command(self.port), **options)
         wait_for(lambda: "ready to accept" in log.read_text())
 
     def stop(self):
         """As a crash would."""
-        self._process.send_signal(signal.SIGQUIT)
-        self._process.wait()
+        self.process.send_signal(signal.SIGQUIT)
+        self.process.wait()
 
 
 def events(response):

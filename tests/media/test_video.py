@@ -14,6 +14,7 @@ import pytest
 from PIL import Image
 
 from mutoscope.media.flow import Flow
+from mutoscope.media.layers import Layer
 from mutoscope.media.video import ENCODINGS, write_video
 from mutoscope.media.warp import warp
 from samples import PHOTO, difference, frames_of
@@ -67,7 +68,7 @@ def test_an_mp4_is_what_phones_play(tmp_path):
 @pytest.mark.parametrize("name", ["mp4", "webm"])
 def test_a_browser_plays_it_to_the_end_in_the_right_colours(name, tmp_path):
     colour, still = (200, 60, 30), Flow(np.zeros((2, 2, 4, 4), np.float32), 12)
-    frames = warp(Image.new("RGB", (96, 64), colour), still, 96, 64)
+    frames = warp([Layer(Image.new("RGB", (96, 64), colour), still)], 96, 64)
     (tmp_path / f"clip.{name}").write_bytes(write_video(frames, 24, ENCODINGS[name]))
     (tmp_path / "index.html").write_text(PAGE % name)
     told = queue.Queue()

@@ -3,6 +3,7 @@ import os
 import signal
 import socket
 import stat
+import sys
 
 import psutil
 import pytest
@@ -11,7 +12,7 @@ import mutoscope
 from fleet import command, wait_for
 from mutoscope.stack.postgres import remove_cluster
 from samples import PHOTO, TINY
-from stacks import Stack
+from stacks import Postgres, Stack
 
 
 def described(folder):
@@ -87,3 +88,13 @@ def test_a_stack_that_cannot_start_says_why(tmp_path):
             done = command("up", "--data", tmp_path / "data", *flags)
             assert done.returncode == 1 and cause in done.stderr and "Traceback" not in done.stderr
     remove_cluster(tmp_path / "data")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere, init reaps at once")
+def test_a_killed_postgresql_that_nobody_has_reaped_does_not_block_the_next(tmp_path):
+    with Postgres(tmp_path) as killed:
+        family = psutil.Process(killed.process.pid).children(recursive=True)
+        killed.process.kill()
+        wait_for(lambda: not any(map(is_running, [psutil.Process(killed.process.pid), *family])))
+        with Stack(tmp_path, "--workers", "0") as stack:
+            assert stack.call("GET", "/v1/animations").ok

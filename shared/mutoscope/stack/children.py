@@ -41,7 +41,7 @@ class Child:
     stop_signal: int = signal.SIGTERM
 
     def __post_init__(self) -> None:
-        self._start()
+        self.start()
 
     @property
     def pid(self) -> int:
@@ -63,7 +63,7 @@ class Child:
                 "%s %d ended with status %d. Restarting it.", self.service, self.pid, status
             )
             await asyncio.sleep(pause_s)
-            self._start()
+            self.start()
             on_restart()
 
     async def stop(self, grace_s: float) -> None:
@@ -74,7 +74,7 @@ class Child:
         self._process.kill()
         self._process.wait()
 
-    def _start(self) -> None:
+    def start(self) -> None:
         self._started_s = time.monotonic()
         self._process = subprocess.Popen(
             self.command,

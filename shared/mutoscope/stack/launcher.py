@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 
 GRACE_S = 7.0  # a gateway gives its jobs five
 RECOVERY_S = 300.0  # for PostgreSQL, after a crash
+LINGER_S = 10.0  # for the last processes of one that was killed to go
 HTTP_PORT = "MUTOSCOPE_HTTP_PORT"
 
 
@@ -100,18 +101,22 @@ class Stack:
         options = cluster.as_owner | {"stderr": (folder / postgres.LOG).open("a")}
         # SIGINT is PostgreSQL's quick, clean stop. On SIGTERM it waits for its clients.
         command, environment = cluster.command(port), {"LC_ALL": "C"}
-        self._servers.append(
-            Child("postgres", None, command, environment, self._group, options, signal.SIGINT)
-        )
-        until_s = time.monotonic() + RECOVERY_S
+        server = Child("postgres", None, command, environment, self._group, options, signal.SIGINT)
+        self._servers.append(server)
+        started_s = time.monotonic()
         with closing(Database(self._postgres_url)) as database:
             while True:
-                await self._check_children()
+                await asyncio.sleep(POLL_S)
+                if not server.is_alive:
+                    if time.monotonic() - started_s > LINGER_S:
+                        raise self._could_not_start(server)
+                    await asyncio.sleep(5 * POLL_S)
+                    server.start()
                 try:
                     await database.fetch("SELECT")
                     return
                 except LedgerDown as error:
-                    if isinstance(error, LaterLedger) or time.monotonic() > until_s:
+                    if isinstance(error, LaterLedger) or time.monotonic() - started_s > RECOVERY_S:
                         raise MutoscopeError(error.message) from error
 
     def _start_services(self) -> None:
@@ -152,16 +157,16 @@ class Stack:
             if child.service == "gateway":
                 child.environment[HTTP_PORT] = str(urlsplit(urls[child.pid]).port)
 
-    async def _check_children(self) -> None:
-        await asyncio.sleep(POLL_S)
-        for child in self._servers + self._services:
-            if not child.is_alive:
-                where = "above" if child.region else f"in {self._plan.folder / child.service}.log"
-                raise MutoscopeError(f"The {child.service} could not start: see {where}.")
+    def _could_not_start(self, child: Child) -> MutoscopeError:
+        where = "above" if child.region else f"in {self._plan.folder / child.service}.log"
+        return MutoscopeError(f"The {child.service} could not start: see {where}.")
 
     async def _until_ready(self) -> list[ServiceStatus]:
         while True:
-            await self._check_children()
+            await asyncio.sleep(POLL_S)
+            for child in self._servers + self._services:
+                if not child.is_alive:
+                    raise self._could_not_start(child)
             with suppress(MutoscopeError):
                 async with connect(self._url("client")) as client:
                     found = await client.status() if self._services else []

@@ -9,6 +9,7 @@ import pwd
 import secrets
 import shutil
 import subprocess
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -59,6 +60,7 @@ class Cluster:
                 "or move the ledger to a later one with pg_upgrade."
             )
         self._program = programs[version] / "postgres"
+        _forget_zombie(self._data / "postmaster.pid")
 
     def url(self, port: int) -> str:
         password = (self._home / "password").read_text()
@@ -91,6 +93,14 @@ def remove_cluster(folder: Path) -> None:
     """Deleting DIR alone would leave root's cluster behind."""
     if (home := folder / NAME).is_symlink() and home.resolve().parent == SYSTEM_FOLDER.resolve():
         shutil.rmtree(home.resolve(), ignore_errors=True)
+
+
+def _forget_zombie(lock: Path) -> None:
+    """PostgreSQL takes a killed server for a live one, for as long as nobody has reaped it."""
+    with suppress(OSError):
+        pid = lock.read_text().partition("\n")[0]
+        if "State:\tZ" in Path("/proc", pid, "status").read_text():
+            lock.unlink()
 
 
 def _home(home: Path) -> Path:
