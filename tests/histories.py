@@ -2,6 +2,7 @@
 
 import os
 import signal
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 
 import numpy as np
@@ -10,13 +11,15 @@ import pyarrow as pa
 from mutoscope.sequences import load_events
 
 START = datetime(2025, 3, 14, tzinfo=UTC)
+USERS = ["ann", "007", "7"]
+CROWD = [*USERS, *map(str, range(100, 120))]
 
 
 def at(seconds):
     return None if seconds is None else START + timedelta(seconds=int(seconds))
 
 
-def make_events(seed, count, users=("ann", "007", "7"), times=(0, 3000), first_id=0):
+def make_events(seed, count, users=USERS, times=(0, 3000), first_id=0):
     rng = np.random.default_rng(seed)
     return [
         {
@@ -36,13 +39,20 @@ class Twin:
         self.store, self.table = store, table
         self.versions = [[]]  # for each, a list of (partition, event)
 
-    def load(self, events, partition=None):
+    def load(self, events, partition=None, **options):
         load_events(
             pa.Table.from_pylist(events), self.store, self.table,
-            user="user", time="time", partition=partition,
+            user="user", time="time", partition=partition, **options,
         )  # fmt: skip
         kept = [pair for pair in self.versions[-1] if partition is None or pair[0] != partition]
         self.versions.append(kept + [(partition, event) for event in events])
+
+    def sent(self, events):
+        self.versions[-1] = self.versions[-1] + [(None, event) for event in events]
+        return events
+
+    def agrees(self, table, users=USERS):
+        return table.scan(users).events() == [self.history(user) for user in users]
 
     def history(
         self, user, version=-1, before=None, after=None, last=None, where=None, position=None
@@ -56,6 +66,15 @@ class Twin:
             and all(event[name] in allowed for name, allowed in (where or {}).items())
         ]
         return found if last is None else found[max(len(found) - last, 0) :]
+
+
+def files_with(folder, *texts):
+    files = (path for path in folder.rglob("*") if path.is_file())
+    found = []
+    for path in files:
+        with suppress(FileNotFoundError):
+            found += [path] if any(text.encode() in path.read_bytes() for text in texts) else []
+    return found
 
 
 def load_and_die(store, events, syncs):

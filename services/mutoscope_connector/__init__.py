@@ -7,13 +7,15 @@ from mutoscope.sequences.arrays import Arrays, answer_join, wrap
 from mutoscope.sequences.remote.client import Remote
 from mutoscope.sequences.remote.server import BulkService
 
+PATIENCE_S = 20.0  # less than a trainer's, so that it hears which shard is away
+
 
 class Connector(BulkService):
     name = "connector"
 
     async def start(self) -> None:
         # The store may start after us, or restart, so it is always worth waiting for.
-        self._store = Remote(self.settings.nats_url, flight=True, known={"store"})
+        self._store = Remote(self.settings.nats_url, True, PATIENCE_S, known={"store"})
         await super().start()
 
     async def stop(self) -> None:

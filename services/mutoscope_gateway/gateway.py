@@ -13,6 +13,8 @@ from mutoscope.bus.link import Link
 from mutoscope.bus.service import Service
 from mutoscope.bus.settings import Settings
 from mutoscope.ledger.database import Database
+from mutoscope.ledger.jobs import Recorder
+from mutoscope.live.inlet import Inlet
 from mutoscope.protocol import public, subjects
 from mutoscope.protocol.internal import (
     Advance,
@@ -28,6 +30,8 @@ from mutoscope.protocol.internal import (
 from mutoscope.traffic.steering import Steering
 from mutoscope_gateway.bus import BusCallers
 from mutoscope_gateway.catalogue import Catalogue
+from mutoscope_gateway.feed import Feed
+from mutoscope_gateway.history import JobHistory
 from mutoscope_gateway.job import Desk
 from mutoscope_gateway.jobs import Jobs
 from mutoscope_gateway.ledger import Ledger
@@ -52,13 +56,19 @@ class Gateway(Service):
         steering = Steering(self.region, settings.config, Random(), time.monotonic())
         self._desk = Desk(link, steering, Catalogue(settings.name), records, files)
         self._gauge = Gauge(link, self.region, settings.config.interval_s, self._measure)
-        self._jobs = jobs = Jobs(self._desk, self.region)
-        url = settings.postgres_url
-        self._ledger = Ledger(link, settings, Database(url), jobs) if url else None
+        database = Database(settings.postgres_url) if settings.postgres_url else None
+        recorder = Recorder(database) if database else None
+        inlet = Inlet(link, settings.backlog_bytes)
+        self._history = (
+            JobHistory(link, settings.record, inlet, database) if settings.record else None
+        )
+        self._jobs = jobs = Jobs(self._desk, self.region, recorder, self._history)
+        self._ledger = Ledger(link, settings, recorder, jobs) if recorder else None
         self._ask_again_s: dict[str, float] = {}
         self._bus = BusCallers(self, jobs)
-        self._callers = Callers(settings.api_key, self._ledger.database if self._ledger else None)
-        add_routes(self, jobs, self._ledger, self._callers)
+        self._callers = Callers(settings.api_key, database)
+        self._feed = Feed(self, inlet, database, self._callers)
+        add_routes(self, jobs, self._ledger, self._callers, self._feed)
 
     async def start(self) -> None:
         link = self.link
@@ -79,15 +89,21 @@ class Gateway(Service):
         if self._ledger:
             await self._ledger.open()
         link.spawn(self._callers.keep_reading())
+        if self._history:
+            link.spawn(self._history.keep_writing())
+        await self._feed.open()
         await self._bus.open()
 
     async def stop(self) -> None:
         if not self.ready:
             return
         await self._bus.close()
+        await self._feed.close()
         if self._ledger:
             await self._ledger.take_no_more()
         await self._jobs.wind_down(GRACE_S)
+        if self._history:
+            await self._history.close()
         if self._ledger:
             await self._ledger.close()
 

@@ -10,10 +10,12 @@ from opentelemetry import trace
 
 from mutoscope.bus.metrics import meter, seconds
 from mutoscope.errors import JobError
+from mutoscope.ledger.jobs import Recorder
 from mutoscope.protocol.internal import Stop
 from mutoscope.protocol.jobs import JobRecord
 from mutoscope.protocol.public import AnimateRequest, Problem, Recent
 from mutoscope_gateway.entry import Entry, new_record
+from mutoscope_gateway.history import JobHistory
 from mutoscope_gateway.job import Desk, Job, OnProgress
 from mutoscope_gateway.records import Ending
 
@@ -26,11 +28,14 @@ LATENCY = seconds("job.duration", "Interactive jobs that were served, from arriv
 
 
 class Jobs:
-    def __init__(self, desk: Desk, region: str) -> None:
+    def __init__(
+        self, desk: Desk, region: str, recorder: Recorder | None, history: JobHistory | None
+    ) -> None:
         self.desk = desk
         self.held: dict[str, Job] = {}
         self._region = region
-        self.note: Callable[[JobRecord], None] = lambda _: None  # a ledger puts its own here
+        self._note: Callable[[JobRecord], None] = recorder.note if recorder else lambda _: None
+        self._history = history
         self._started_s = time.monotonic()
         self._recent: deque[tuple[float, str, float]] = deque(maxlen=RECENT_JOBS)
 
@@ -38,11 +43,12 @@ class Jobs:
         return new_record(request, caller, self._region, self.desk.link.address)
 
     def new(self, request: AnimateRequest, caller: str, on_progress: OnProgress | None) -> Job:
-        return Job(self.desk, request, Entry(self.record(request, caller), self.note), on_progress)
+        return Job(self.desk, request, Entry(self.record(request, caller), self._note), on_progress)
 
     async def see_through(self, job: Job) -> Ending:
         record, span = job.entry.record, trace.get_current_span()
         self.held[job.name] = job
+        token = self._history.begin() if self._history and record.user else None
         try:
             ending = await job.see_through()
         except Exception as error:
@@ -52,6 +58,8 @@ class Jobs:
         finally:
             del self.held[job.name]
         span.set_attributes({"job_id": record.job_id, "region": self._region})
+        if self._history and token and record.status == "succeeded":  # and not a repeat
+            self._history.finish(record, token)
         if not isinstance(ending, Problem):
             log.info("Job %r was done by %s.", record.job_id, ending.worker)
             self._count("succeeded", job)

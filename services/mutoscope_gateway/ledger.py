@@ -7,7 +7,7 @@ from contextlib import suppress
 from mutoscope.bus.link import Link
 from mutoscope.bus.settings import Settings
 from mutoscope.ledger.background import Background
-from mutoscope.ledger.database import Database, LedgerDown
+from mutoscope.ledger.database import LedgerDown
 from mutoscope.ledger.jobs import Recorder, close_overdue
 from mutoscope.protocol import subjects
 from mutoscope.protocol.public import LedgerStatus
@@ -21,14 +21,13 @@ LAST_WRITE_S = 1.0
 
 
 class Ledger:
-    def __init__(self, link: Link, settings: Settings, database: Database, jobs: Jobs) -> None:
-        self.database = database
-        self.recorder = Recorder(database)
+    def __init__(self, link: Link, settings: Settings, recorder: Recorder, jobs: Jobs) -> None:
+        self.database = database = recorder.database
+        self.recorder = recorder
         table = Background(database, link.address, settings.region, settings.keep_s)
         self.backlog = Backlog(jobs, table)
         self._link, self._settings = link, settings
         self._unfinished = 0
-        jobs.note = self.recorder.note
 
     async def open(self) -> None:
         link = self._link

@@ -9,6 +9,18 @@ class MutoscopeError(Exception):
     """Something that the user or the operator can put right."""
 
 
+class Behind(MutoscopeError):
+    """A store has yet to get what was asked of it. A replica may have it, or it soon will."""
+
+
+class Damaged(MutoscopeError):
+    """A stored file is not as it was written."""
+
+
+class Expired(MutoscopeError):
+    """A table's retention has dropped the version that was asked for."""
+
+
 class JobError(MutoscopeError):
     """A job ended without a video. `retry_after_s` is set when trying again may work."""
 

@@ -10,10 +10,10 @@ import pytest
 
 from histories import Twin, at, load_and_die, make_events
 from mutoscope import MutoscopeError
-from mutoscope.sequences import Store, compact
+from mutoscope.sequences import Store, compact, load_events
 from mutoscope.sequences.layout import manifest
 from mutoscope.sequences.reading import chunks, segment, view
-from mutoscope.sequences.writing import build, loading, spill, words
+from mutoscope.sequences.writing import build, spill, words
 
 USERS = ["ann", "007", "7"]
 
@@ -31,6 +31,7 @@ def test_a_load_in_many_flushes_and_parts_is_the_same_table(tmp_path, monkeypatc
     monkeypatch.setattr(spill, "BUFFER_VALUES", 1)
     monkeypatch.setattr(spill, "PART_VALUES", 3000)
     monkeypatch.setattr(view, "PAGE_VALUES", 3000)
+    monkeypatch.setattr(words, "HELD_BYTES", 100)
     twin, users = Twin(tmp_path), [*USERS, *map(str, range(100, 130))]
     for number in range(2):
         twin.load(make_events(number, 5000, users, first_id=5000 * number))
@@ -149,17 +150,18 @@ def test_a_flipped_bit_is_an_error_and_never_a_wrong_history(tmp_path, name):
 
 def test_a_newer_format_is_refused_untouched(tmp_path):
     (twin := Twin(tmp_path)).load(make_events(0, 5))
-    (tmp_path / "t" / manifest.NAME).write_text(json.dumps({"format": 2, "else": []}))
+    (tmp_path / "t" / manifest.NAME).write_text(json.dumps({"format": 3, "else": []}))
     before = files(tmp_path)
     for use in (lambda: agrees(twin), lambda: twin.load(make_events(0, 5))):
-        with pytest.raises(MutoscopeError, match="format 2"):
+        with pytest.raises(MutoscopeError, match="format 3"):
             use()
     assert files(tmp_path) == before
 
 
 def test_two_texts_with_one_hash_are_never_merged(tmp_path):
-    dictionaries = words.Dictionaries(tmp_path)
+    dictionaries = words.Dictionaries(tmp_path, strict=True)
     dictionaries.add("draft", pa.record_batch({"id": [1, 2, 1], "text": ["a", "b", "c"]}))
+    dictionaries.use({"draft": np.array([1, 2])})
     (tmp_path / "out").mkdir()
     with pytest.raises(MutoscopeError, match="same 64-bit hash"):
         dictionaries.write(tmp_path / "out")
@@ -173,7 +175,7 @@ def test_a_scan_fetches_only_what_it_needs_and_each_chunk_once(tmp_path, monkeyp
         "kind": np.arange(count) % 2,
         "wide": np.arange(count) ** 3,
     }
-    loading.load_events(
+    load_events(
         pa.table({"u": [1] * count, "t": times, **columns}), tmp_path, "t", user="u", time="t"
     )
     table, fetched, real = Store.open(tmp_path).table("t"), [], segment.Segment.fetch

@@ -43,7 +43,7 @@ class Overview:
                 raise responses.HttpError(404, f"There is no table {name!r}.")
             table = store.table(name)
             history = table.scan([wanted.user], before=wanted.before, last=wanted.last)
-            return http.Timeline(wanted.user, table.columns, history.events()[0])
+            return http.Timeline(wanted.user, table.columns, history.events()[0], history.token)
 
         return responses.as_json(await self._read(scan))
 
@@ -51,7 +51,9 @@ class Overview:
         def connected() -> T:
             from mutoscope.sequences import Store  # heavy, and most gateways never need it
 
-            with Store.connect(self._service.settings.nats_url, flight=False) as store:
+            with Store.connect(
+                self._service.settings.nats_url, flight=False, patience_s=2
+            ) as store:
                 try:
                     names = store.tables()
                 except MutoscopeError as error:

@@ -22,7 +22,15 @@ from opentelemetry import context
 from mutoscope.bus.connection import room_bytes
 from mutoscope.bus.tracing import trace_context, trace_headers
 from mutoscope.protocol.internal import ChunkRequest
-from mutoscope.protocol.subjects import CHUNK, READER_INBOX, SERVICE_INBOX, Answer, Channel, Sent
+from mutoscope.protocol.subjects import (
+    ALIVE,
+    CHUNK,
+    READER_INBOX,
+    SERVICE_INBOX,
+    Answer,
+    Channel,
+    Sent,
+)
 from mutoscope.traffic.liveness import PROBE_EVERY_S, Liveness, Probed
 
 log = logging.getLogger(__name__)
@@ -31,6 +39,7 @@ REST_HEADER = "Mutoscope-Rest"
 CHUNK_BYTES = 1_000_000
 CHUNK_TIMEOUT_S = 5.0
 KEEP_BODY_S = 60.0
+LONGEST_CALL_S = 86_400.0
 ANSWERED = {"internal": (f"{SERVICE_INBOX}.",), "bulk": (f"{SERVICE_INBOX}.", f"{READER_INBOX}.")}
 
 
@@ -90,7 +99,7 @@ class Link:
 
         return await self.listen(channel.subject(address), answer, queue)
 
-    async def tell(self, channel: Channel[Sent, None], address: str, message: Sent) -> None:
+    async def tell(self, channel: Channel[Sent, Any], address: str, message: Sent) -> None:
         """Sends what may be lost. While the bus is away it is dropped, as it would arrive stale."""
         if self.nats.is_connected:
             body, headers = self._pack(message)
@@ -104,6 +113,25 @@ class Link:
         reply = await self.nats.request(channel.subject(address), body, timeout_s, headers=headers)
         answer: Answer = await self._unpack(reply, channel.answer)
         return answer
+
+    async def ask_patiently(
+        self, channel: Channel[Sent, Answer], address: str, message: Sent
+    ) -> Answer:
+        """Waits for as long as the process answers on ALIVE, and then raises a NatsError."""
+        asking = asyncio.create_task(self.ask(channel, address, message, LONGEST_CALL_S))
+        watching = asyncio.create_task(self.until_lost(ALIVE, address, None))
+        reconnects = self.nats.stats["reconnects"]
+        try:
+            either: list[asyncio.Task[Any]] = [asking, watching]
+            while not (await asyncio.wait(either, timeout=1, return_when="FIRST_COMPLETED"))[0]:
+                if reconnects != self.nats.stats["reconnects"]:
+                    break  # the call or its answer went down with the bus
+            if not asking.done():
+                raise NatsError(f"{address} was lost")
+            return asking.result()
+        finally:
+            asking.cancel()
+            watching.cancel()
 
     async def probe(self, channel: Channel[Sent, bool], address: str, about: Sent) -> Probed:
         reconnects = self.nats.stats["reconnects"]

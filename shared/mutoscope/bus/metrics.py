@@ -23,6 +23,8 @@ GAUGES = {
     "ledger.up": "1 if a gateway reaches its ledger.",
     "ledger.unwritten": "Records that a gateway has yet to write.",
     "background.unfinished": "Background jobs that wait or run, in the whole ledger.",
+    "store.behind": "Records in the tables' streams that a store has yet to read.",
+    "store.stuck": "Tables that a store cannot keep up to date.",
 }
 Reading = tuple[str, float, dict[str, str]]
 
@@ -67,6 +69,9 @@ def _readings(status: ServiceStatus, is_ready: bool) -> Iterator[Reading]:
         yield "ledger.up", int(ledger.up), here
         yield "ledger.unwritten", ledger.unwritten, here
         yield "background.unfinished", ledger.background, {}
+    if store := status.store:
+        yield "store.behind", store.behind, {"shard": str(store.shard)}
+        yield "store.stuck", len(store.troubles), {"shard": str(store.shard)}
 
 
 def start_metrics(service: str) -> None:

@@ -21,6 +21,10 @@ class Settings:
     overlap: bool | None
     stall_s: float
     store: Path | None
+    shard: tuple[int, int]  # which, of how many
+    backlog_bytes: int
+    fold_events: int
+    record: str | None  # the table of jobs
     flight_host: str | None
     ticket_s: float
     config: Config

@@ -1,29 +1,29 @@
-"""`mutoscope events load`, `scan`, `stats` and `compact`."""
+"""`mutoscope events load`, `create`, `scan` and `stats`."""
 
 from datetime import datetime
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 from rich.filesize import decimal as in_bytes
 
-from mutoscope.cli import options
+from mutoscope.cli import options, upkeep
 from mutoscope.cli.options import text
 from mutoscope.cli.output import harmless, print_json, print_table, printable, progress_bar, warn
+from mutoscope.cli.tables import (
+    Data,
+    StoreFolder,
+    TableName,
+    Version,
+    open_store,
+    store_to_change,
+)
 from mutoscope.errors import MutoscopeError
-from mutoscope.stack.stack_file import STORE, StackFile
 
-if TYPE_CHECKING:
-    from mutoscope.sequences import Store
+app = typer.Typer(help="Load, read and look after users' histories.", no_args_is_help=True)
 
-app = typer.Typer(help="Load and read users' histories.", no_args_is_help=True)
-
-StoreFolder = Annotated[Path | None, typer.Option(metavar="DIR", help="The store's folder.")]
-Data = Annotated[
-    Path | None, typer.Option(metavar="DIR", help="A running stack's folder, in place of --store.")
+Types = Annotated[
+    list[str] | None, text("COL=TYPE", "integer, float, boolean, time, text or 'list of' one.")
 ]
-TableName = Annotated[str, typer.Option(metavar="T", help="The table.")]
-Version = Annotated[int | None, typer.Option(metavar="N", help="Default: the latest.")]
 
 
 @app.command()
@@ -31,7 +31,7 @@ def load(
     files: Annotated[
         list[str],
         typer.Argument(
-            metavar="FILE...", help="CSV, JSON Lines or Parquet: files, folders, globs."
+            metavar="FILE...", help="CSV, JSON Lines or Parquet: files, folders, globs, s3://."
         ),
     ],
     table: TableName,
@@ -47,12 +47,11 @@ def load(
         str | None, text("MARK", "The decimal mark, where 1,234 is in doubt.")
     ] = None,
     encoding: Annotated[str, text("NAME", "Of text files.")] = "utf-8",
-    type: Annotated[
-        list[str] | None, text("COL=TYPE", "integer, float, boolean, time, text or 'list of' one.")
-    ] = None,
+    type: Types = None,
     skip_bad_rows: Annotated[
         bool, typer.Option("--skip-bad-rows", help="Count bad rows, and load the others.")
     ] = False,
+    scheduler: Annotated[str | None, text("ADDRESS", "Build on this Dask cluster.")] = None,
     json: options.Json = False,
 ) -> None:
     """Add events as a new version of a table. A load is all or nothing."""
@@ -60,10 +59,10 @@ def load(
 
     with progress_bar() as show:
         loaded = load_events(
-            files, _folder(store, data), table, user=user, time=time, partition=partition,
+            files, store_to_change(store, data), table, user=user, time=time, partition=partition,
             progress=show, names=_listed(names), delimiter=delimiter, time_format=time_format,
             decimal=decimal, encoding=encoding, types=dict(_pairs(type, "--type")),
-            skip_bad_rows=skip_bad_rows,
+            skip_bad_rows=skip_bad_rows, scheduler=scheduler,
         )  # fmt: skip
     for warning in loaded.warnings:
         warn(warning)
@@ -78,6 +77,27 @@ def load(
 
 
 @app.command()
+def create(
+    table: TableName,
+    user: Annotated[str, text("COL", "The users' column.")],
+    time: Annotated[str, text("COL", "The times' column.")],
+    store: StoreFolder = None,
+    data: Data = None,
+    type: Types = None,
+    json: options.Json = False,
+) -> None:
+    """Make a table with no events, for live ones. To a table that exists, add columns."""
+    from mutoscope.sequences import create_table
+
+    types = dict(_pairs(type, "--type"))
+    made = create_table(store_to_change(store, data), table, user=user, time=time, types=types)
+    if json:
+        print_json(made)
+    else:
+        print(f"Version {made.version} of {table} has: {_described(made.columns)}.")
+
+
+@app.command()
 def scan(
     users: Annotated[list[str], typer.Argument(metavar="USER...")],
     table: TableName,
@@ -89,26 +109,32 @@ def scan(
     columns: Annotated[str | None, text("A,B", "Default: all.")] = None,
     where: Annotated[list[str] | None, text("COL=VALUE", "Repeat it to allow several.")] = None,
     version: Version = None,
+    token: Annotated[str | None, text("TOKEN", "What an earlier scan saw.")] = None,
+    with_token: Annotated[bool, typer.Option("--with-token", help="Print this scan's.")] = False,
     json: options.Json = False,
 ) -> None:
     """Print each user's events, oldest first."""
     filters: dict[str, list[str]] = {}
     for name, value in _pairs(where, "--where"):
         filters.setdefault(name.strip().casefold(), []).append(value)
-    with _open(store, data) as opened:
-        history = opened.table(table, version).scan(
+    with open_store(store, data) as opened:
+        history = opened.table(table, version, token=token).scan(
             users, before=before, after=after, last=last, columns=_listed(columns), where=filters
         )
         found = list(zip(map(printable, users), history.events(), strict=True))
     if json:
         for user, events in found:
-            print_json({"user": user, "events": events})
+            print_json(
+                {"user": user, "events": events} | ({"token": history.token} if with_token else {})
+            )
         return
     rows = [[user, *map(_cell, event.values())] for user, events in found for event in events]
     if rows:
         print_table(["user", *history], rows)
     for user in (user for user, events in found if not events):
         print(f"{user} has no such events.")
+    if with_token:
+        print(f"Token: {history.token}")
 
 
 @app.command()
@@ -120,7 +146,7 @@ def stats(
     json: options.Json = False,
 ) -> None:
     """Show a table's size, the spread of its sequences' lengths, and the bytes that it saves."""
-    with _open(store, data) as opened, progress_bar() as show:
+    with open_store(store, data) as opened, progress_bar() as show:
         show("measure", None)
         found = opened.table(table, version).stats()
     if json:
@@ -135,6 +161,7 @@ def stats(
             ["lengths", ", ".join(f"{name} {value:,}" for name, value in found.lengths.items())],
             ["columns", _described(found.columns)],
             ["partitions", shown or "none"],
+            ["keeps", upkeep.kept(found.retention)],
             ["segments", found.segments],
             ["stored", in_bytes(found.stored_bytes)],
             [
@@ -146,37 +173,11 @@ def stats(
     )
 
 
-@app.command()
-def compact(
-    table: TableName, store: StoreFolder = None, data: Data = None, json: options.Json = False
-) -> None:
-    """Merge a table's segments into one. Every version stays readable, during and after."""
-    from mutoscope import sequences
-
-    with progress_bar() as show:
-        before, after = sequences.compact(_folder(store, data), table, progress=show)
-    if json:
-        print_json({"table": table, "segments_before": before, "segments": after})
-    else:
-        print(f"Merged {before} segments into one." if before > 1 else "There is nothing to merge.")
-
-
-def _folder(store: Path | None, data: Path | None) -> Path:
-    """Writers work on the folder itself, so that no sorting happens in the serving process."""
-    if store and not data:
-        return store
-    if data and not store:
-        StackFile.read(data)
-        return data / STORE
-    raise MutoscopeError("Give either --store DIR or --data DIR.")
-
-
-def _open(store: Path | None, data: Path | None) -> "Store":
-    from mutoscope.sequences import Store
-
-    if store:
-        return Store.open(_folder(store, data))
-    return Store.connect(StackFile.read(data).reader_nats_url if data else None, flight=False)
+for command in (
+    upkeep.forget, upkeep.retain, upkeep.compact, upkeep.backup, upkeep.restore, upkeep.export,
+    upkeep.reshard,
+):  # fmt: skip
+    app.command()(command)
 
 
 def _listed(names: str | None) -> list[str] | None:

@@ -15,6 +15,7 @@ from mutoscope.bus.tracing import start_logging
 from mutoscope.cli import options
 from mutoscope.cli.setup import Form, Ranks, as_flags, takes_setup
 from mutoscope.errors import MutoscopeError
+from mutoscope.protocol.ids import check_table
 from mutoscope.protocol.setup import Setup
 from mutoscope.protocol.subjects import DEFAULT_REGION, check_region
 from mutoscope.stack.stack_file import OPERATOR_KEY, POSTGRES_URL, STORE, StackFile
@@ -23,6 +24,7 @@ MAX_PROCESSES = 256
 GRACE_S = 25.0  # Kubernetes kills a process 30 s after its SIGTERM
 KEEP_S, TICKET_S = 7 * 86_400.0, 30.0
 STALL_S = 600.0
+BACKLOG_MB, FOLD_EVENTS, MAX_SHARDS = 500, 500_000, 1024
 SHORTEST_KEY = 24
 
 Flight = Annotated[
@@ -47,6 +49,23 @@ def seconds(variable: str, help: str, least: float = 0) -> Any:
 
 
 Keep = Annotated[float, seconds("MUTOSCOPE_KEEP", "How long a background job's video is kept.")]
+Record = Annotated[
+    str | None,
+    typer.Option(
+        metavar="TABLE",
+        envvar="MUTOSCOPE_RECORD",
+        help="Make each job that names a user an event in this table, and a training row.",
+    ),
+]
+Backlog = Annotated[
+    int,
+    typer.Option(
+        metavar="MB",
+        min=1,
+        envvar="MUTOSCOPE_BACKLOG",
+        help="Live events are refused while so much of a table waits for its stores.",
+    ),
+]
 
 
 @takes_setup
@@ -81,6 +100,15 @@ def up(
     device: options.Device = None,
     ranks: Ranks = 1,
     parallel: Form = "context",
+    shards: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="Of the store. Default: as before, or 1.")
+    ] = None,
+    replicas: Annotated[
+        int | None,
+        typer.Option(metavar="N", min=1, help="Of each shard. Default: as before, or 1."),
+    ] = None,
+    record: Record = None,
+    backlog: Backlog = BACKLOG_MB,
     flight: Flight = True,
     config: options.ConfigFile = None,
     *,
@@ -90,6 +118,7 @@ def up(
     from mutoscope.models.spec import find_model
     from mutoscope.stack.gpus import visible_gpus
     from mutoscope.stack.launcher import Plan, launch
+    from mutoscope.stack.stores import choose_layout
 
     setup = msgspec.structs.replace(setup, ranks=ranks, parallel=parallel)
     models = {}
@@ -103,13 +132,16 @@ def up(
     gpus = [found[start : start + ranks] for start in range(0, len(found) - ranks + 1, ranks)]
     if workers is None:
         workers = max(len(gpus) // (len(names) * len(models)), 1)
-    if len(names) * (workers * len(models) * ranks + 2) > MAX_PROCESSES:
+    shards, replicas = choose_layout(data, shards, replicas)
+    if len(names) * (workers * len(models) * ranks + 2) + shards * replicas > MAX_PROCESSES:
         raise MutoscopeError(f"One stack runs at most {MAX_PROCESSES} processes. Ask for fewer.")
     flags = {
         "MAX_WAIT": max_wait,
         "DEVICE": device,
         "FLIGHT": flight,
         "KEEP": keep,
+        "RECORD": record and check_table(record),
+        "BACKLOG": backlog,
         "CONFIG": config and config.absolute(),
     }
     settings = {f"MUTOSCOPE_{k}": str(v) for k, v in flags.items() if v is not None}
@@ -117,9 +149,17 @@ def up(
     http_port = 0 if port == 0 and http_port is None else http_port
     launch(
         Plan(
-            data.absolute(), names, workers, models, gpus, ranks, port, http_port, ledger, settings
+            data.absolute(), names, workers, models, gpus, ranks, shards, replicas, port, http_port,
+            ledger, settings,
         )
-    )
+    )  # fmt: skip
+
+
+def _shard(given: str) -> tuple[int, int]:
+    found = re.fullmatch(r"([0-9]{1,4})/([0-9]{1,4})", given.strip())
+    if not found or not int(found[1]) < int(found[2]) <= MAX_SHARDS:
+        raise MutoscopeError(f"--shard takes I/N, such as 0/2 and 1/2, and got {given!r}.")
+    return int(found[1]), int(found[2])
 
 
 def _named(given: str) -> tuple[str, str]:
@@ -164,6 +204,17 @@ def run(
         Path | None,
         typer.Option(metavar="DIR", envvar="MUTOSCOPE_STORE", help="The store's folder."),
     ] = None,
+    shard: Annotated[
+        str, typer.Option(metavar="I/N", envvar="MUTOSCOPE_SHARD", help="Shard I, from 0, of N.")
+    ] = "0/1",
+    fold: Annotated[
+        int,
+        typer.Option(
+            metavar="N", min=1, envvar="MUTOSCOPE_FOLD", help="Fold a tail of so many events."
+        ),
+    ] = FOLD_EVENTS,
+    record: Record = None,
+    backlog: Backlog = BACKLOG_MB,
     flight: Flight = True,
     flight_host: Annotated[
         str,
@@ -187,9 +238,10 @@ def run(
     """Run one service. Each has /healthz, /readyz and /metrics on its HTTP port.
 
     A router takes --max-wait. A worker takes --grace and the flags for a model. A gateway
-    takes --keep, MUTOSCOPE_POSTGRES_URL and MUTOSCOPE_OPERATOR_KEY, and its --model is the one for
-    requests that name none. A store takes --store. It and a connector take --flight, --flight-host
-    and --ticket-life. Give gateways, routers and aggregators the same --config.
+    takes --keep, --record, MUTOSCOPE_POSTGRES_URL and MUTOSCOPE_OPERATOR_KEY, and its --model is
+    the one for requests that name none. A store takes --store, --shard and --fold. It and a
+    connector take --flight, --flight-host and --ticket-life. Give gateways, routers and aggregators
+    the same --config, and gateways and stores the same --backlog.
     """
     services = entry_points(group="mutoscope.services")
     if service not in services.names:
@@ -212,6 +264,10 @@ def run(
         overlap=overlap,
         stall_s=stall,
         store=store or (data / STORE if data else None),
+        shard=_shard(shard),
+        backlog_bytes=backlog * 10**6,
+        fold_events=fold,
+        record=check_table(record) if record else None,
         flight_host=flight_host if flight else None,
         ticket_s=ticket_life,
         config=options.read_config(config),

@@ -76,6 +76,12 @@ def _parts(processes: list[ServiceStatus]) -> Iterator[RenderableType]:
     for process in processes:
         if process.ledger and not process.ledger.up:
             yield f"{process.id} has lost the ledger. {process.ledger.unwritten:,} records wait."
+        for table, trouble in process.store.troubles.items() if process.store else ():
+            yield f"{process.id} is stuck on {table}. {harmless(trouble)}"
+    stores = [(p.store.shard, p.store.shards) for p in processes if p.store]
+    for shard in range(count := max((shards for _, shards in stores), default=0)):
+        if count > 1 or len(stores) > 1:
+            yield f"Replicas of shard {shard} of {count}: {stores.count((shard, count)) or 'NONE'}."
     if background := max((p.ledger.background for p in processes if p.ledger), default=0):
         yield f"{background:,} background jobs wait or run."
 

@@ -5,7 +5,7 @@ import base64
 import os
 import time
 import uuid
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager, suppress
 from random import Random
 from typing import Any, TypedDict, Unpack
@@ -21,9 +21,11 @@ from mutoscope.bus.files import Files
 from mutoscope.bus.roll_call import roll_call
 from mutoscope.bus.tracing import tracer
 from mutoscope.client.animation import Animation, Picture, picture_bytes
+from mutoscope.client.events import Event, call, send_events
 from mutoscope.client.exchange import OnProgress, SustainedOverload, exchange
 from mutoscope.errors import JobError
 from mutoscope.protocol import public, subjects
+from mutoscope.protocol.events import Labelled, LabelRequest
 from mutoscope.protocol.limits import MAX_PARAMS_BYTES
 from mutoscope.protocol.params import REF
 from mutoscope.traffic.backoff import RetryBudget, backoff_s
@@ -116,6 +118,28 @@ class Client:
         except NatsError as error:
             raise _no_gateway(region) from error
         return msgspec.json.decode(reply.data, type=public.CancelReply).cancelled
+
+    async def send_events(
+        self, table: str, events: Iterable[Event], *, timeout_s: float = 30.0
+    ) -> int:
+        """Returns their number once they are durable. Raises JobError if the batch is refused.
+
+        After an overload or a lost answer it sends again, for up to `timeout_s`.
+        """
+        with tracer.start_as_current_span("send events", kind=SpanKind.CLIENT):
+            return await send_events(self._nats, table, events, timeout_s)
+
+    async def label(
+        self,
+        job_id: str,
+        *,
+        saved: bool | None = None,
+        shared: bool | None = None,
+        region: str | None = None,
+    ) -> Labelled:
+        """Labels the training row of a job that was sent over the bus."""
+        body = msgspec.json.encode(LabelRequest(saved, shared, job_id=job_id))
+        return await call(self._nats, subjects.label(await self._choose(region)), body, Labelled)
 
     async def status(self) -> list[public.ServiceStatus]:
         """Every process that answers within a quarter of a second."""

@@ -1,13 +1,15 @@
 """The client for code without an event loop, and for notebooks, whose loop is taken."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from typing import Unpack
 
 from mutoscope.bus.background import Background
 from mutoscope.client.animation import Animation, Picture
 from mutoscope.client.asynchronous import RETRIES, Client, Options, connect
+from mutoscope.client.events import Event
 from mutoscope.client.exchange import OnProgress
+from mutoscope.protocol.events import Labelled
 from mutoscope.protocol.public import ServiceStatus
 
 
@@ -36,6 +38,21 @@ class BlockingClient:
 
     def cancel(self, job_id: str, *, region: str | None = None) -> bool:
         return self._background.run(self._client.cancel(job_id, region=region))
+
+    def send_events(self, table: str, events: Iterable[Event], *, timeout_s: float = 30.0) -> int:
+        return self._background.run(self._client.send_events(table, events, timeout_s=timeout_s))
+
+    def label(
+        self,
+        job_id: str,
+        *,
+        saved: bool | None = None,
+        shared: bool | None = None,
+        region: str | None = None,
+    ) -> Labelled:
+        return self._background.run(
+            self._client.label(job_id, saved=saved, shared=shared, region=region)
+        )
 
     def status(self) -> list[ServiceStatus]:
         return self._background.run(self._client.status())

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from mutoscope.errors import MutoscopeError
+from mutoscope.protocol.ids import folded
 from mutoscope.protocol.sequences import Column
 from mutoscope.sequences.history import typed
 from mutoscope.sequences.layout.ids import MISSING, Ints, Lists, Values
-from mutoscope.sequences.names import folded
 
 Side = Literal["left", "right"]
 

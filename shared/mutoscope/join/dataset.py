@@ -3,12 +3,10 @@
 import contextvars
 import dataclasses
 import os
-import tempfile
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from datetime import timedelta
-from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -22,16 +20,15 @@ from mutoscope.errors import MutoscopeError
 from mutoscope.join.batch import Batch, Tensors, row_tensors
 from mutoscope.join.order import Order
 from mutoscope.join.progress import Progress
+from mutoscope.join.reading import Wanted, read_rows
 from mutoscope.join.rows import RowFile
 from mutoscope.protocol.sequences import Join, Scan
 from mutoscope.sequences import Table, asking
 from mutoscope.sequences.arrays import answer_join, part_of
-from mutoscope.sequences.files.finding import Paths, open_sources
-from mutoscope.sequences.files.reader import Reader
-from mutoscope.sequences.files.source import ReadOptions
+from mutoscope.sequences.files.finding import Paths
 from mutoscope.sequences.history import unpacked
 from mutoscope.sequences.layout.ids import EARLIEST, LATEST, Ints
-from mutoscope.sequences.names import find_name, folded
+from mutoscope.sequences.names import find_name
 from mutoscope.sequences.remote.client import Remote
 
 Span = timedelta | np.timedelta64
@@ -43,7 +40,8 @@ class JoinedDataset(IterableDataset[Batch]):
     """Yields whole batches, so give a DataLoader `batch_size=None`. docs/training.md has the rest.
 
     A row sees its user's events strictly before its `time`, before its `position` in the user's
-    sequence, or both. With a `horizon`, the events from its time until then are its targets.
+    sequence, or both, and of those only what its `token` saw. With a `horizon`, the events from its
+    time until then are its targets.
     """
 
     def __init__(
@@ -54,6 +52,8 @@ class JoinedDataset(IterableDataset[Batch]):
         user: str | None = None,
         time: str | None = None,
         position: str | None = None,
+        token: str | None = None,
+        query: str | None = None,
         columns: Sequence[str] | None = None,
         last: int | None = None,
         where: Mapping[str, Any] | None = None,
@@ -70,9 +70,6 @@ class JoinedDataset(IterableDataset[Batch]):
         connector: bool | None = None,
         read_options: Mapping[str, Any] | None = None,
     ) -> None:
-        time = time or (None if position else table.time_column)
-        if not time and (lookback is not None or horizon is not None):
-            raise MutoscopeError("`lookback` and `horizon` need the rows' `time`.")
         self._rank, world_size = _place_in_world(rank, world_size)
         for name, value, least in (
             ("batch_size", batch_size, 1),
@@ -92,17 +89,18 @@ class JoinedDataset(IterableDataset[Batch]):
                 columns if target_columns is None else target_columns,
                 target_where,
             )
-        self._pin(table)
+        self._pin(Table(table._source, table.name, token=table.token))
         self._prefetch, self._progress = prefetch, Progress()
         source = table._source
         if connector and not isinstance(source, Remote):
             raise MutoscopeError("A connector needs a table from Store.connect.")
-        is_offered = connector is None and isinstance(source, Remote) and source.has("connector")
+        is_offered = connector is None and isinstance(source, Remote) and source.has_connector()
         self._uses_connector = bool(connector or is_offered)
 
-        options = ReadOptions(user=user or table.user_column, time=time, **(read_options or {}))
-        self._rows, self._user = _read_rows(rows, options, table)
-        self._has_time = time is not None
+        wanted = Wanted(user, time, position is not None, token, query, read_options or {})
+        self._rows = read_rows(rows, wanted, table)
+        if not self._rows.has_time and (lookback is not None or horizon is not None):
+            raise MutoscopeError("`lookback` and `horizon` need the rows' `time`.")
         self._position = None if position is None else _find_position(self._rows, position)
         self._order = Order(self._rows.count, int(batch_size), world_size, bool(shuffle), int(seed))
 
@@ -123,6 +121,7 @@ class JoinedDataset(IterableDataset[Batch]):
         end = start + np.timedelta64(_micros(horizon, "horizon") or 0, "us")
         lookback_us = _micros(options.get("lookback"), "lookback")
         since = None if lookback_us is None else start - np.timedelta64(lookback_us, "us")
+        table = Table(table._source, table.name, token=table.token)
         users = table.users()
         for least, after, before, where in (
             (min_history, since, start, options.get("where")),
@@ -155,21 +154,21 @@ class JoinedDataset(IterableDataset[Batch]):
     def state_dict(self, after: Batch | None = None) -> dict[str, Any]:
         """Plain values, from which any rank can resume after the last batch, or after `after`."""
         epoch, step = self._progress.position() if after is None else (after.epoch, after.step + 1)
-        where = {"epoch": epoch, "step": step, "version": self.table.version}
+        where = {"epoch": epoch, "step": step, "version": self.table.version, "token": self._token}
         return {"format": STATE_FORMAT, **where, **dataclasses.asdict(self._order)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Also goes back to the version of the table that the state was saved with."""
+        """Also goes back to the table as it was when the state was saved."""
         for name, ours in {"format": STATE_FORMAT, **dataclasses.asdict(self._order)}.items():
             if state.get(name) != ours:
                 raise MutoscopeError(
                     f"The state has {name} = {state.get(name)}, and this dataset has {ours}."
                 )
-        self._pin(Table(self.table._source, self.table.name, state["version"]))
+        self._pin(Table(self.table._source, self.table.name, token=state["token"]))
         self._progress.move_to(state["epoch"], state["step"])
 
     def _pin(self, table: Table) -> None:
-        self.table = table
+        self.table, self._token = table, table.token
         self._scans = {part: table._request(*asked) for part, asked in self._asked.items()}
         self._columns = {part: table._columns_of(scan) for part, scan in self._scans.items()}
 
@@ -194,8 +193,8 @@ class JoinedDataset(IterableDataset[Batch]):
 
     def _join(self, epoch: int, step: int) -> Batch:
         with tracer.start_as_current_span("batch", attributes={"epoch": epoch, "step": step}):
-            users, values = self._rows.take(self._order.batch(epoch, step, self._rank))
-            times = np.asarray(values[0]) if self._has_time else np.full(len(users), LATEST)
+            users, values, limits = self._rows.take(self._order.batch(epoch, step, self._rank))
+            times = np.asarray(values[0]) if self._rows.has_time else np.full(len(users), LATEST)
             since = (
                 np.full(len(users), EARLIEST)
                 if self._lookback_us is None
@@ -204,6 +203,10 @@ class JoinedDataset(IterableDataset[Batch]):
             parts = {"history": _for(self._scans["history"], users, since, times)}
             if self._position is not None:
                 parts["history"].position = np.asarray(values[self._position]).tobytes()
+            if limits is not None:
+                own = self._scans["history"]
+                limits[limits[:, 0] < 0] = own.version, own.serial or 0
+                parts["history"].tokens = limits.tobytes()
             if self._horizon_us is not None:
                 parts["targets"] = _for(
                     self._scans["targets"], users, times, times + self._horizon_us
@@ -213,9 +216,8 @@ class JoinedDataset(IterableDataset[Batch]):
             arrays = source.answer(join) if is_away else answer_join(source, join)  # type: ignore[arg-type]
             joined = {}
             for part, columns in self._columns.items():
-                offsets, stored = unpacked(part_of(arrays, part), len(columns))
-                joined[part] = Tensors.of(columns, stored, offsets)
-            rows = row_tensors(self._user, users, self._rows.columns, values)
+                joined[part] = Tensors.of(*unpacked(part_of(arrays, part), columns))
+            rows = row_tensors(self._rows.user, users, self._rows.columns, values)
             return Batch(rows, joined["history"], joined.get("targets"), epoch, step)
 
 
@@ -223,21 +225,6 @@ def _for(scan: Scan, users: Ints, after: Ints, before: Ints) -> Scan:
     return msgspec.structs.replace(
         scan, users=users.tobytes(), after=after.tobytes(), before=before.tobytes()
     )
-
-
-def _read_rows(rows: Paths | pa.Table, options: ReadOptions, table: Table) -> tuple[RowFile, str]:
-    with tempfile.TemporaryDirectory(prefix="mutoscope-") as scratch:
-        sources = open_sources(rows, options, Path(scratch))
-        # An item called 123 must get the same id in a row as in a history.
-        named = {folded(name) for source in sources for name in source.names} - {
-            folded(options.user or "")
-        }
-        texts = {k: v for k, v in table.columns.items() if v == "text" and folded(k) in named}
-        reader = Reader(sources, dataclasses.replace(options, types=texts | options.types), [])
-        file = RowFile()
-        file.fill((some.users, list(some.columns.values())) for some in reader.rows())
-        file.columns = reader.columns
-        return file, reader.user
 
 
 def _find_position(rows: RowFile, name: str) -> int:

@@ -16,12 +16,16 @@ from mutoscope.sequences.layout.ids import MISSING, Ints, Lists, Values, ranges
 
 
 class RowFile:
-    """A row is its user and then each column, as int64. A list is its length and its start."""
+    """A row is its user, each column and perhaps its token's two limits, as int64.
+
+    A list is its length and its start.
+    """
 
     def __init__(self) -> None:
         self.folder = Path(tempfile.mkdtemp(prefix="mutoscope-rows-"))
         self.count = 0
         self.columns: list[Column] = []
+        self.user, self.has_time, self.has_tokens = "", False, False
         weakref.finalize(self, _remove, self.folder, os.getpid())
 
     def __getstate__(self) -> dict[str, Any]:
@@ -41,7 +45,7 @@ class RowFile:
                 rows.write(np.stack(cells, axis=1).ravel().data)
                 self.count += len(users)
 
-    def take(self, indices: Ints) -> tuple[Ints, list[Values]]:
+    def take(self, indices: Ints) -> tuple[Ints, list[Values], Ints | None]:
         rows, items = self._mapped
         cells = iter(rows[indices].T.copy())
         users, columns = next(cells), []
@@ -51,7 +55,7 @@ class RowFile:
                 lengths = np.asarray(values)
                 values = Lists(lengths, items[ranges(next(cells), lengths.clip(min=0))])
             columns.append(values)
-        return users, columns
+        return users, columns, np.stack(list(cells), axis=1) if self.has_tokens else None
 
     @cached_property
     def _mapped(self) -> tuple[Ints, Ints]:

@@ -13,7 +13,7 @@ from mutoscope.errors import JobError
 SCHEMA = "mutoscope"
 CONNECTIONS = 8
 CONNECT_TIMEOUT_S, TIMEOUT_S = 3.0, 30.0
-RETRY_S = 2.0
+RETRY_S, LONG_TIMEOUT_S = 2.0, 86_400.0
 MIGRATION_LOCK = 0x6D75746F
 FAULTS = (OSError, asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClientError)
 
@@ -43,6 +43,10 @@ class Database:
     async def fetch(self, query: str, *arguments: object) -> list[asyncpg.Record]:
         async with self._connection() as connection:
             return await connection.fetch(query, *arguments)
+
+    async def run_long(self, query: str, *arguments: object) -> list[asyncpg.Record]:
+        async with self._connection() as connection:
+            return await connection.fetch(query, *arguments, timeout=LONG_TIMEOUT_S)
 
     async def value(self, query: str, *arguments: object) -> Any:
         rows = await self.fetch(query, *arguments)

@@ -40,7 +40,7 @@ class Recorder:
 
     def __init__(self, database: Database) -> None:
         self.unwritten: dict[str, JobRecord] = {}
-        self._database = database
+        self.database = database
         self._writing = asyncio.Lock()
         self._dropped = 0
 
@@ -55,14 +55,14 @@ class Recorder:
             for _ in range(0, len(self.unwritten), BATCH):
                 batch = {e: self.unwritten.pop(e) for e in list(islice(self.unwritten, BATCH))}
                 try:
-                    await self._database.fetch(_WRITE, as_json(list(batch.values())))
+                    await self.database.fetch(_WRITE, as_json(list(batch.values())))
                 except BaseException:
                     self.unwritten.update(batch)
                     raise
 
     async def keep_writing(self) -> None:
         while True:
-            await asyncio.sleep(WRITE_EVERY_S if self._database.is_up else RETRY_S)
+            await asyncio.sleep(WRITE_EVERY_S if self.database.is_up else RETRY_S)
             with suppress(LedgerDown):
                 await self.flush()
             if dropped := self._dropped:

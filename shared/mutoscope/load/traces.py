@@ -7,12 +7,13 @@ from pathlib import Path
 import numpy as np
 
 from mutoscope.errors import MutoscopeError
+from mutoscope.protocol.ids import folded
 from mutoscope.protocol.limits import MAX_TIMEOUT_S
 from mutoscope.sequences.files.finding import open_sources
 from mutoscope.sequences.files.reader import Reader
 from mutoscope.sequences.files.source import ReadOptions
 from mutoscope.sequences.layout.ids import MISSING, Ints
-from mutoscope.sequences.names import find_name, folded
+from mutoscope.sequences.names import find_name
 from mutoscope.traffic.trace import Trace
 
 

@@ -87,3 +87,4 @@ class Timeline(Struct):
     user: str
     columns: dict[str, str]
     events: list[dict[str, Any]]
+    token: str | None = None

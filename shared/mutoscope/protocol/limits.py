@@ -1,4 +1,4 @@
-"""Every limit on a job. docs/animating.md lists them for users."""
+"""Every limit on a job, and on a batch of events. docs/reliability.md lists them for users."""
 
 MAX_PICTURE_BYTES = 64_000_000
 MAX_PICTURE_PIXELS = 80_000_000
@@ -10,3 +10,6 @@ MAX_CLIP_PIXELS = 2**29  # size * size * frames
 MAX_SEED = 2**63 - 1
 DEFAULT_TIMEOUT_S, MAX_TIMEOUT_S = 600.0, 7 * 86_400.0
 MAX_BACKGROUND_JOBS = 10_000  # unfinished, for each key but the operator's
+
+MAX_BATCH_EVENTS, MAX_BATCH_VALUES, MAX_BATCH_BYTES = 10_000, 1_000_000, 8_000_000
+MAX_SPELLINGS = 8  # of one column's name, in a batch

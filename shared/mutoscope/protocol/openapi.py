@@ -4,14 +4,14 @@ from typing import Any
 
 import msgspec
 
-from mutoscope.protocol import http, jobs, public
+from mutoscope.protocol import events, http, jobs, public
 
 Part = dict[str, Any]
 
 BODIES = (
     public.AnimateRequest, public.AnimateResult, public.Progress, public.CancelReply,
     jobs.JobRecord, jobs.JobList, http.HttpFailure, http.FleetStatus, http.TableList, http.Timeline,
-    http.Caller, http.ModelList,
+    http.Caller, http.ModelList, events.EventBatch, events.Accepted, events.Labels, events.Labelled,
 )  # fmt: skip
 ERRORS = {
     400: "The request is invalid. The message names the cause.",
@@ -47,7 +47,7 @@ def openapi() -> Part:
         "openapi": "3.1.0",
         "info": {"title": "Mutoscope", "version": "1"},
         "security": [{"key": []}],
-        "paths": _job_paths(form) | _operator_paths() | _health_paths(),
+        "paths": _job_paths(form) | _table_paths() | _health_paths(),
         "components": {
             "schemas": schemas,
             "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}},
@@ -85,7 +85,13 @@ def _job_paths(form: Part) -> Part:
         "headers": {"Location": TEXT | {"required": True}},
         "content": _json(jobs.JobRecord),
     }
+    label = _operation(
+        "labelJob", "Labels a finished job's training row.", _json(events.Labelled),
+        [400, 404, 408, 413, 501], job_id,
+    )  # fmt: skip
+    label["requestBody"] = {"required": True, "content": _json(events.Labels)}
     return {
+        http.ANIMATIONS + "/{job_id}/labels": {"post": label},
         "/v1/models": {
             "get": _operation("listModels", "What each model takes.", _json(http.ModelList), [], [])
         },
@@ -115,7 +121,7 @@ def _job_paths(form: Part) -> Part:
     }  # fmt: skip
 
 
-def _operator_paths() -> Part:
+def _table_paths() -> Part:
     table = _parameter("table", "path", {"type": "string"}, required=True)
     operations = {
         "/v1/fleet": ("getFleet", http.FleetStatus, [403], []),
@@ -124,10 +130,15 @@ def _operator_paths() -> Part:
             "getTimeline", http.Timeline, [400, 403, 404], [table, *_query(http.TimelineQuery)],
         ),
     }  # fmt: skip
-    return {
+    paths = {
         path: {"get": _operation(name, "For the operator.", _json(body), errors, parameters)}
         for path, (name, body, errors, parameters) in operations.items()
     }
+    paths["/v1/tables/{table}/events"]["post"] = _operation(
+        "sendEvents", "Adds events, and answers once they are durable.", _json(events.Accepted),
+        [400, 404, 408, 413, 429], [table],
+    ) | {"requestBody": {"required": True, "content": _json(events.EventBatch)}}  # fmt: skip
+    return paths
 
 
 def _health_paths() -> Part:

@@ -235,6 +235,15 @@ class LedgerStatus(Struct):
     background: int
 
 
+class StoreStatus(Struct):
+    """`behind` counts the streams' records that it has yet to read. `troubles` are by table."""
+
+    shard: int
+    shards: int
+    behind: int
+    troubles: dict[str, str]
+
+
 class ServiceStatus(Struct, kw_only=True):
     """One process's answer to a status request. Every process answers."""
 
@@ -253,3 +262,4 @@ class ServiceStatus(Struct, kw_only=True):
     http_url: str | None = None
     recent: Recent | None = None
     ledger: LedgerStatus | None = None
+    store: StoreStatus | None = None

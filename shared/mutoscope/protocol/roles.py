@@ -18,6 +18,7 @@ def password_variable(role: str) -> str:
 def authorization(regions: list[str]) -> str:
     """The server takes the passwords from its environment, so the text holds no secret."""
     jobs = [subjects.animate("*"), subjects.cancel("*"), subjects.STATUS]
+    jobs += [subjects.label("*"), subjects.events(">")]
     jobs += ["$JS.API.STREAM.NAMES", *(each for region in regions for each in _files(region))]
     reads = [channel.subject("*") for channel in subjects.CHANNELS if channel.area == "bulk"]
     inboxes = f"{subjects.CLIENT_INBOX}>"

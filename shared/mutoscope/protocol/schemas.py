@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from mutoscope.protocol import public, subjects
+from mutoscope.protocol import events, public, subjects
 from mutoscope.protocol.openapi import openapi
 
 JSON, MSGPACK = "application/json", "application/msgpack"
@@ -19,11 +19,17 @@ PUBLIC = (
     public.CancelRequest,
     public.CancelReply,
     public.ServiceStatus,
+    events.EventBatch,
+    events.Accepted,
+    events.Refused,
+    events.LabelRequest,
+    events.Labelled,
 )
 PARAMETERS = {
     "region": "The name of a region.",
     "process": "The id of one process.",
-    "service": "store or connector.",
+    "service": "store, connector, or store-I-of-N for a shard.",
+    "table": "The name of a table.",
     "everywhere": "Always `all`.",
 }
 
@@ -78,6 +84,14 @@ def _asyncapi() -> dict[str, Any]:
     operation(
         "cancel", subjects.cancel("{region}"), "Cancels a job.", JSON,
         public.CancelRequest, public.CancelReply,
+    )  # fmt: skip
+    operation(
+        "events", subjects.events("{table}"), "Adds events, and answers once they are durable.",
+        JSON, events.EventBatch, events.Accepted, events.Refused,
+    )  # fmt: skip
+    operation(
+        "label", subjects.label("{region}"), "Labels a finished job's training row.", JSON,
+        events.LabelRequest, events.Labelled, events.Refused,
     )  # fmt: skip
     operation("status", subjects.STATUS, "Every process answers.", JSON, Any, public.ServiceStatus)
     operations["progress"] = {

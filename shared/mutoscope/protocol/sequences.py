@@ -7,6 +7,8 @@ from msgspec import Meta, Struct
 Kind = Literal["integer", "float", "boolean", "time", "text", "empty"]
 """`empty` is a column that has had no value yet. The first load with one settles it."""
 
+Fault = Literal["behind", "expired"]
+
 
 class Column(Struct, frozen=True):
     name: str
@@ -19,14 +21,34 @@ class Column(Struct, frozen=True):
         return f"list of {self.kind}" if self.is_list else self.kind
 
 
+class Retention(Struct, frozen=True):
+    """What a table keeps: events by their age and by a sequence's length, and old versions by
+    their number and by the time since the next one came. None keeps all."""
+
+    age_s: float | None = None
+    length: int | None = None
+    versions: int | None = None
+    tokens_s: float | None = None
+
+    @property
+    def drops_events(self) -> bool:
+        return self.age_s is not None or self.length is not None
+
+
 class Schema(Struct, frozen=True):
-    """One version of a table. The first column is the time."""
+    """One version of a table, with its live events up to `serial`. The first column is the time.
+
+    `ancestors` are the tables that it was restored from: an identity, a version and a serial each.
+    """
 
     table: str
     identity: str  # differs between two tables that had the same name
     version: int
     user: str
     columns: list[Column]
+    serial: int = 0
+    oldest: int = 1  # the first version that is still kept
+    ancestors: list[tuple[str, int, int]] = []
 
 
 class Tables(Struct, tag=True):
@@ -41,13 +63,19 @@ class Describe(Struct, tag=True):
 
 
 class Pinned(Struct, tag=True):
+    """Without a serial, it reads the live events that the store has by now."""
+
     table: str
     identity: str
     version: int
+    serial: int | None
 
 
 class Scan(Pinned):
-    """`users`, `after`, `before` and `position` have an entry for each history."""
+    """`users`, `after`, `before` and `position` have an entry for each history.
+
+    `tokens` has a version and a serial for each, which then stand in for the pinned ones.
+    """
 
     users: bytes
     after: bytes
@@ -56,6 +84,7 @@ class Scan(Pinned):
     last: Annotated[int, Meta(ge=0)] | None
     columns: list[str]
     where: dict[str, list[int]]
+    tokens: bytes | None = None
 
 
 class Words(Pinned):
@@ -63,6 +92,7 @@ class Words(Pinned):
 
     column: str | None
     ids: bytes
+    of_any_version: bool = False
 
 
 class Distinct(Pinned):
@@ -79,7 +109,7 @@ class Users(Pinned):
 
 
 class Measure(Pinned):
-    """Asks for Stats."""
+    """Asks for a Census."""
 
 
 Read = Tables | Describe | Scan | Words | Distinct | Users | Measure
@@ -89,6 +119,17 @@ class Join(Struct, tag=True):
     """A batch of rows for a connector: the scan for each of the batch's parts, by name."""
 
     parts: dict[str, Scan]
+
+
+class Census(Struct):
+    """What Stats are made from, in a form that adds up over shards."""
+
+    lengths: dict[int, int]  # how many users have each
+    partitions: list[str]
+    segments: int
+    stored_events: int
+    stored_bytes: int
+    retention: Retention
 
 
 class Stats(Struct):
@@ -105,6 +146,13 @@ class Stats(Struct):
     stored_bytes: int
     inline_bytes: int
     saved_bytes: int
+    oldest_version: int = 1
+    retention: Retention = Retention()
+
+
+def shard_name(shard: int, shards: int) -> str:
+    """What the replicas of one shard answer to."""
+    return f"store-{shard}-of-{shards}"
 
 
 class Endpoint(Struct):
@@ -112,6 +160,8 @@ class Endpoint(Struct):
 
     address: str
     flight_url: str | None
+    shard: int = 0
+    shards: int = 1
 
 
 class Ticket(Struct):
@@ -130,7 +180,9 @@ class Call(Struct):
 
 
 class Reply(Struct):
-    """Named arrays as an Arrow IPC stream, or else what went wrong."""
+    """Each array's bytes, or else what went wrong. `kind` is that error's, where it matters."""
 
-    arrays: bytes = b""
+    ints: dict[str, memoryview] = {}
+    packed: dict[str, memoryview] = {}
     error: str | None = None
+    kind: Fault | None = None

@@ -1,11 +1,11 @@
-"""Subjects and buckets. Only a checked region name or a generated id ever goes into one."""
+"""Subjects and buckets. Only a checked name or a generated id ever goes into one."""
 
 import re
 from dataclasses import dataclass
 from typing import Any, Generic, Literal, TypeVar
 
 from mutoscope.errors import JobError
-from mutoscope.protocol import internal, public, sequences
+from mutoscope.protocol import internal, public, sequences, stream
 
 DEFAULT_REGION = "local"
 CLIENT_INBOX = "_INBOX."
@@ -14,6 +14,7 @@ SERVICE_INBOX = "_MUTOSCOPE"
 BULK_INBOX = "_MUTOSCOPE.bulk"  # the one part of it where a reader may answer
 EVERYWHERE = "all"
 STATUS = "mutoscope.v1.status"
+TABLES_BUCKET, TURNS_BUCKET = "mutoscope-tables", "mutoscope-turns"
 
 
 def check_region(name: str) -> str:
@@ -40,6 +41,18 @@ def animate(region: str) -> str:
 
 def cancel(region: str) -> str:
     return f"mutoscope.v1.cancel.{region}"
+
+
+def label(region: str) -> str:
+    return f"mutoscope.v1.label.{region}"
+
+
+def events(table: str) -> str:
+    return f"mutoscope.v1.events.{table}"
+
+
+def table_stream(identity: str) -> str:
+    return f"mutoscope.v1.internal.stream.{identity}"
 
 
 def reader(name: str) -> str:
@@ -149,7 +162,26 @@ CALL = Channel[sequences.Call, sequences.Reply](
 ALIVE = Channel[None, bool](
     "alive", "process", None, bool, "Shows that a long call is still under way.", "bulk"
 )
+APPENDED = Channel[str, None](
+    "appended", "everywhere", str, None, "Tells stores that this table's stream has grown."
+)
+LOOK = Channel[None, bool](
+    "look", "everywhere", None, bool, "Has stores list what is new in their folders, and report."
+)
+STANDING = Channel[stream.StoreReport, None](
+    "standing", "everywhere", stream.StoreReport, None, "How far a store has come."
+)
+BORROW = Channel[stream.Borrow, stream.Done](
+    "borrow", "process", stream.Borrow, stream.Done, "Asks a store to lend a table's files."
+)
+PIECE = Channel[stream.Piece, bytes](
+    "piece", "process", stream.Piece, bytes, "Some of a file that was lent."
+)
+STAGE = Channel[stream.Stage, stream.Done](
+    "stage", "process", stream.Stage, stream.Done, "Has a store copy a change's files."
+)
 CHANNELS: tuple[Channel[Any, Any], ...] = (
     HELLO, MODELS, REPORT, OFFER, ASSIGN, START, ADVANCE, OUTCOME, PROBE, OWNS, DROP, LOAD,
     TABLE, DRAIN, RELOAD, SCHEMA, VACANCY, RECALL, STOP, PEEK, CHUNK, FIND, TICKET, CALL, ALIVE,
+    APPENDED, LOOK, STANDING, BORROW, PIECE, STAGE,
 )  # fmt: skip

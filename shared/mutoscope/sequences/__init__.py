@@ -1,10 +1,24 @@
 """User histories, stored once and scanned as of any time. See docs/sequences.md."""
 
+from mutoscope.sequences.backups import backup, restore
+from mutoscope.sequences.changes import compact, create_table, forget, load_events, retain
+from mutoscope.sequences.exporting import export
 from mutoscope.sequences.history import History
 from mutoscope.sequences.store import Store
 from mutoscope.sequences.table import Table
 from mutoscope.sequences.vocabulary import Vocabulary
-from mutoscope.sequences.writing.compaction import compact
-from mutoscope.sequences.writing.loading import load_events
 
-__all__ = ["History", "Store", "Table", "Vocabulary", "compact", "load_events"]
+__all__ = [
+    "History",
+    "Store",
+    "Table",
+    "Vocabulary",
+    "backup",
+    "compact",
+    "create_table",
+    "export",
+    "forget",
+    "load_events",
+    "restore",
+    "retain",
+]

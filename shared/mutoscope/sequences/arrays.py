@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from mutoscope.protocol.sequences import Join, Read
 
 Arrays = dict[str, NDArray[Any]]
+SEEN = "seen"  # in a scan's answer: its serial, and then whether each column can lack values
 T = TypeVar("T")
 
 

@@ -8,11 +8,13 @@ import numpy as np
 import pyarrow as pa
 
 from mutoscope.errors import MutoscopeError
-from mutoscope.protocol.sequences import Column
-from mutoscope.sequences.files import dates
+from mutoscope.protocol import dates
+from mutoscope.protocol.ids import user_id
+from mutoscope.protocol.sequences import Column, Schema
+from mutoscope.protocol.tokens import read_token
 from mutoscope.sequences.files.clock import Clock
 from mutoscope.sequences.files.values import PATTERNS, Field
-from mutoscope.sequences.layout.ids import MISSING, Ints, user_ids
+from mutoscope.sequences.layout.ids import MISSING, Ints
 
 Times = datetime | date | np.datetime64 | str | Iterable[Any] | None
 
@@ -34,7 +36,16 @@ def as_users(users: Iterable[int | str]) -> Ints:
     for user in listed:
         if not isinstance(user, int | str | np.integer) or isinstance(user, bool):
             raise MutoscopeError(f"A user is an integer or a string, and {user!r} is neither.")
-    return user_ids(pa.array([str(user).encode(errors="replace") for user in listed], pa.string()))
+    return np.array([user_id(u if isinstance(u, str) else int(u)) for u in listed], np.int64)
+
+
+def as_tokens(tokens: str | Iterable[str], count: int, schema: Schema) -> Ints:
+    """[count, 2]: a version and a serial for each scan."""
+    listed = [tokens] * count if _is_one(tokens) else list(tokens)
+    if len(listed) != count:
+        raise MutoscopeError(f"`token` has {len(listed)} entries, for {count} users.")
+    known = {text: read_token(text, schema) for text in set(listed)}
+    return np.array([known[text] for text in listed], np.int64)
 
 
 def as_times(times: Times, count: int, default: int, name: str) -> Ints:

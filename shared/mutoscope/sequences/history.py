@@ -6,11 +6,12 @@ from itertools import pairwise
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from mutoscope.errors import MutoscopeError
 from mutoscope.protocol.sequences import Column
-from mutoscope.sequences.arrays import Arrays
+from mutoscope.sequences.arrays import SEEN, Arrays
 from mutoscope.sequences.layout.blocks import decode_all
 from mutoscope.sequences.layout.ids import MISSING, Ints, Lists, Values, reusable
 from mutoscope.sequences.names import find_name
@@ -28,33 +29,41 @@ def typed(values: Ints, column: Column) -> NDArray[Any]:
     return out.astype(bool) if column.kind == "boolean" else out
 
 
-def unpacked(arrays: Arrays, count: int) -> tuple[Ints, list[Values]]:
-    """The offsets and the columns in a scan's answer, in memory that the caller may write to."""
+def widen(arrays: Arrays, name: str) -> Ints:
+    """One array of a scan's answer, in memory that the caller may write to."""
+    if (array := arrays[name]).dtype == np.int64:
+        return array if array.flags.behaved else array.copy()
+    if not decode_all(array, out := reusable(int(arrays["offsets"][-1]))):
+        raise MutoscopeError("The store's answer is damaged.")
+    return out
 
-    def own(name: str) -> Ints:
-        if arrays[name].dtype == np.int64:
-            return np.require(arrays[name], requirements=["W", "A"])
-        out = reusable(int(arrays["offsets"][-1]))
-        if not decode_all(arrays[name], out):
-            raise MutoscopeError("The store's answer is damaged.")
-        return out
 
-    return own("offsets"), [
-        Lists(own(f"{i}.lengths"), own(str(i))) if f"{i}.lengths" in arrays else own(str(i))
-        for i in range(count)
+def unpacked(arrays: Arrays, columns: list[Column]) -> tuple[list[Column], list[Values], Ints]:
+    """A scan's columns, their values and the offsets. A live event may have left a column out."""
+    values: list[Values] = []
+    for name in map(str, range(len(columns))):
+        items, lengths = widen(arrays, name), f"{name}.lengths"
+        values.append(Lists(widen(arrays, lengths), items) if lengths in arrays else items)
+    columns = [
+        replace(column, has_missing=True) if has_gaps and not column.has_missing else column
+        for column, has_gaps in zip(columns, arrays[SEEN].tolist()[1:], strict=True)
     ]
+    return columns, values, widen(arrays, "offsets")
 
 
 class History(Mapping[str, NDArray[Any]]):
     """Jagged arrays by column: scan i is `offsets[i]:offsets[i + 1]` of each, oldest first.
 
     A text column holds ids, and `text` gives the strings. A list column holds all its items, and
-    `item_offsets` says which belong to each event.
+    `item_offsets` says which belong to each event. `token` stands for the table as the scan saw
+    it, and is None if each user's scan had a token of its own.
     """
 
-    def __init__(self, arrays: Arrays, columns: list[Column], to_text: ToText) -> None:
-        self.offsets, self._values = unpacked(arrays, len(columns))
-        self._columns = columns
+    def __init__(
+        self, arrays: Arrays, columns: list[Column], to_text: ToText, token: str | None
+    ) -> None:
+        self._columns, self._values, self.offsets = unpacked(arrays, columns)
+        self.token = token
         self._to_text = to_text
 
     def __getitem__(self, name: str) -> NDArray[Any]:

@@ -1,19 +1,17 @@
-"""Columns are matched in any letter case."""
+"""Finds a column by its name, in any letter case."""
 
-import unicodedata
 from collections.abc import Sequence
 
 from mutoscope.errors import MutoscopeError
+from mutoscope.protocol.ids import folded
 from mutoscope.protocol.sequences import Column, Schema
 
 
-def folded(name: str) -> str:
-    return unicodedata.normalize("NFC", name.strip()).casefold()
-
-
 def find_name(names: Sequence[str], wanted: str, owner: object) -> int:
+    if wanted in names:
+        return names.index(wanted)
     for index, name in enumerate(names):
-        if name == wanted or folded(name) == folded(wanted):
+        if folded(name) == folded(wanted):
             return index
     raise MutoscopeError(f"{owner} has no column {wanted!r}. It has: {', '.join(names)}.")
 

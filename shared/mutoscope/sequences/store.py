@@ -24,18 +24,23 @@ class Store:
         return cls(Folder(Path(path).absolute()))
 
     @classmethod
-    def connect(cls, nats_url: str | None = None, *, flight: bool = True) -> Self:
-        """Bulk data takes Arrow Flight when the service offers it and `flight` is true."""
+    def connect(
+        cls, nats_url: str | None = None, *, flight: bool = True, patience_s: float = 30.0
+    ) -> Self:
+        """Bulk data takes Arrow Flight when the service offers it and `flight` is true.
+
+        A read waits `patience_s` for a store that has gone away, or for a replica of it.
+        """
         from mutoscope.sequences.remote.client import Remote
 
-        return cls(Remote(nats_url, flight))
+        return cls(Remote(nats_url, flight, patience_s))
 
     def tables(self) -> list[str]:
         return unwrap(self._source.answer(Tables()), list[str])
 
-    def table(self, name: str, version: int | None = None) -> Table:
-        """The latest version, or the given one."""
-        return Table(self._source, name, version)
+    def table(self, name: str, version: int | None = None, *, token: str | None = None) -> Table:
+        """The latest version with its live events as they come, or else one that never changes."""
+        return Table(self._source, name, version, token)
 
     def close(self) -> None:
         self._source.close()

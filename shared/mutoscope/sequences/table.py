@@ -1,36 +1,64 @@
 """One version of a table. It reads the same way from a folder and from the service."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from mutoscope.errors import MutoscopeError
+from mutoscope.errors import Expired, MutoscopeError
 from mutoscope.protocol import sequences as asks
+from mutoscope.protocol.ids import check_table, folded
+from mutoscope.protocol.tokens import Token, read_token, write_token
 from mutoscope.sequences import asking
-from mutoscope.sequences.arrays import Source, unwrap
+from mutoscope.sequences.arrays import SEEN, Source, unwrap
 from mutoscope.sequences.asking import Times
 from mutoscope.sequences.history import History, typed
 from mutoscope.sequences.layout.ids import EARLIEST, LATEST, Ints
-from mutoscope.sequences.names import find_column, folded
+from mutoscope.sequences.names import find_column
+from mutoscope.sequences.stats import stats_of
 from mutoscope.sequences.vocabulary import Vocabulary
 
 USERS_A_PAGE = 2_000_000
 
 
 class Table:
-    """Made by `Store.table`. It never changes: ask the store again for a later version."""
+    """Made by `Store.table`. It keeps its version: ask the store again for a later load.
 
-    def __init__(self, source: Source, name: str, version: int | None) -> None:
+    It sees live events as they come, unless it was opened by a version or a token.
+    """
+
+    def __init__(
+        self, source: Source, name: str, version: int | None = None, token: str | None = None
+    ) -> None:
         if version is not None and not isinstance(version, int | np.integer):
             raise MutoscopeError(f"`version` is a whole number, and got {version!r}.")
-        describe = asks.Describe(name, None if version is None else int(version))
-        self._source = source
-        self._schema = schema = unwrap(source.answer(describe), asks.Schema)
-        self._pin = (name, schema.identity, schema.version)
-        self.name, self.version = name, schema.version
+        if version is not None and token is not None:
+            raise MutoscopeError("Give `version` or `token`, and not both.")
+        self._source, self.name = source, check_table(name)
+        self._open(None if version is None else int(version))
+        self._serial = None if version is None else self._schema.serial
+        if token is not None:
+            version, self._serial = read_token(token, self._schema)
+            if version != self.version:
+                self._open(version)
+
+    def _open(self, version: int | None) -> None:
+        describe = asks.Describe(self.name, version)
+        self._schema = schema = unwrap(self._source.answer(describe), asks.Schema)
+        self._by_name = {column.name: column for column in schema.columns}
+        self.version = schema.version
         self.user_column, self.time_column = schema.user, schema.columns[0].name
+
+    @property
+    def _pin(self) -> tuple[str, str, int, int | None]:
+        return self.name, self._schema.identity, self.version, self._serial
+
+    @property
+    def token(self) -> str:
+        """For the table as a scan would see it now."""
+        return self.scan([], columns=[]).token or ""
 
     def __repr__(self) -> str:
         return f"<Table {self.name}, version {self.version}: {', '.join(self.columns)}>"
@@ -50,12 +78,14 @@ class Table:
         columns: Sequence[str] | None = None,
         where: Mapping[str, Any] | None = None,
         position: int | Iterable[int] | None = None,
+        token: str | Iterable[str] | None = None,
     ) -> History:
         """A history for each of `users`, who may repeat. An unknown user's is empty.
 
         `before` is exclusive and `after` inclusive. `position` keeps the events that come before
-        that index in the user's whole sequence. Each is one value, or one for each user. `where`
-        gives a column's value, or several. Of the events that pass all these, the `last` are kept.
+        that index in the user's whole sequence, and `token` those that an earlier scan could see.
+        Each is one value, or one for each user. `where` gives a column's value, or several. Of the
+        events that pass all these, the `last` are kept.
         """
         ids = asking.as_users(users)
         positions = None if position is None else np.asarray(position)
@@ -73,7 +103,23 @@ class Table:
             scan.position = asking.one_for_each(
                 positions.astype(np.int64), len(ids), "position"
             ).tobytes()
-        return History(self._source.answer(scan), self._columns_of(scan), self.text)
+        if token is not None:
+            scan.tokens = asking.as_tokens(token, len(ids), self._schema).tobytes()
+        try:
+            arrays = self._source.answer(scan)
+        except Expired:
+            if self._serial is not None:
+                raise
+            self._open(None)  # so that a server's table outlives the version that it began with
+            return self.scan(
+                ids, before=before, after=after, last=last, columns=columns, where=where,
+                position=position, token=token,
+            )  # fmt: skip
+        to_text = partial(self._text, of_any_version=token is not None)
+        if token is None:
+            token = write_token(scan.identity, Token(scan.version, int(arrays[SEEN][0])))
+        one = token if isinstance(token, str) else None
+        return History(arrays, self._columns_of(scan), to_text, one)
 
     def users(self) -> Ints:
         """The id of every user with an event. `scan` takes these, and `text` names them."""
@@ -83,12 +129,17 @@ class Table:
 
     def text(self, column: str, ids: Any) -> NDArray[np.object_]:
         """The strings behind the ids of a text column, or of the user column."""
+        return self._text(column, ids, of_any_version=True)
+
+    def _text(self, column: str, ids: Any, of_any_version: bool) -> NDArray[np.object_]:
         is_user = folded(column) == folded(self.user_column)
         found = None if is_user else find_column(self._schema, column)
         if found and found.kind not in ("text", "empty"):
             raise MutoscopeError(f"The column {found.name} is {found.type}, and not text.")
         wanted, slots = np.unique(np.asarray(ids, np.int64), return_inverse=True)
-        request = asks.Words(*self._pin, found.name if found else None, wanted.tobytes())
+        request = asks.Words(
+            *self._pin, found.name if found else None, wanted.tobytes(), of_any_version
+        )
         words = unwrap(self._source.answer(request), list[str | None])
         if is_user:
             words = [word or str(id) for word, id in zip(words, wanted, strict=True)]
@@ -108,7 +159,8 @@ class Table:
         return Vocabulary(found, ids, values)
 
     def stats(self) -> asks.Stats:
-        return unwrap(self._source.answer(asks.Measure(*self._pin)), asks.Stats)
+        shards = unwrap(self._source.answer(asks.Measure(*self._pin)), list[asks.Census])
+        return stats_of(shards, self._schema)
 
     def _request(
         self, last: int | None, columns: Sequence[str] | None, where: Mapping[str, Any] | None
@@ -119,11 +171,14 @@ class Table:
         names = (
             [columns] if isinstance(columns, str) else self.columns if columns is None else columns
         )
-        chosen = dict.fromkeys(find_column(self._schema, name).name for name in names)
+        chosen = dict.fromkeys(self._column(name).name for name in names)
         filters = {find_column(self._schema, name): value for name, value in (where or {}).items()}
         stored = {column.name: asking.as_stored(value, column) for column, value in filters.items()}
         most = None if last is None else min(int(last), LATEST)
         return asks.Scan(*self._pin, b"", b"", b"", None, most, list(chosen), stored)
 
     def _columns_of(self, scan: asks.Scan) -> list[asks.Column]:
-        return [find_column(self._schema, name) for name in scan.columns]
+        return [self._column(name) for name in scan.columns]
+
+    def _column(self, name: str) -> asks.Column:
+        return self._by_name.get(name) or find_column(self._schema, name)

@@ -1,14 +1,12 @@
 """Runs nats-server, PostgreSQL and every service in the foreground, until a signal."""
 
 import asyncio
-import fcntl
 import logging
 import os
 import signal
 import sys
 import time
-from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from itertools import cycle
 from pathlib import Path
@@ -22,6 +20,7 @@ from mutoscope.protocol.roles import authorization
 from mutoscope.stack import nats_server, postgres, stack_file
 from mutoscope.stack.children import POLL_S, Child, doomed_group
 from mutoscope.stack.credentials import Credentials
+from mutoscope.stack.stores import store_folder
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +38,8 @@ class Plan:
     models: dict[str, list[str]]  # the flags of each one's workers, by its name
     gpus: list[list[str]]  # in sets for one worker each
     ranks: int
+    shards: int
+    replicas: int
     port: int | None
     http_port: int | None
     ledger: bool
@@ -125,20 +126,28 @@ class Stack:
         threads = max(
             1, _cores() // max(1, plan.workers * len(plan.regions) * len(plan.models) * plan.ranks)
         )
-        (store := plan.folder / stack_file.STORE).mkdir(exist_ok=True)
         shared = {"OMP_NUM_THREADS": str(threads), **os.environ, **plan.settings}
         shared.pop(stack_file.POSTGRES_URL, None)
-        shared |= {"MUTOSCOPE_NATS_URL": self._url("service"), "MUTOSCOPE_STORE": str(store)}
+        shared["MUTOSCOPE_NATS_URL"] = self._url("service")
+        stores = [
+            (
+                "store",
+                f"--store={store_folder(plan.folder, n, plan.shards, r)}",
+                f"--shard={n}/{plan.shards}",
+            )
+            for n in range(plan.shards)
+            for r in range(plan.replicas)
+        ]
         for_gateways = {
             stack_file.OPERATOR_KEY: self._credentials.api_key,
             stack_file.POSTGRES_URL: self._postgres_url or "",
         }
         gpus = cycle(plan.gpus)
         for region in plan.regions:
-            once = ("aggregator", "store", "connector") if region == plan.regions[0] else ()
+            once = [("aggregator",), *stores, ("connector",)] if region == plan.regions[0] else []
             workers = [("worker", *flags) for flags in plan.models.values()] * plan.workers
             gateway = ("gateway", f"--model={next(iter(plan.models))}")
-            for service, *flags in (gateway, ("router",), *workers, *zip(once)):
+            for service, *flags in (gateway, ("router",), *workers, *once):
                 environment = shared | {"MUTOSCOPE_REGION": region, HTTP_PORT: "0"}
                 if service == "gateway":
                     environment |= for_gateways
@@ -201,19 +210,9 @@ def launch(plan: Plan) -> None:
     nats_server.find_nats_server()
     plan.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     description = plan.folder / stack_file.NAME
-    with _alone_in(plan.folder), doomed_group(description) as group:
+    with stack_file.alone_in(plan.folder), doomed_group(description) as group:
         description.unlink(missing_ok=True)
         asyncio.run(Stack(plan, group).run())
-
-
-@contextmanager
-def _alone_in(folder: Path) -> Iterator[None]:
-    with (folder / "lock").open("w") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError as error:
-            raise MutoscopeError(f"A stack is already running in {folder}.") from error
-        yield
 
 
 def _cores() -> int:

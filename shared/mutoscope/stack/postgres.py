@@ -67,10 +67,10 @@ class Cluster:
         return f"postgresql://{ROLE}:{password}@{HOST}:{port}/postgres?sslmode=disable"
 
     def command(self, port: int) -> list[str]:
-        """Over TCP alone, as a socket's path must be short."""
+        """Over TCP alone, as a socket's path must be short. A reused log keeps deleted rows."""
         return [
             str(self._program), "-D", str(self._data), "-h", HOST, "-p", str(port), "-k", "",
-            "-c", "dynamic_shared_memory_type=mmap",
+            "-c", "dynamic_shared_memory_type=mmap", "-c", "wal_recycle=off",
         ]  # fmt: skip
 
     def _create(self, programs: Path, group: int) -> None:

@@ -1,7 +1,10 @@
 """`DIR/stack.json`: where a running stack listens, and which processes make it up."""
 
+import fcntl
 import os
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
 
@@ -42,6 +45,16 @@ class StackFile(msgspec.Struct, kw_only=True):
                 f"No stack is ready in {folder}. Start one with `mutoscope up --data {folder}`, "
                 "and wait until it says that it is ready."
             ) from error
+
+
+@contextmanager
+def alone_in(folder: Path) -> Iterator[None]:
+    with (folder / "lock").open("w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError as error:
+            raise MutoscopeError(f"A stack is already running in {folder}.") from error
+        yield
 
 
 class _Versioned(msgspec.Struct):

@@ -9,15 +9,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from mutoscope.errors import MutoscopeError
-from mutoscope.sequences.files import dates
+from mutoscope.protocol import dates
+from mutoscope.protocol.dates import LEAST_US, LIMIT_US, UNITS
 from mutoscope.sequences.layout.ids import MISSING, Ints
 
-UNITS = {"s": 1e6, "ms": 1e3, "us": 1.0, "ns": 1e-3, "excel": 86_400e6}
 EXCEL_EPOCH_DAYS = 25_569
 EPOCH = r"^-?\d+([.,]\d*)?([eE][+-]?\d+)?$"
 COMPACT = r"^(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])(([01]\d|2[0-3])[0-5]\d([0-5]\d)?)?$"
-LIMIT_US = 253_402_300_799_999_999  # the end of the year 9999
-LEAST_US = -62_135_596_800_000_000
 
 
 def is_moment(kind: pa.DataType) -> bool:
@@ -77,8 +75,7 @@ class Clock:
 
     @property
     def _unit(self) -> str:
-        sizes = (("s", 1e11), ("ms", 1e14), ("us", 1e17))
-        return self._given or next((u for u, most in sizes if (self._typical or 0) < most), "ns")
+        return self._given or dates.epoch_unit(self._typical or 0)
 
     def _numbers(self, values: pa.Array) -> pa.Array | None:
         if pa.types.is_floating(values.type):

@@ -11,9 +11,9 @@ import duckdb
 import pyarrow as pa
 
 from mutoscope.errors import MutoscopeError
+from mutoscope.protocol.ids import folded
 from mutoscope.sequences.engine import connect_duckdb, literal, quoted
 from mutoscope.sequences.files.source import BATCH_ROWS, ReadOptions, Source
-from mutoscope.sequences.names import folded
 
 DELIMITERS = (",", "\t", ";", "|", "::", " ")
 SPELT_DELIMITERS = {"\\t": "\t", "tab": "\t", "space": " "}

@@ -10,9 +10,9 @@ import numpy as np
 import pyarrow as pa
 
 from mutoscope.errors import MutoscopeError
+from mutoscope.protocol.ids import folded
 from mutoscope.sequences.engine import connect_duckdb, literal, quoted
 from mutoscope.sequences.files.source import BATCH_ROWS, LIST_BATCH_ROWS, Source
-from mutoscope.sequences.names import folded
 
 
 class JsonSource(Source):

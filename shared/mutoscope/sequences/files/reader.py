@@ -10,13 +10,14 @@ import numpy as np
 import pyarrow as pa
 
 from mutoscope.errors import MutoscopeError
+from mutoscope.protocol.ids import folded
 from mutoscope.protocol.sequences import Column, Kind
 from mutoscope.sequences.files import values
 from mutoscope.sequences.files.clock import Clock
 from mutoscope.sequences.files.source import ReadOptions, Source
 from mutoscope.sequences.files.values import Field, Flags
 from mutoscope.sequences.layout.ids import MISSING, Ints, Lists, Values, streams, take
-from mutoscope.sequences.names import find_name, folded
+from mutoscope.sequences.names import find_name
 
 MAX_COLUMNS = 1000
 CUT_SHORT = (

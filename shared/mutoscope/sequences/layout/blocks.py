@@ -107,6 +107,13 @@ def value_at(block: int, index: int) -> int:
 
 
 @kernel
+def ceiling(block: int) -> int:
+    """A number that no value of the block exceeds, from its header alone."""
+    base, scale, width, _, colours, _ = header(block)
+    return LATEST if colours or width > 2 else base + scale * ((1 << 8 * width) - 1)
+
+
+@kernel
 def _widen(codes: NDArray[np.integer], base: int, scale: int, gap: int, out: Ints) -> None:
     if gap:
         for i in range(len(codes)):

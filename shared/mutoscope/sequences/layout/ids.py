@@ -17,12 +17,14 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
+from mutoscope.protocol.ids import PLAIN_INTEGER
+
 Ints = NDArray[np.int64]
 
 MISSING = -(2**63)
 EARLIEST, LATEST = MISSING + 1, 2**63 - 1
-PLAIN_INTEGER = r"^(0|-?[1-9][0-9]{0,18})$"
-SCRAMBLE = 0x9E3779B97F4A7C15
+SCRAMBLE, SHUFFLE = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9
+NOTHING = np.empty(0, np.int64)
 
 
 class Lists(NamedTuple):
@@ -54,6 +56,22 @@ def ranges(starts: Ints, lengths: Ints) -> Ints:
     """Each range(start, start + length), one after another."""
     offsets = offsets_of(lengths)
     return np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])
+
+
+def ints_of(data: bytes | memoryview) -> Ints:
+    return np.frombuffer(data, np.int64, len(data) // 8).copy()
+
+
+def distinct(values: Ints) -> Ints:
+    """As np.unique, which hashes and is several times slower for integers."""
+    ascending = np.sort(values)
+    return np.append(ascending[:1], ascending[1:][ascending[1:] != ascending[:-1]])
+
+
+def among(values: Ints, ascending: Ints) -> NDArray[np.bool_]:
+    if not len(ascending):
+        return np.zeros(len(values), bool)
+    return ascending.take(ascending.searchsorted(values), mode="clip") == values
 
 
 def streams(values: Values) -> tuple[Ints, ...]:
@@ -96,6 +114,13 @@ def user_ids(names: pa.Array) -> Ints:
 def user_keys(ids: Ints) -> Ints:
     """Spreads ids evenly, so that equal ranges of keys hold about equally many users."""
     return (ids.view(np.uint64) * np.uint64(SCRAMBLE)).view(np.int64)
+
+
+def shards_of(keys: Ints, shards: int) -> Ints:
+    """By a second hash, so that each shard's keys still spread over the whole range."""
+    bits = keys.view(np.uint64)
+    mixed = (bits ^ bits >> np.uint64(31)) * np.uint64(SHUFFLE) >> np.uint64(32)
+    return (mixed * np.uint64(shards) >> np.uint64(32)).view(np.int64)
 
 
 def users_of_keys(keys: Ints) -> Ints:

@@ -1,89 +1,177 @@
-"""`TABLE/manifest.json`: every load, and the segments that hold them. One swap commits a change.
+"""`TABLE/manifest.json`: every version, and the segments that hold them. One swap commits a change.
 
-Load n makes version n. Events are numbered as they arrive, so a load is a range of arrival
-numbers, and an old version is the segments' events up to its own last number. That is why every
-version can still be read after compaction, at no cost in space. A replaced load is kept in a
-segment of its own, which only the versions that saw it read.
+Each event keeps its *arrival*, which orders events of the same time and says who may see it:
+
+    arrival = serial * SERIAL_STEP + version
+
+A live event has its record's serial, and no version. A loaded one has its load's version, and the
+serial that the stream had reached by then. So any past state is the events within two limits, and
+costs no space. Events that a version drops move to a segment that is read only `until` then.
 """
 
-import os
-import re
+import secrets
+import time
 from pathlib import Path
+from typing import Literal
 
-import msgspec
-from msgspec import Struct
-from xxhash import xxh3_64_hexdigest
+from msgspec import Struct, field
 
 from mutoscope.errors import MutoscopeError
-from mutoscope.protocol.sequences import Column, Schema
+from mutoscope.protocol.ids import check_table
+from mutoscope.protocol.sequences import Column, Retention, Schema
+from mutoscope.protocol.tokens import Token
+from mutoscope.sequences.layout.sealed import read_sealed, write_sealed
 
-FORMAT = 1
 NAME = "manifest.json"
-ARRIVAL = ""  # the name of the hidden column of arrival numbers
+ARRIVAL = ""  # the name of the hidden column of arrivals
 TIME_GROUP, ARRIVAL_GROUP = 0, 1
+SERIAL_STEP = 1_000_000  # a power of ten, which blocks divide out
+
+Places = dict[str, tuple[int, int]]
+"""Each column's group, which is a value in RocksDB, and its block in that."""
 
 
-class Load(Struct, omit_defaults=True):
-    arrived: int  # how many events had arrived once this load had
+class Version(Struct, omit_defaults=True):
+    """A load, or else a trim by `retention`."""
+
+    made_us: int
+    serial: int
+    events: int = 0
     partition: str | None = None
     replaced_in: int | None = None
     columns: list[Column] | None = None  # if it changed them
+    retention: Retention | None = None
 
 
-class SegmentFacts(Struct):
-    """`loads` are version numbers. Each part has a number of chunks, and an SST file if any."""
+class SegmentFacts(Struct, kw_only=True):
+    """Each part has a number of chunks, and an SST file if any. Pairs are a least and a most."""
 
     name: str
-    loads: list[int]
-    events: int
-    values: int
-    groups: list[int]
-    parts: list[int]
-    files: list[str | None]
-    checksums: dict[str, str]
-    size_bytes: int
+    events: int = 0
+    values: int = 0
+    arrivals: tuple[int, int] = (0, 0)
+    loads: tuple[int, int] | None = None
+    serials: tuple[int, int] | None = None  # of its live events
+    until: int | None = None
+    groups: list[int] = []
+    gapless: list[str] = []  # the columns in which no value is missing
+    inexact: list[str] = []  # those with a value that a float would round
+    parts: list[int] = []
+    files: list[str | None] = []
+    checksums: dict[str, str] = {}
+    size_bytes: int = 0
+
+    def shows_any(self, token: Token) -> bool:
+        return token.version < (self.until or token.version + 1) and any(
+            pair and pair[0] <= limit
+            for pair, limit in zip((self.loads, self.serials), token, strict=True)
+        )
+
+    def shows_all(self, token: Token) -> bool:
+        return self.shows_any(token) and all(
+            not pair or pair[1] <= limit
+            for pair, limit in zip((self.loads, self.serials), token, strict=True)
+        )
 
 
-class Manifest(Struct):
-    """`places` gives each column's group, which is a value in RocksDB, and its block in that."""
+class Change(Struct):
+    """What makes version `number`, with the load's segment for each shard."""
+
+    number: int
+    version: Version
+    places: Places
+    segments: list[SegmentFacts | None] = []
+
+    @property
+    def staged(self) -> str:
+        return staged_name(self.version.serial, str(self.version.made_us))
+
+
+def new_name(kind: Literal["segment", "live"]) -> str:
+    return f"{kind}-{secrets.token_hex(8)}"
+
+
+def staged_name(serial: int, what: str) -> str:
+    """Files that wait for an Order, which will come after this serial."""
+    return f"staged-{serial}-{what}"
+
+
+class Manifest(Struct, kw_only=True):
+    """The segments hold the stream's records up to `folded`. The rest begin in the file `tail`."""
 
     table: str
     identity: str
-    user: str
-    loads: list[Load] = []
-    places: dict[str, tuple[int, int]] = {}
+    user: str = ""
+    shard: tuple[int, int] = (0, 1)  # which, of how many
+    ancestors: list[tuple[str, int, int]] = []
+    versions: list[Version] = []
+    oldest: int = 1
+    places: Places = {}
     segments: list[SegmentFacts] = []
+    live: str = field(default_factory=lambda: new_name("live"))
+    tail: int = 0
+    folded: int = 0
+    ordered: int = 0  # the serial of the last Order that it has carried out
 
     @property
     def version(self) -> int:
-        return len(self.loads)
+        return len(self.versions)
 
-    def arrived(self, version: int) -> int:
-        return self.loads[version - 1].arrived if version else 0
+    @property
+    def columns(self) -> list[Column]:
+        return self.columns_at(self.version)
 
-    def is_visible(self, load: int, version: int) -> bool:
-        return load <= version < (self.loads[load - 1].replaced_in or version + 1)
+    @property
+    def retention(self) -> Retention:
+        return next((v.retention for v in reversed(self.versions) if v.retention), Retention())
 
-    def segments_at(self, version: int) -> list[SegmentFacts]:
-        """Oldest first."""
-        seen = (s for s in self.segments if any(self.is_visible(n, version) for n in s.loads))
-        return sorted(seen, key=lambda segment: segment.loads[0])
+    @property
+    def current(self) -> list[SegmentFacts]:
+        """The segments of the latest version, oldest first."""
+        return sorted((s for s in self.segments if s.until is None), key=lambda s: s.arrivals)
 
-    def schema(self, version: int) -> Schema:
-        changes = (load.columns for load in reversed(self.loads[:version]) if load.columns)
-        return Schema(self.table, self.identity, version, self.user, next(changes, []))
+    def columns_at(self, version: int) -> list[Column]:
+        return next((v.columns for v in reversed(self.versions[:version]) if v.columns), [])
+
+    def trim(self, retention: Retention, serial: int) -> Change:
+        return Change(self.version + 1, Version(now_us(), serial, retention=retention), self.places)
+
+    def schema(self, token: Token) -> Schema:
+        return Schema(
+            self.table, self.identity, token.version, self.user, self.columns_at(token.version),
+            token.serial, self.oldest, self.ancestors,
+        )  # fmt: skip
 
 
-class _Envelope(Struct):
-    format: int
-    checksum: str = ""
-    manifest: msgspec.Raw = msgspec.Raw()
+def now_us() -> int:
+    return time.time_ns() // 1000
+
+
+def place(columns: list[Column], places: Places) -> Places:
+    """Nearly every scan wants the time and one more column, so the first shares its values."""
+    places = dict(places)
+    if not places:
+        places |= {columns[0].name: (TIME_GROUP, 0), ARRIVAL: (ARRIVAL_GROUP, 0)}
+        for column in [c for c in columns[1:] if not c.is_list and c.kind != "empty"][:1]:
+            places[column.name] = (TIME_GROUP, 1)
+    for column in columns:
+        places.setdefault(column.name, (max(places.values())[0] + 1, 0))
+    return places
+
+
+def check_shard(manifest: Manifest, expected: tuple[int, int]) -> None:
+    """Read as a whole table, a shard would give most users an empty history."""
+    if manifest.shard != expected:
+        raise MutoscopeError(
+            "This folder holds shard {} of {} of the table, and is taken for shard {} of {}. Read "
+            "a sharded store through its services, and change it with `events reshard`.".format(
+                *manifest.shard, *expected
+            )
+        )
 
 
 def table_folder(store: Path, table: str) -> Path:
-    if not re.fullmatch(r"\w[\w-]{0,63}", table, re.ASCII):
-        raise MutoscopeError(f"{table!r} is no table name: use up to 64 letters, digits, - and _.")
-    return store / table
+    return store / check_table(table)
 
 
 def table_names(store: Path) -> list[str]:
@@ -91,40 +179,8 @@ def table_names(store: Path) -> list[str]:
 
 
 def read_manifest(folder: Path) -> Manifest | None:
-    path = folder / NAME
-    try:
-        envelope = msgspec.json.decode(path.read_bytes(), type=_Envelope)
-        if envelope.format != FORMAT:
-            raise MutoscopeError(
-                f"{path} has format {envelope.format}, and this release reads format {FORMAT}. "
-                "Upgrade Mutoscope."
-            )
-        if xxh3_64_hexdigest(envelope.manifest) != envelope.checksum:
-            raise damaged(path)
-        return msgspec.json.decode(envelope.manifest, type=Manifest)
-    except FileNotFoundError:
-        return None
-    except (msgspec.DecodeError, UnicodeError) as error:
-        raise damaged(path) from error
+    return read_sealed(folder / NAME, Manifest)
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
-    body, draft = msgspec.json.encode(manifest), folder / f"{NAME}.draft"
-    envelope = _Envelope(FORMAT, xxh3_64_hexdigest(body), msgspec.Raw(body))
-    draft.write_bytes(msgspec.json.encode(envelope))
-    make_durable(draft, folder)
-    draft.replace(folder / NAME)
-    make_durable(folder, folder.parent)
-
-
-def make_durable(*paths: Path) -> None:
-    for path in paths:
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
-
-
-def damaged(path: Path, cause: object = "it fails its checksum") -> MutoscopeError:
-    return MutoscopeError(f"{path} is damaged: {cause}.")
+    write_sealed(folder / NAME, manifest)

@@ -14,6 +14,7 @@ An event's *position* counts through all parts, each of which begins on a new ch
 heed to where users begin, so short sequences cost no more to store than long ones.
 """
 
+import pyarrow as pa
 from rocksdict import BlockBasedOptions, ChecksumType, DBCompressionType, Options
 
 CHUNK_BITS = 10
@@ -22,6 +23,7 @@ MARK = 64
 DATABASE = "db"
 DIRECTORY = ("keys", "spans", "marks", "starts")
 USER_WORDS = "words-user"
+WORDS = pa.schema([("id", pa.int64()), ("text", pa.large_string())])
 
 
 def words_name(place: tuple[int, int]) -> str:

@@ -10,14 +10,14 @@ import numpy as np
 from numba import carray
 
 from mutoscope.sequences.layout.blocks import kernel, pointer
-from mutoscope.sequences.layout.ids import Ints
-from mutoscope.sequences.reading.segment import Segment
+from mutoscope.sequences.layout.ids import Ints, distinct
+from mutoscope.sequences.reading.segment import Readable
 
 
 class Chunks:
     """`firsts` has the number of each segment's first chunk, and then the total."""
 
-    def __init__(self, segments: list[Segment], firsts: Ints) -> None:
+    def __init__(self, segments: list[Readable], firsts: Ints) -> None:
         self._segments = segments
         self._firsts = firsts
         self._known: dict[int, Ints] = {}
@@ -27,24 +27,24 @@ class Chunks:
 
         Those of a segment that is older than the group stay 0.
         """
-        known = self._known.get(group)
-        if known is not None:
-            faults = getrusage(RUSAGE_SELF).ru_majflt
-            lacking, _ = _touch(known, wanted)
-            if getrusage(RUSAGE_SELF).ru_majflt == faults:
-                return self._fetch(group, lacking, known)
+        if (known := self._known.get(group)) is None:
+            known = self._known[group] = np.zeros(self._firsts[-1], np.int64)
+        faults = getrusage(RUSAGE_SELF).ru_majflt
+        lacking, _ = _touch(known, wanted)
+        if getrusage(RUSAGE_SELF).ru_majflt == faults:
+            return self._fetch(group, lacking, known, afresh=False)
         # Once chunks have left memory, RocksDB reads them in parallel, and checks them again.
         known = self._known[group] = np.zeros(self._firsts[-1], np.int64)
-        return self._fetch(group, wanted, known)
+        return self._fetch(group, wanted, known, afresh=True)
 
-    def _fetch(self, group: int, chunks: Ints, known: Ints) -> Ints:
+    def _fetch(self, group: int, chunks: Ints, known: Ints, afresh: bool) -> Ints:
         if len(chunks):
             chunks = distinct(chunks)
             edges = chunks.searchsorted(self._firsts).tolist()
             for i, segment in enumerate(self._segments):
                 some = chunks[edges[i] : edges[i + 1]]
                 if len(some) and group in segment.facts.groups:
-                    known[some] = segment.fetch(group, some - self._firsts[i])
+                    known[some] = segment.addresses(group, some - self._firsts[i], afresh)
         return known
 
 
@@ -59,9 +59,3 @@ def _touch(known: Ints, wanted: Ints) -> tuple[Ints, int]:
             lacking[count] = chunk
             count += 1
     return lacking[:count], total
-
-
-def distinct(values: Ints) -> Ints:
-    """As np.unique, which hashes and is several times slower for integers."""
-    ascending = np.sort(values)
-    return np.append(ascending[:1], ascending[1:][ascending[1:] != ascending[:-1]])

@@ -1,139 +1,160 @@
 """Answers every read from a store's folder. The embedded store and the service both use this."""
 
-import threading
-from collections import OrderedDict
 from pathlib import Path
 from typing import Any
-from weakref import WeakValueDictionary
 
+import msgspec
 import numpy as np
 
-from mutoscope.errors import MutoscopeError
+from mutoscope.errors import Behind, Expired, MutoscopeError
 from mutoscope.protocol import sequences as asks
-from mutoscope.sequences.arrays import Arrays, wrap
+from mutoscope.protocol import tokens
+from mutoscope.protocol.tokens import Token
+from mutoscope.sequences.arrays import SEEN, Arrays, wrap
 from mutoscope.sequences.layout import manifest as manifests
-from mutoscope.sequences.layout.ids import Ints, Lists, user_keys, users_of_keys
+from mutoscope.sequences.layout.ids import Lists, ints_of, user_keys, users_of_keys
 from mutoscope.sequences.names import find_column
 from mutoscope.sequences.reading import summaries
-from mutoscope.sequences.reading.segment import Segment
-from mutoscope.sequences.reading.view import EVERYTHING, Reading, View
+from mutoscope.sequences.reading.scanning import EVERYTHING, Reading, sequence_lengths
+from mutoscope.sequences.reading.state import State, Watch
+from mutoscope.sequences.reading.view import Sight
 
-OPEN_VERSIONS = 8
+
+class NoTable(MutoscopeError):
+    def __init__(self, store: Path, table: str) -> None:
+        known = ", ".join(manifests.table_names(store)) or "none"
+        super().__init__(
+            f"There is no table {table!r}. The store has: {known}. `mutoscope events load` makes "
+            "one."
+        )
 
 
 class Folder:
     """With `max_values`, it answers for the network: packed, and no more than that many values."""
 
-    def __init__(self, path: Path, max_values: int | None = None) -> None:
+    def __init__(
+        self, path: Path, max_values: int | None = None, shard: tuple[int, int] = (0, 1)
+    ) -> None:
         self.path = path
-        self._max_values = max_values
-        self._views: OrderedDict[tuple[str, int], tuple[View, asks.Schema]] = OrderedDict()
-        self._segments: WeakValueDictionary[str, Segment] = WeakValueDictionary()
-        self._lock = threading.Lock()
+        self._max_values, self._shard = max_values, shard
+        self._watches: dict[str, Watch] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Folder, (self.path, self._max_values)  # a spawned worker opens its own handles
+        # A spawned worker opens its own handles.
+        return Folder, (self.path, self._max_values, self._shard)
 
     def close(self) -> None:
-        self._views.clear()
+        self._watches.clear()
+
+    def tidy(self) -> None:
+        for watch in list(self._watches.values()):
+            watch.tidy()
+
+    def state(self, table: str, hurried: bool = False) -> State:
+        watch = self._watches.get(table) or Watch(manifests.table_folder(self.path, table))
+        if (state := watch.state(hurried)) is None:
+            raise NoTable(self.path, table)
+        manifests.check_shard(state.manifest, self._shard)
+        self._watches.setdefault(table, watch)
+        return state
 
     def answer(self, request: asks.Read) -> Arrays:
         if isinstance(request, asks.Tables):
             return wrap(manifests.table_names(self.path))
+        state = self.state(request.table, isinstance(request, asks.Scan) and request.serial is None)
+        while True:
+            try:
+                return self._answer(state, request)
+            except MutoscopeError:
+                # A compaction may just have removed a segment.
+                if state.manifest is (state := self.state(request.table)).manifest:
+                    raise
+
+    def _answer(self, state: State, request: asks.Describe | asks.Pinned) -> Arrays:
+        manifest = state.manifest
         if isinstance(request, asks.Describe):
-            manifest = self._manifest(request.table, request.version)
-            self._drop_outdated(manifest)
-            return wrap(manifest.schema(request.version or manifest.version))
-        view, schema = self.view(request)
+            return wrap(_describe(state, request.version))
+        if manifest.identity != request.identity:
+            kind = Behind if manifest.identity < request.identity else Expired
+            raise kind(f"The table {request.table} was restored, or deleted and made anew.")
+        _check_version(manifest, request.version, Behind)
+        token = Token(request.version, state.reach(request.serial))
+        schema = manifest.schema(token)
+        if isinstance(request, asks.Scan) and request.tokens is not None:
+            sight = _sight_of_each(state, request.tokens)
+        elif isinstance(request, asks.Words):
+            latest = Token(request.version, state.serial)
+            sight = state.everything() if request.of_any_version else state.sight(latest)
+        elif request.serial is None:
+            sight = state.sight(token)
+        else:
+            sight = self._watches[request.table].pinned(state, token)
         match request:
             case asks.Scan():
-                return self._scan(view, schema, request)
+                return self._scan(sight, schema, request)
             case asks.Words():
-                return wrap(summaries.words(view, request.column, _ints(request.ids)))
+                return wrap(summaries.words(sight, request.column, ints_of(request.ids)))
             case asks.Distinct():
-                return {"values": summaries.values_of(view, find_column(schema, request.column))}
+                return {"values": summaries.values_of(sight, find_column(schema, request.column))}
             case asks.Users():
-                keys = view.keys(request.page % request.pages, request.pages)
-                return {"users": users_of_keys(keys[view.lengths(keys) > 0])}
-            case asks.Measure():
-                return wrap(summaries.stats(view, schema))
+                keys = sight.keys(request.page % request.pages, request.pages)
+                return {"users": users_of_keys(keys[sequence_lengths(sight, keys) > 0])}
+        return wrap([summaries.census(sight, request.version)])
 
-    def view(self, pinned: asks.Pinned) -> tuple[View, asks.Schema]:
-        key = (pinned.identity, pinned.version)
-        with self._lock:
-            if key not in self._views:
-                self._views[key] = self._open(pinned)
-                if len(self._views) > OPEN_VERSIONS:
-                    self._views.popitem(last=False)
-            self._views.move_to_end(key)
-            return self._views[key]
-
-    def _scan(self, view: View, schema: asks.Schema, scan: asks.Scan) -> Arrays:
-        users, after, before = _ints(scan.users), _ints(scan.after), _ints(scan.before)
-        if (
-            len(
-                {
-                    len(each)
-                    for each in (scan.users, scan.after, scan.before, scan.position or scan.users)
-                }
-            )
-            > 1
-        ):
-            raise MutoscopeError("A scan needs as many times and positions as it has users.")
-        reading = Reading(view, user_keys(users), after, before, self._max_values or EVERYTHING)
+    def _scan(self, sight: Sight, schema: asks.Schema, scan: asks.Scan) -> Arrays:
+        sizes = {len(each) for each in (scan.after, scan.before, scan.position or scan.users)}
+        if scan.tokens is not None:
+            sizes.add(len(scan.tokens) // 2)
+        if sizes != {len(scan.users)} or len(scan.users) % 8:
+            raise MutoscopeError("A scan needs as many times, positions and tokens as users.")
+        asked = ints_of(scan.users + scan.after + scan.before).reshape(3, -1)
+        asked[0] = user_keys(asked[0])
+        reading = Reading(sight, asked, self._max_values or EVERYTHING)
         if scan.position:
-            reading.stop_at(_ints(scan.position))
+            reading.stop_at(ints_of(scan.position))
         where = {find_column(schema, k): np.array(v, np.int64) for k, v in scan.where.items()}
         reading.choose(EVERYTHING if scan.last is None else min(scan.last, EVERYTHING), where)
-        arrays: Arrays = {"offsets": reading.offsets}
+        gaps = [name not in sight.view.gapless for name in scan.columns]
+        arrays: Arrays = {"offsets": reading.offsets, SEEN: np.array([schema.serial, *gaps])}
+        read = reading.read_packed if self._max_values else reading.read
         for i, name in enumerate(scan.columns):
-            values = (reading.read_packed if self._max_values else reading.read)(
-                find_column(schema, name)
-            )
+            values = read(find_column(schema, name))
             if isinstance(values, Lists):
                 arrays[f"{i}.lengths"], values = values
             arrays[str(i)] = values
         return arrays
 
-    def _open(self, pinned: asks.Pinned) -> tuple[View, asks.Schema]:
-        version = pinned.version
-        while True:
-            manifest = self._manifest(pinned.table, version)
-            if manifest.identity != pinned.identity:
-                raise MutoscopeError(f"The table {pinned.table} was deleted and made anew.")
-            folder, wanted = self.path / pinned.table, manifest.segments_at(version)
-            try:
-                segments = [self._segments.get(s.name) or Segment(folder, s) for s in wanted]
-            except (OSError, MutoscopeError) as error:
-                if manifest != self._manifest(pinned.table, version):
-                    continue  # a compaction has just removed the segment
-                if isinstance(error, OSError):
-                    raise manifests.damaged(folder, error) from error
-                raise
-            self._segments.update({segment.facts.name: segment for segment in segments})
-            has_later = any(facts.loads[-1] > version for facts in wanted)
-            arrivals = range(manifest.arrived(version)) if has_later else None
-            return View(manifest, segments, arrivals), manifest.schema(version)
 
-    def _drop_outdated(self, manifest: manifests.Manifest) -> None:
-        """After a compaction the latest version has a better layout than the one that is open."""
-        key = (manifest.identity, manifest.version)
-        with self._lock:
-            if key in self._views and self._views[key][0].manifest.segments != manifest.segments:
-                del self._views[key]
-
-    def _manifest(self, table: str, version: int | None) -> manifests.Manifest:
-        manifest = manifests.read_manifest(manifests.table_folder(self.path, table))
-        if manifest is None:
-            known = ", ".join(manifests.table_names(self.path)) or "none"
-            raise MutoscopeError(
-                f"There is no table {table!r}. The store has: {known}. "
-                "`mutoscope events load` makes one."
-            )
-        if version is not None and not 1 <= version <= manifest.version:
-            raise MutoscopeError(f"{table} has versions 1 to {manifest.version}, and no {version}.")
-        return manifest
+def _describe(state: State, version: int | None) -> asks.Schema:
+    """An old version ends where the next began."""
+    manifest = state.manifest
+    version = manifest.version if version is None else version
+    _check_version(manifest, version, MutoscopeError)
+    ends = manifest.versions[version].serial if version < manifest.version else None
+    token = Token(version, state.reach(ends))
+    schema, seen = manifest.schema(token), state.facts(token)
+    columns = [
+        msgspec.structs.replace(c, has_missing=any(c.name not in each.gapless for each in seen))
+        for c in schema.columns
+    ]
+    return msgspec.structs.replace(schema, columns=columns)
 
 
-def _ints(data: bytes) -> Ints:
-    return np.frombuffer(data, np.int64, len(data) // 8).copy()
+def _check_version(manifest: manifests.Manifest, version: int, later: type[MutoscopeError]) -> None:
+    if not manifest.oldest <= version <= manifest.version:
+        is_dropped = 0 < version < manifest.oldest
+        raise (Expired if is_dropped else later)(
+            f"{manifest.table} has versions {manifest.oldest} to {manifest.version}, and no "
+            f"{version}{': its retention has dropped that one' if is_dropped else ''}."
+        )
+
+
+def _sight_of_each(state: State, packed: bytes) -> Sight:
+    manifest, limits = state.manifest, ints_of(packed[: len(packed) // 16 * 16]).reshape(-1, 2)
+    if len(limits):
+        if (first := Token(*limits[limits[:, 0].argmin()].tolist())).version < manifest.oldest:
+            text = tokens.write_token(manifest.identity, Token(*(max(n, 0) for n in first)))
+            raise tokens.expired(manifest.table, text, first.version, manifest.oldest)
+        _check_version(manifest, limits[:, 0].max(), Behind)
+        state.reach(limits[:, 1].max())
+    return state.everything()._replace(limits=limits)

@@ -6,6 +6,7 @@ each piece's chunk, or 0 where the segment is older than the column.
 
 import numpy as np
 from numba import int64
+from numpy.typing import NDArray
 
 from mutoscope.sequences.layout import blocks
 from mutoscope.sequences.layout.blocks import Bytes, kernel
@@ -58,6 +59,26 @@ def gather_items(pieces: Ints, values: Ints, out: Ints) -> None:
             first, end = blocks.value_at(offsets, index), blocks.value_at(offsets, index + count)
             blocks.decode(blocks.nth_block(offsets, 1), first, out[at : at + end - first])
             at += end - first
+
+
+@kernel
+def any_above(pieces: Ints, values: Ints, runs: Ints, limits: Ints) -> NDArray[np.bool_]:
+    """For each scan, whether any value of its runs, in a group's one block, is above its limit."""
+    found, some = np.zeros(len(limits), np.bool_), np.empty(CHUNK, np.int64)
+    run, left = -1, 0
+    for piece in range(len(pieces)):
+        _, index, count = pieces[piece]
+        if not left:
+            run += 1
+            left = runs[run, 2]
+        left, scan = left - count, runs[run, 0]
+        if not found[scan] and blocks.ceiling(values[piece]) > limits[scan]:
+            blocks.decode(values[piece], index, some[:count])
+            most = MISSING
+            for i in range(count):
+                most = max(most, some[i])
+            found[scan] = most > limits[scan]
+    return found
 
 
 @kernel

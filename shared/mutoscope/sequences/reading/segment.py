@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from itertools import chain
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -14,7 +15,8 @@ from rocksdict import AccessType, Rdict
 from xxhash import xxh3_64_hexdigest
 
 from mutoscope.sequences.layout.ids import Ints, offsets_of
-from mutoscope.sequences.layout.manifest import SegmentFacts, damaged
+from mutoscope.sequences.layout.manifest import SegmentFacts
+from mutoscope.sequences.layout.sealed import damaged
 from mutoscope.sequences.layout.segment import DATABASE, DIRECTORY, rocks_options
 
 COLD_READ_S = 40e-6  # a read from the page cache takes a tenth of this, and one from disk far more
@@ -25,6 +27,19 @@ COLD_THREADS = 8
 def _pool(pid: int) -> ThreadPoolExecutor:
     """Threads do not survive a fork, so each process has its own."""
     return ThreadPoolExecutor(COLD_THREADS, "cold-read")
+
+
+class Readable(Protocol):
+    """A segment on disk, or some of a tail in memory."""
+
+    facts: SegmentFacts
+    keys: Ints
+    spans: Ints
+    marks: Ints
+
+    def addresses(self, group: int, chunks: Ints, afresh: bool) -> Ints: ...
+
+    def words(self, name: str) -> list[pa.RecordBatch]: ...
 
 
 class Segment:
@@ -47,6 +62,15 @@ class Segment:
         self._bases = np.array([part.address for part in self._parts])
         self._database = self._open_database()
         self._is_cold = True
+        self._known: dict[int, Ints] = {}
+
+    def addresses(self, group: int, chunks: Ints, afresh: bool) -> Ints:
+        """Of ascending chunks. Every view of the segment shares what one has fetched."""
+        if afresh or (known := self._known.get(group)) is None:
+            known = self._known[group] = np.zeros(self.part_starts[-1], np.int64)
+        if len(lacking := chunks[known[chunks] == 0]):
+            known[lacking] = self.fetch(group, lacking)
+        return known[chunks]
 
     def fetch(self, group: int, chunks: Ints) -> Ints:
         """Gets ascending chunks from RocksDB, and gives the addresses of their mapped bytes."""

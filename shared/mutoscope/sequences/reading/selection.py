@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from mutoscope.sequences.layout.blocks import kernel, prefetch_values, value_at
 from mutoscope.sequences.layout.ids import MISSING, Ints
+from mutoscope.sequences.layout.manifest import SERIAL_STEP
 from mutoscope.sequences.layout.segment import CHUNK, CHUNK_BITS, MARK
 
 LOW, SURE, HIGH, OLDEST, NEWEST = range(5)
@@ -169,7 +170,7 @@ def select(
                         wins = top[s] == bottom[s]  # an unread event may be the later one
                     else:
                         mine = _at(arrivals, top[s] - 1)
-                        wins = mine > _at(arrivals, top[best] - 1)
+                        wins = mine >= _at(arrivals, top[best] - 1)
                 if wins:
                     best, rival = s, best
                 elif rival < 0 or head[s] >= head[rival]:
@@ -189,6 +190,18 @@ def select(
             count, wanted, top[best] = count + 1, wanted - (top[best] - start), start
             head[best] = _at(times, start - 1) if start > bottom[best] else unread[best]
     return runs[:count][::-1].copy(), short
+
+
+@kernel
+def hide_later(runs: Ints, arrivals: Ints, limits: Ints, wanted: NDArray[np.bool_]) -> None:
+    """Clears `wanted` for each event of the runs that is past its scan's version or serial."""
+    at = 0
+    for run in range(len(runs)):
+        version, serial = limits[runs[run, 0]]
+        for _ in range(runs[run, 2]):
+            own_serial, own_version = divmod(arrivals[at], SERIAL_STEP)
+            wanted[at] &= own_version <= version if own_version else own_serial <= serial
+            at += 1
 
 
 @kernel

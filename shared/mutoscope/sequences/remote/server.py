@@ -40,7 +40,8 @@ class _FlightServer(flight.FlightServerBase):  # type: ignore[misc]
         try:
             batch = wire.to_batch(self._handle(msgspec.msgpack.decode(ticket.ticket, type=Call)))
         except (MutoscopeError, msgspec.DecodeError) as error:
-            raise flight.FlightServerError("refused", str(error).encode()) from None
+            reply = msgspec.msgpack.encode(wire.of_error(error))
+            raise flight.FlightServerError("refused", reply) from None
         return flight.RecordBatchStream(pa.Table.from_batches([batch]))
 
 
@@ -54,6 +55,14 @@ class BulkService(Service):
         self._tickets = Tickets(settings.ticket_s)
         self._threads = ThreadPoolExecutor(THREADS, self.name)
         self._flight: _FlightServer | None = None
+
+    @property
+    def found_as(self) -> list[str]:
+        return [self.name]
+
+    def is_quick(self, request: Read | Join) -> bool:
+        """Whether it can be answered on the event loop."""
+        return False
 
     def respond(self, request: Read | Join) -> Arrays:
         """Called from many threads."""
@@ -69,7 +78,7 @@ class BulkService(Service):
             url = flight.Location.for_grpc_tcp(host, self._flight.port).uri.decode()
 
         async def on_find(_: None) -> Endpoint:
-            return Endpoint(link.address, url)
+            return Endpoint(link.address, url, *self.settings.shard)
 
         async def on_ticket(_: None) -> Ticket:
             return Ticket(self._tickets.issue(time.monotonic()), self._tickets.life_s)
@@ -80,7 +89,8 @@ class BulkService(Service):
         await link.serve(subjects.CALL, link.address, self._on_call)
         await link.serve(subjects.TICKET, link.address, on_ticket)
         await link.serve(subjects.ALIVE, link.address, on_alive)
-        await link.serve(subjects.FIND, self.name, on_find, queue=self.name)
+        for name in self.found_as:
+            await link.serve(subjects.FIND, name, on_find, queue=self.name)
 
     async def stop(self) -> None:
         if self._flight:
@@ -89,10 +99,12 @@ class BulkService(Service):
     async def _on_call(self, call: Call) -> Reply:
         def reply() -> Reply:
             try:
-                return Reply(wire.to_bytes(self._handle(call)))
+                return wire.to_reply(self._handle(call))
             except MutoscopeError as error:
-                return Reply(error=str(error))
+                return wire.of_error(error)
 
+        if self.is_quick(call.request):
+            return reply()
         return await asyncio.wrap_future(self._threads.submit(reply))
 
     def _handle_with_ticket(self, call: Call) -> Arrays:

@@ -1,11 +1,25 @@
-"""Named arrays as one Arrow row, with a list for each. Neither direction copies them."""
+"""Named arrays as one Arrow row for Flight, which copies none, and as a Reply for NATS."""
 
 import numpy as np
 import pyarrow as pa
 
+from mutoscope.errors import Behind, Expired, MutoscopeError
+from mutoscope.protocol.sequences import Fault, Join, Read, Reply, Scan
 from mutoscope.sequences.arrays import Arrays
 
 MAX_VALUES = 2**27  # a gigabyte, decoded, in one answer
+SMALL_VALUES = 10_000
+KINDS: dict[Fault, type[MutoscopeError]] = {"behind": Behind, "expired": Expired}
+
+
+def is_small(request: Read | Join) -> bool:
+    """A serving read, which takes less time than a hand-over to Flight or to a thread does."""
+    return (
+        isinstance(request, Scan)
+        and not (request.where or request.position)
+        and len(request.users) // 8 * (SMALL_VALUES if request.last is None else request.last + 200)
+        < SMALL_VALUES
+    )
 
 
 def to_batch(arrays: Arrays) -> pa.RecordBatch:
@@ -18,12 +32,22 @@ def from_batch(batch: pa.RecordBatch) -> Arrays:
     return {name: batch[name].values.to_numpy() for name in batch.schema.names}
 
 
-def to_bytes(arrays: Arrays) -> bytes:
-    batch, sink = to_batch(arrays), pa.BufferOutputStream()
-    with pa.ipc.new_stream(sink, batch.schema) as stream:
-        stream.write_batch(batch)
-    return sink.getvalue().to_pybytes()
+def to_reply(arrays: Arrays) -> Reply:
+    reply = Reply()
+    for name, array in arrays.items():
+        (reply.ints if array.dtype == np.int64 else reply.packed)[name] = array.data
+    return reply
 
 
-def from_bytes(data: bytes) -> Arrays:
-    return from_batch(pa.ipc.open_stream(data).read_next_batch())
+def of_error(error: Exception) -> Reply:
+    return Reply(
+        error=str(error), kind=next((k for k, v in KINDS.items() if type(error) is v), None)
+    )
+
+
+def from_reply(reply: Reply) -> Arrays:
+    if reply.error is not None:
+        raise (KINDS[reply.kind] if reply.kind else MutoscopeError)(reply.error)
+    arrays: Arrays = {k: np.frombuffer(data, np.int64) for k, data in reply.ints.items()}
+    # A message's bytes lie anywhere, and blocks are read as words.
+    return arrays | {k: np.frombuffer(bytes(data), np.uint8) for k, data in reply.packed.items()}

@@ -3,7 +3,7 @@
 import hashlib
 import mmap
 import os
-import secrets
+import shutil
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -15,26 +15,40 @@ from rocksdict import IngestExternalFileOptions, Rdict, SstFileWriter
 from xxhash import xxh3_64
 
 from mutoscope.errors import MutoscopeError
-from mutoscope.sequences.layout import blocks
-from mutoscope.sequences.layout.ids import Ints, Lists, Values, offsets_of, ranges
-from mutoscope.sequences.layout.manifest import SegmentFacts, damaged, make_durable
-from mutoscope.sequences.layout.segment import CHUNK, DATABASE, DIRECTORY, MARK, rocks_options
-from mutoscope.sequences.writing.events import Events
+from mutoscope.sequences.layout.events import Events
+from mutoscope.sequences.layout.ids import Ints, distinct, streams, users_of_keys
+from mutoscope.sequences.layout.manifest import Places, SegmentFacts, new_name
+from mutoscope.sequences.layout.part import add_part, chunk_values, directory_of, facts_of
+from mutoscope.sequences.layout.sealed import damaged, make_durable
+from mutoscope.sequences.layout.segment import (
+    CHUNK,
+    DATABASE,
+    DIRECTORY,
+    USER_WORDS,
+    rocks_options,
+    words_name,
+)
 from mutoscope.sequences.writing.words import Dictionaries
 
 Progress = Callable[[str, float | None], None]
-Places = dict[str, tuple[int, int]]
 
 THREADS = min(os.cpu_count() or 1, 4)  # each holds a part, which takes about 100 MB
 
 
+class Task(NamedTuple):
+    """One part to build. `events` gives them sorted, and `worded` are the dictionaries in use."""
+
+    events: Callable[[], Events]
+    number: int
+    places: Places
+    worded: list[str]
+
+
 class Part(NamedTuple):
-    path: Path
     checksum: str
-    events: int
-    values: int
-    groups: list[int]
-    directory: tuple[Ints, Ints, Ints, Ints]
+    facts: SegmentFacts
+    directory: tuple[Ints, ...]
+    used: dict[str, Ints]  # for each dictionary, the ids that the part holds
 
 
 def checksum(path: Path) -> str:
@@ -42,35 +56,37 @@ def checksum(path: Path) -> str:
         return hashlib.file_digest(file, xxh3_64).hexdigest()
 
 
-def write_part(events: Events, number: int, places: Places, folder: Path) -> Part:
-    """One SST file, from sorted events."""
-    count = len(events.keys)
-    bounds = np.append(np.arange(0, count, CHUNK), count)
-    groups: dict[int, list[tuple[blocks.Bytes, Ints]]] = {}
-    for name in sorted(events.columns, key=places.__getitem__):
-        groups.setdefault(places[name][0], []).extend(_encode(events.columns[name], bounds))
-    path, openings = folder / f"{number}.sst", []
+def build_part(task: Task, path: Path) -> Part | None:
+    """Writes one SST file, unless there are no events."""
+    events, places, openings = task.events(), task.places, []
+    if not len(events.keys):
+        return None
     try:
         writer = SstFileWriter(rocks_options())
         writer.open(str(path))
-        for group, encoded in groups.items():
-            views = [(packed.data, ends.tolist()) for packed, ends in encoded]
-            for chunk in range(len(bounds) - 1):
-                value = b"".join([data[ends[chunk] : ends[chunk + 1]] for data, ends in views])
-                writer[(number << 48 | group << 32 | chunk).to_bytes(8)] = value
-                openings.append((value[:64], len(value)))
+        for group, chunk, value in chunk_values(events, places):
+            writer[(task.number << 48 | group << 32 | chunk).to_bytes(8)] = value
+            openings.append((value[:64], len(value)))
         writer.finish()
     except Exception as error:  # rocksdict raises nothing more specific
         raise MutoscopeError(f"Cannot write {path}: {error}") from error
-
-    starts = np.append(0, np.flatnonzero(events.keys[1:] != events.keys[:-1]) + 1)
-    ends, times = np.append(starts[1:], count), events.times
-    spans = np.stack([starts, ends, times[starts], times[ends - 1]], axis=1)
-    marks = np.resize(times[::MARK], (len(bounds) - 1) * CHUNK // MARK)
-    in_file = _find_values(path, openings).reshape(len(groups), -1).T.copy()
-    directory = (events.keys[starts], spans, marks, in_file)
+    facts, directory = facts_of(events, places), directory_of(events)
+    in_file = _find_values(path, openings).reshape(len(facts.groups), -1).T.copy()
+    ids = {words_name(places[name]): streams(each)[-1] for name, each in events.columns.items()}
+    ids[USER_WORDS] = users_of_keys(directory[0])
+    used = {name: distinct(ids[name]) for name in task.worded if name in ids}
     make_durable(path)  # here, the wait overlaps with other parts' work
-    return Part(path, checksum(path), count, events.values, list(groups), directory)
+    return Part(checksum(path), facts, (*directory, in_file), used)
+
+
+class Builders(NamedTuple):
+    """Where parts are built, and how many at once."""
+
+    build: Callable[[Task, Path], Part | None] = build_part
+    at_once: int = THREADS
+
+
+HERE = Builders()
 
 
 def _find_values(path: Path, openings: list[tuple[bytes, int]]) -> Ints:
@@ -83,53 +99,40 @@ def _find_values(path: Path, openings: list[tuple[bytes, int]]) -> Ints:
     return np.array(starts, np.int64)
 
 
-def _encode(values: Values, bounds: Ints) -> list[tuple[blocks.Bytes, Ints]]:
-    if not isinstance(values, Lists):
-        return [blocks.encode(values, bounds)]
-    offsets, counts = values.offsets, np.diff(bounds) + 1
-    within = offsets[ranges(bounds[:-1], counts)] - np.repeat(offsets[bounds[:-1]], counts)
-    return [
-        blocks.encode(values.lengths, bounds),
-        blocks.encode(within, offsets_of(counts)),
-        blocks.encode(values.values, offsets[bounds]),
-    ]
-
-
 def build_segment(
-    table: Path,
-    loads: list[int],
+    parent: Path,
     parts: Sequence[Callable[[], Events]],
     places: Places,
     dictionaries: Dictionaries,
     progress: Callable[[float], None],
+    builders: Builders = HERE,
 ) -> SegmentFacts | None:
     """None if there are no events. No reader sees the segment until a manifest names it."""
-    folder = table / f"segment-{secrets.token_hex(8)}"
-    folder.mkdir()
-
-    def build(number: int) -> Part | None:
-        events = parts[number]()
-        return write_part(events, number, places, folder) if len(events.keys) else None
-
-    facts = SegmentFacts(folder.name, loads, 0, 0, [], [], [], {}, 0)
+    facts = SegmentFacts(name=new_name("segment"))
+    (folder := parent / facts.name).mkdir()
+    tasks = [Task(part, n, places, dictionaries.names) for n, part in enumerate(parts)]
+    drafts = [folder / f"{task.number}.sst" for task in tasks]
     built: dict[Path, str] = {}
     inodes: list[int | None] = []  # ingesting renames the files
     with ExitStack() as stack:
         files = [stack.enter_context((folder / name).open("wb")) for name in DIRECTORY]
-        pool = ThreadPoolExecutor(THREADS)
+        pool = ThreadPoolExecutor(builders.at_once)
         stack.callback(pool.shutdown, cancel_futures=True)
-        for part in pool.map(build, range(len(parts))):
+        for draft, part in zip(drafts, pool.map(builders.build, tasks, drafts), strict=True):
             if part:
-                part.directory[1][:, :2] += CHUNK * sum(facts.parts)
-                for file, array in zip(files, part.directory, strict=True):
+                keys, spans, *others = part.directory
+                spans = spans + np.array([1, 1, 0, 0]) * CHUNK * sum(facts.parts)
+                for file, array in zip(files, (keys, spans, *others), strict=True):
                     file.write(array.data)
-                built[part.path], facts.groups = part.checksum, part.groups
-                facts.events += part.events
-                facts.values += part.values
-            facts.parts.append(-(-part.events // CHUNK) if part else 0)
-            inodes.append(part.path.stat().st_ino if part else None)
+                built[draft] = part.checksum
+                add_part(facts, part.facts)
+                dictionaries.use(part.used)
+            else:
+                facts.parts.append(0)
+            inodes.append(draft.stat().st_ino if part else None)
             progress(len(facts.parts) / len(parts))
     if not built:
+        shutil.rmtree(folder)
         return None
     dictionaries.write(folder)
     known = {path.stat().st_ino: digest for path, digest in built.items()}

@@ -3,16 +3,16 @@
 import os
 from collections.abc import Callable
 from concurrent.futures import Executor, Future
-from functools import partial
+from dataclasses import dataclass
 from itertools import pairwise
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from mutoscope.sequences.layout import blocks
+from mutoscope.sequences.layout.events import Events, group_by, joined
 from mutoscope.sequences.layout.ids import Ints, Lists, of_streams, reusable, streams
 from mutoscope.sequences.reading.view import PAGE_VALUES
-from mutoscope.sequences.writing.events import Events, group_by, joined
 
 BUCKET_BITS = 10
 BUCKETS = 1 << BUCKET_BITS
@@ -46,7 +46,7 @@ class Spill:
         values = self._counts.sum(0)
         edges = np.flatnonzero(np.diff(values.cumsum() // PART_VALUES)) + 1
         buckets = pairwise([0, *edges.tolist(), BUCKETS])
-        return [partial(self._part, a, b) for a, b in buckets if values[a:b].any()]
+        return [_SpilledPart(self, a, b) for a, b in buckets if values[a:b].any()]
 
     def _hand_over(self) -> None:
         if self._writing:
@@ -69,15 +69,45 @@ class Spill:
         self._places.append(places)
         self._counts = self._counts + counts
 
-    def _part(self, first: int, end: int) -> Events:
-        def stream(places: tuple[Ints, ...], counts: Ints) -> Ints:
-            file, out = self._file.fileno(), reusable(counts[first:end].sum())
-            packed = b"".join([os.pread(file, at[end] - at[first], at[first]) for at in places])
-            if not blocks.decode_all(np.frombuffer(packed, np.uint8), out):
+    def packed(self, first: int, end: int) -> "_PackedPart":
+        file = self._file.fileno()
+        blobs = [
+            b"".join([os.pread(file, at[end] - at[first], at[first]) for at in places])
+            for places in zip(*self._places, strict=True)
+        ]
+        return _PackedPart(blobs, self._counts[:, first:end].sum(1).tolist(), self._shape)
+
+
+@dataclass
+class _PackedPart:
+    """Each stream's blocks and its number of values, and each column's number of streams."""
+
+    blobs: list[bytes]
+    counts: list[int]
+    shape: dict[str, int]
+
+    def __call__(self) -> Events:
+        def stream(packed: bytes, count: int) -> Ints:
+            if not blocks.decode_all(np.frombuffer(packed, np.uint8), out := reusable(count)):
                 raise OSError("a temporary file was cut short")
             return out
 
-        read = map(stream, zip(*self._places, strict=True), self._counts)
+        read = map(stream, self.blobs, self.counts)
         keys = next(read)
-        columns = {k: of_streams([next(read) for _ in range(n)]) for k, n in self._shape.items()}
+        columns = {k: of_streams([next(read) for _ in range(n)]) for k, n in self.shape.items()}
         return Events(keys, columns).sorted()
+
+
+@dataclass
+class _SpilledPart:
+    """Sent to another machine, it takes its bytes along."""
+
+    spill: Spill
+    first: int
+    end: int
+
+    def __call__(self) -> Events:
+        return self.spill.packed(self.first, self.end)()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _PackedPart, tuple(vars(self.spill.packed(self.first, self.end)).values())

@@ -1,10 +1,11 @@
-"""Events in memory, on their way into a segment."""
+"""Events in memory, on their way into a segment or a tail."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from mutoscope.sequences.layout.blocks import kernel
 from mutoscope.sequences.layout.ids import (
@@ -37,6 +38,9 @@ class Events:
         return Events(
             np.asarray(take(self.keys, order)), {k: take(v, order) for k, v in self.columns.items()}
         )
+
+    def only(self, wanted: NDArray[np.bool_]) -> "Events":
+        return self if wanted.all() else self.take(np.flatnonzero(wanted))
 
     def sorted(self) -> "Events":
         """By key and time. Ties keep their order, which is that of arrival."""

@@ -5,6 +5,9 @@ from datetime import UTC, datetime, timedelta, timezone, tzinfo
 from zoneinfo import ZoneInfo
 
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+LEAST_US, LIMIT_US = -62_135_596_800_000_000, 253_402_300_799_999_999  # the years 1 to 9999
+UNITS = {"s": 1e6, "ms": 1e3, "us": 1.0, "ns": 1e-3, "excel": 86_400e6}
+MICROSECOND = timedelta(microseconds=1)
 MONTHS = (
     "January", "February", "March", "April", "May", "June", "July", "August", "September",
     "October", "November", "December",
@@ -22,7 +25,12 @@ NUMERIC = r"^(?:[A-Za-z]+,? )?(?P<first>\d\d?)(?P<mark>[./-])(?P<second>\d\d?)[.
 def micros(moment: datetime) -> int:
     """A time without a zone is UTC."""
     aware = moment if moment.tzinfo else moment.replace(tzinfo=UTC)
-    return (aware - EPOCH) // timedelta(microseconds=1)
+    return (aware - EPOCH) // MICROSECOND
+
+
+def epoch_unit(size: float) -> str:
+    """Of a number that counts from 1970."""
+    return "s" if size < 1e11 else "ms" if size < 1e14 else "us" if size < 1e17 else "ns"
 
 
 def parse_date(text: str, day_first: bool | None) -> int:

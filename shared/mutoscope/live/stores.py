@@ -1,0 +1,77 @@
+"""A writer's watch on the stores: it waits until they have come as far as it needs."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from nats.errors import Error as NatsError
+
+from mutoscope.bus.link import Link
+from mutoscope.errors import MutoscopeError
+from mutoscope.live.roster import Roster
+from mutoscope.protocol import subjects
+from mutoscope.protocol.stream import Standing, StoreReport
+
+ROLL_CALL_S, POLL_S, LOOK_S = 0.1, 0.01, 3.0
+PATIENCE_S = 15.0
+
+
+async def have_stores_look(link: Link) -> bool:
+    """They list what is new in their folders, and report. False if none answers."""
+    with suppress(NatsError):
+        return await link.ask(subjects.LOOK, subjects.EVERYWHERE, None, LOOK_S)
+    return False
+
+
+class Stores:
+    def __init__(self, link: Link) -> None:
+        self.roster = Roster()
+        self._link = link
+
+    async def open(self) -> None:
+        async def on_report(report: StoreReport) -> None:
+            self.roster.hear(report, time.monotonic())
+
+        self._reports = await self._link.serve(subjects.STANDING, subjects.EVERYWHERE, on_report)
+        await have_stores_look(self._link)
+        await asyncio.sleep(ROLL_CALL_S)
+
+    async def close(self) -> None:
+        await self._reports.unsubscribe()
+
+    async def all(self) -> list[list[StoreReport]]:
+        """The replicas of each shard, once every shard has one."""
+        until_s = time.monotonic() + PATIENCE_S
+        while not (shards := self.roster.by_shard(now_s := time.monotonic())) or not all(shards):
+            if now_s > until_s:
+                which = f" of shard {shards.index([])} of {len(shards)}" if shards else ""
+                raise MutoscopeError(
+                    f"No store{which} answers. `mutoscope status` shows what is running."
+                )
+            await asyncio.sleep(POLL_S)
+        return shards
+
+    async def identity(self, table: str) -> str:
+        """That of the latest table of this name that a store has, or "" if none has one."""
+        reports = (report for replicas in await self.all() for report in replicas)
+        return max((r.tables[table].identity for r in reports if table in r.tables), default="")
+
+    async def until(self, table: str, is_there: Callable[[Standing], bool]) -> list[str]:
+        """Waits for every replica that is not stuck. Returns the address of one for each shard."""
+        hopeful_s = time.monotonic()
+        while True:
+            shards = await self.all()
+            sound = [
+                [r for r in replicas if table in r.tables and not r.tables[table].trouble]
+                for replicas in shards
+            ]
+            if all(sound):
+                if all(is_there(r.tables[table]) for replicas in sound for r in replicas):
+                    return [replicas[0].address for replicas in sound]
+                hopeful_s = time.monotonic()
+            elif time.monotonic() - hopeful_s > PATIENCE_S / 3:
+                standing = shards[shard := sound.index([])][0].tables.get(table)
+                cause = standing.trouble if standing else "It lacks the table."
+                raise MutoscopeError(f"Shard {shard} of {len(shards)} is stuck on {table}. {cause}")
+            await asyncio.sleep(POLL_S)

@@ -1,0 +1,126 @@
+"""What stores, gateways and loaders tell each other about tables, as MessagePack.
+
+Every change to a served table is a record in the table's stream, which all its stores read. A
+record's *serial* is its number there. Users travel as little-endian int64 ids.
+"""
+
+from typing import Any, NamedTuple
+
+from msgspec import Struct
+
+from mutoscope.protocol.sequences import Column, Schema
+
+FORMAT = 1
+
+
+class _Record(Struct, tag=True, kw_only=True):
+    format: int = FORMAT
+
+
+class Batch(_Record):
+    """Checked events, by column. A time is in microseconds, and null is a missing value."""
+
+    users: list[int | str]
+    ids: list[str | None]
+    columns: list[Column]
+    values: list[list[Any]]
+
+
+class Note(_Record):
+    """Users to forget, and the address of a backup that must hear of those forgotten later."""
+
+    forgotten: bytes = b""
+    backups: list[str] = []
+
+
+class Order(_Record):
+    """A new version whose files the stores have staged, or a compaction, or both."""
+
+    change: bytes | None = None
+    compacts: bool = False
+
+
+class Padding(_Record):
+    """Moves the stream on to a new file, so that the server can delete the one before."""
+
+    filler: bytes = b""
+
+
+Record = Batch | Note | Order | Padding
+
+
+class Entry(NamedTuple):
+    """A record as it is read back, with the time at which the stream took it."""
+
+    serial: int
+    at_s: float
+    record: Record
+    trace: dict[str, str]
+
+
+class Listing(Struct):
+    """A table in the bus's directory. A `blank` one began with no files: each store makes it."""
+
+    schema: Schema
+    blank: bool = False
+    format: int = FORMAT
+
+
+class Standing(Struct):
+    """How far one store has come with one table, in serials. `trouble` says why it is stuck."""
+
+    identity: str
+    version: int
+    applied: int
+    durable: int
+    folded: int
+    ordered: int
+    forgotten: int
+    trouble: str | None = None
+
+
+class StoreReport(Struct):
+    """One store, and its tables."""
+
+    address: str
+    shard: int
+    shards: int
+    tables: dict[str, Standing]
+
+
+class Shelf(Struct):
+    """Files that the process at `address` lets others copy: each one's size and checksum."""
+
+    address: str
+    name: str
+    files: dict[str, tuple[int, str]]
+
+
+class Borrow(Struct):
+    """Asks a store for a shelf of a table as it is now, with its events or without."""
+
+    table: str
+    whole: bool
+
+
+class Piece(Struct):
+    """Asks for some of a file. With no file, it gives the shelf back."""
+
+    shelf: str
+    file: str | None
+    offset: int = 0
+
+
+class Stage(Struct):
+    """Has a store copy a shelf into a table's folder, under this name, until it is committed."""
+
+    table: str
+    name: str
+    shelf: Shelf
+
+
+class Done(Struct):
+    """A shelf if one was asked for, or what went wrong."""
+
+    shelf: Shelf | None = None
+    error: str | None = None

@@ -1,0 +1,113 @@
+"""A table's files at one moment, and their checked copy to anywhere."""
+
+import os
+import re
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from pathlib import Path
+from typing import Any, Protocol
+
+import pyarrow as pa
+from xxhash import xxh3_64, xxh3_64_hexdigest
+
+from mutoscope.errors import Damaged
+from mutoscope.sequences.layout import manifest as manifests
+from mutoscope.sequences.layout import notes
+from mutoscope.sequences.layout.manifest import Manifest, SegmentFacts
+from mutoscope.sequences.layout.sealed import damaged, make_durable, seal
+from mutoscope.sequences.layout.tail import read_frames
+from mutoscope.sequences.reading.folder import NoTable
+
+PIECE_BYTES = 900_000
+FILE_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)*", re.ASCII)
+
+Opener = Callable[[str], AbstractContextManager[Any]]
+
+
+class Files(Protocol):
+    """`files` has each one's size and checksum, by its path within a table's folder."""
+
+    files: dict[str, tuple[int, str]]
+
+    def pieces(self, name: str) -> Iterator[bytes]: ...
+
+
+class Snapshot:
+    """Holds files as memory maps, so that they outlast a compaction. It takes no lock."""
+
+    def __init__(self) -> None:
+        self.files: dict[str, tuple[int, str]] = {}
+        self._contents: dict[str, Any] = {}
+
+    @classmethod
+    def of(cls, table: Path, whole: bool = True) -> "Snapshot":
+        """Unless `whole`, only its manifest and its notes."""
+        while manifest := manifests.read_manifest(table):
+            snapshot, fault = cls(), None
+            try:
+                if whole:
+                    snapshot._add_events(table, manifest)
+            except (FileNotFoundError, Damaged) as error:
+                fault = error
+            if manifest == manifests.read_manifest(table):
+                if fault:
+                    raise fault if isinstance(fault, Damaged) else damaged(table, fault)
+                snapshot.add(notes.NAME, seal(notes.read_notes(table)))
+                snapshot.add(manifests.NAME, seal(manifest))
+                return snapshot
+        raise NoTable(table.parent, table.name)
+
+    def add(self, name: str, content: Any, checksum: str | None = None) -> None:
+        self._contents[name] = content
+        self.files[name] = len(content), checksum or xxh3_64_hexdigest(content)
+
+    def add_segment(self, parent: Path, facts: SegmentFacts) -> None:
+        for name, checksum in facts.checksums.items():
+            content = pa.memory_map(str(parent / facts.name / name)).read_buffer()
+            self.add(f"{facts.name}/{name}", content, checksum)
+
+    def piece(self, name: str, offset: int) -> bytes:
+        return bytes(memoryview(self._contents[name])[offset : offset + PIECE_BYTES])
+
+    def pieces(self, name: str) -> Iterator[bytes]:
+        return (self.piece(name, at) for at in range(0, self.files[name][0], PIECE_BYTES))
+
+    def _add_events(self, table: Path, manifest: Manifest) -> None:
+        for facts in manifest.segments:
+            self.add_segment(table, facts)
+        if (live := table / manifest.live).exists():
+            ends = {live / str(manifest.tail): 0}
+            ends |= {path: end for _, path, end in read_frames(live, manifest)}
+            for number in range(manifest.tail, max(int(path.name) for path in ends) + 1):
+                end = ends.get(path := live / str(number), 0)
+                self.add(f"{live.name}/{number}", path.read_bytes()[:end] if end else b"")
+            for path in live.glob("seen-*"):
+                with suppress(FileNotFoundError):
+                    self.add(f"{live.name}/{path.name}", path.read_bytes())
+
+
+def copy_files(source: Files, opener: Opener, on_bytes: Callable[[int], object] = bool) -> None:
+    for name, (_, checksum) in source.files.items():
+        if not FILE_NAME.fullmatch(name):
+            raise damaged("The list of files", f"{name!r} is no name of a table's file")
+        digest = xxh3_64()
+        with opener(name) as file:
+            for piece in source.pieces(name):
+                digest.update(piece)
+                file.write(piece)
+                on_bytes(len(piece))
+        if digest.hexdigest() != checksum:
+            raise damaged(name)
+
+
+def into(folder: Path) -> Opener:
+    @contextmanager
+    def opened(name: str) -> Iterator[Any]:
+        (path := folder / name).parent.mkdir(parents=True, exist_ok=True)
+        with path.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        make_durable(*path.parents[: name.count("/") + 2])
+
+    return opened

@@ -1,0 +1,74 @@
+"""Writes a table as one Parquet file, which `events load` and any other tool can read."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from mutoscope.protocol.sequences import Column
+from mutoscope.sequences.arrow import TYPES, arrow_type
+from mutoscope.sequences.files.addresses import Address, is_remote, resolve
+from mutoscope.sequences.history import History
+from mutoscope.sequences.layout.ids import MISSING, Ints, streams
+from mutoscope.sequences.table import Table
+from mutoscope.sequences.writing.build import Progress
+from mutoscope.sequences.writing.change import quietly
+
+USERS_A_SCAN, VALUES_A_GROUP = 50_000, 4_000_000
+
+
+def export(table: Table, to: Address, *, progress: Progress = quietly) -> int:
+    """Each user's events lie together, oldest first. Returns their number."""
+    table = Table(table._source, table.name, token=table.token)
+    users, columns = np.sort(table.users()), table._schema.columns
+    pages = np.array_split(users, len(users) // USERS_A_SCAN + 1)
+    are_numbers = all((table.text(table.user_column, p) == p.astype(str)).all() for p in pages)
+    fields = [(table.user_column, TYPES["integer" if are_numbers else "text"])]
+    schema = pa.schema(fields + [(column.name, arrow_type(column)) for column in columns])
+    system, path = resolve(to)
+    if not is_remote(to):
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
+    draft, done, events = f"{path}.partial", 0, 0
+    try:
+        with (
+            system.open_output_stream(draft, None) as stream,
+            pq.ParquetWriter(stream, schema, compression="zstd") as file,
+        ):
+            for some in _groups(table, pages):
+                history = table.scan(some)
+                names = some if are_numbers else table.text(table.user_column, some)
+                values = [_as_arrow(history, column) for column in columns]
+                file.write_table(
+                    pa.table([names.repeat(np.diff(history.offsets)), *values], schema=schema)
+                )
+                events += int(history.offsets[-1])
+                progress("export", (done := done + len(some)) / len(users))
+        system.move(draft, path)
+    except BaseException:
+        with suppress(OSError):
+            system.delete_file(draft)
+        raise
+    return events
+
+
+def _groups(table: Table, pages: list[Ints]) -> Iterator[Ints]:
+    widths = sum(64 if column.is_list else 1 for column in table._schema.columns)
+    for page in (page for page in pages if len(page)):
+        ends = table.scan(page, columns=[]).offsets[1:] * widths // VALUES_A_GROUP
+        yield from np.split(page, np.flatnonzero(np.diff(ends)) + 1)
+
+
+def _as_arrow(history: History, column: Column) -> pa.Array:
+    name, absent = column.name, streams(history._find(column.name)[1])[-1] == MISSING
+    if column.kind == "empty":
+        items = pa.nulls(len(absent))
+    else:
+        plain = history.text(name) if column.kind == "text" else history[name]
+        items = pa.array(plain, TYPES[column.kind], mask=absent)
+    if not column.is_list:
+        return items
+    offsets, mask = history.item_offsets(name), pa.array(history.missing(name))
+    return pa.LargeListArray.from_arrays(offsets, items, mask=mask)

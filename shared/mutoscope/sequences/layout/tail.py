@@ -1,0 +1,119 @@
+"""A table's tail: the stream's records that no segment holds yet, as this shard keeps them.
+
+    TABLE/live-ID/N         frames. Only the file with the highest N grows.
+    TABLE/live-ID/seen-W-N  i64: the hashes of window W's event ids, folded from files before N
+
+    frame = size:u32 xxh32(size):u32 xxh3(body):u64 body, little-endian
+    body  = MessagePack of a Frame
+
+A frame that is cut short is the end of its file: its writer is still at it, or was killed.
+"""
+
+import os
+import struct
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+from xxhash import xxh3_64_intdigest, xxh32_intdigest
+
+from mutoscope.protocol.sequences import Column
+from mutoscope.protocol.stream import Order
+from mutoscope.sequences.layout.events import Events
+from mutoscope.sequences.layout.ids import MISSING, Ints, Lists, Values, ints_of, of_streams
+from mutoscope.sequences.layout.manifest import ARRIVAL, Manifest
+from mutoscope.sequences.layout.sealed import damaged
+from mutoscope.sequences.layout.segment import USER_WORDS, WORDS, words_name
+
+HEAD = struct.Struct("<IIQ")
+LOCK = "lock"
+
+
+class Frame(msgspec.Struct, omit_defaults=True):
+    """The records after serial `after`, up to `serial`. Arrays are int64, and users are keys.
+
+    Each column has its streams. `words` has ids and their texts, and the users' under ARRIVAL.
+    """
+
+    after: int
+    serial: int
+    window: int
+    keys: bytes = b""
+    arrivals: bytes = b""
+    seen: bytes = b""
+    columns: list[tuple[Column, list[bytes]]] = []
+    words: dict[str, tuple[bytes, list[str]]] = {}
+    order: Order | None = None
+
+    def events(self, columns: list[Column]) -> Events:
+        """Under a table's columns, which a load may have changed since the events were checked."""
+        keys = ints_of(self.keys)
+        own = {column.name: (column.kind, streams) for column, streams in self.columns}
+        values: dict[str, Values] = {}
+        for column in (column for column in columns if column.kind != "empty"):
+            if column.name in own:
+                kind, streams = own[column.name]
+                *lengths, items = map(ints_of, streams)
+                values[column.name] = of_streams([*lengths, recast(items, kind, column.kind)])
+            else:
+                nothing = np.full(len(keys), MISSING)
+                values[column.name] = Lists(nothing, nothing[:0]) if column.is_list else nothing
+        return Events(keys, values | {ARRIVAL: ints_of(self.arrivals)})
+
+    def dictionaries(self, manifest: Manifest) -> Iterator[tuple[str, pa.RecordBatch]]:
+        for name, (ids, texts) in self.words.items():
+            if name in manifest.places:
+                file = USER_WORDS if name == ARRIVAL else words_name(manifest.places[name])
+                yield file, pa.record_batch([ints_of(ids), texts], WORDS)
+
+
+def recast(values: Ints, kind: str, wanted: str) -> Ints:
+    """Between integers and floats, as a load with fractions widens a column."""
+    if kind == wanted:
+        return values
+    if wanted == "float":
+        return np.where(values == MISSING, MISSING, values.astype(np.float64).view(np.int64))
+    with np.errstate(invalid="ignore"):
+        return np.where(values == MISSING, MISSING, values.view(np.float64).astype(np.int64))
+
+
+def framed(frame: Frame) -> bytes:
+    body = msgspec.msgpack.encode(frame)
+    size_check = xxh32_intdigest(len(body).to_bytes(4, "little"))
+    return HEAD.pack(len(body), size_check, xxh3_64_intdigest(body)) + body
+
+
+def frames_in(data: bytes, after: int, label: object) -> Iterator[tuple[Frame, int]]:
+    """Each whole frame, and where it ends. The first must follow the serial `after`."""
+    view, at = memoryview(data), 0
+    while at + HEAD.size <= len(data):
+        size, size_check, check = HEAD.unpack_from(data, at)
+        if xxh32_intdigest(view[at : at + 4]) != size_check:
+            raise damaged(label)
+        if (end := at + HEAD.size + size) > len(data):
+            return
+        if xxh3_64_intdigest(body := view[at + HEAD.size : end]) != check:
+            raise damaged(label)
+        frame = msgspec.msgpack.decode(body, type=Frame)
+        if frame.after != after:
+            raise damaged(label, f"the records after {after} are missing")
+        yield frame, (at := end)
+        after = frame.serial
+
+
+def last_file(live: Path) -> int:
+    return max((int(name) for name in os.listdir(live) if name.isdigit()), default=0)  # noqa: PTH208
+
+
+def read_frames(
+    live: Path, manifest: Manifest, end: int | None = None
+) -> Iterator[tuple[Frame, Path, int]]:
+    """Those of the files before number `end`, each with its file and where it ends in that."""
+    after = manifest.folded
+    for number in range(manifest.tail, last_file(live) + 1 if end is None else end):
+        path = live / str(number)
+        for frame, at in frames_in(path.read_bytes() if path.exists() else b"", after, path):
+            yield frame, path, at
+            after = frame.serial

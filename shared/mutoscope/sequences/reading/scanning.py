@@ -1,0 +1,202 @@
+"""Runs a batch of scans over what a reader may see."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mutoscope.errors import MutoscopeError
+from mutoscope.protocol.sequences import Column
+from mutoscope.sequences.layout.blocks import Bytes
+from mutoscope.sequences.layout.ids import (
+    LATEST,
+    MISSING,
+    NOTHING,
+    Ints,
+    Lists,
+    Values,
+    offsets_of,
+    reusable,
+)
+from mutoscope.sequences.layout.manifest import ARRIVAL, ARRIVAL_GROUP, SERIAL_STEP, TIME_GROUP
+from mutoscope.sequences.layout.segment import CHUNK, MARK
+from mutoscope.sequences.layout.tail import recast
+from mutoscope.sequences.reading import gathering, selection
+from mutoscope.sequences.reading.selection import HIGH, LOW, NEWEST, OLDEST, SURE
+from mutoscope.sequences.reading.view import PAGE_VALUES, Sight, all_times
+
+ARRIVALS = Column(ARRIVAL, "integer")
+EVERYTHING = 2**62
+
+
+def whole(sight: Sight, keys: Ints) -> "Reading":
+    reading = Reading(sight, all_times(keys))
+    reading.choose(EVERYTHING, {})
+    return reading
+
+
+def sequence_lengths(sight: Sight, keys: Ints) -> Ints:
+    if sight.limits is not None:
+        return np.diff(whole(sight, keys).offsets)
+    bounds = sight.locate(all_times(keys))
+    return (bounds[..., HIGH] - bounds[..., LOW]).sum(1)
+
+
+class Reading:
+    """`choose` finds the scans' events, and `read` then gives any column of them.
+
+    `asked` is [3, scans]: each one's key, and the times after and before which it looks.
+    """
+
+    def __init__(self, sight: Sight, asked: Ints, max_values: int = EVERYTHING) -> None:
+        self._sight, self._view = sight, sight.view
+        self._asked = asked
+        self._bounds = sight.locate(asked)
+        self._room = max_values
+
+    def stop_at(self, positions: Ints) -> None:
+        """Leaves each scan only the first `positions` events of its user's whole sequence."""
+        view, asked = self._view, all_times(self._asked[0])
+        whole = self._sight.locate(asked)
+        lengths = whole[..., HIGH] - whole[..., LOW]
+        earlier = lengths.cumsum(1) - lengths
+        cuts = whole[..., LOW] + (positions[:, None] - earlier).clip(0, lengths)
+        # That holds if each segment's events follow those of the one before. Merge the others.
+        newest = np.maximum.accumulate(np.where(lengths, whole[..., NEWEST], MISSING), axis=1)
+        overlaps = (lengths[:, 1:] > 0) & (whole[:, 1:, OLDEST] < newest[:, :-1])
+        merged = np.flatnonzero(
+            overlaps.any(1) | view.is_tangled | (self._sight.limits is not None)
+        )
+        cuts[merged] = whole[merged, :, LOW]
+        for scans in _slices(merged, lengths[merged].sum(1)):
+            runs = self._matching(whole, asked, scans, EVERYTHING, {})
+            selection.cut_after(runs, positions, view.firsts * CHUNK, cuts)
+        for edge in (LOW, SURE, HIGH):
+            np.minimum(self._bounds[..., edge], cuts, out=self._bounds[..., edge])
+
+    def choose(self, last: int, where: dict[Column, Ints]) -> None:
+        scans = np.arange(len(self._bounds))
+        runs = self._matching(self._bounds, self._asked, scans, last, where)
+        self.offsets = offsets_of(_lengths(runs, len(scans)))
+        self._reserve(self.offsets[-1] // MARK)
+        self._pieces = gathering.pieces_of(runs)
+
+    def read(self, column: Column) -> Values:
+        self._reserve(self.offsets[-1])
+        values = self._gather(column, self._pieces)
+        if not column.is_list:
+            return values
+        items = reusable(self._reserve(values.clip(min=0).sum()))
+        gathering.gather_items(self._pieces, self._addresses(column, self._pieces), items)
+        return Lists(values, self._as_kind(column, items))
+
+    def read_packed(self, column: Column) -> Bytes | Values:
+        """For the network: the values as blocks, if that is smaller."""
+        if not column.is_list and column.kind == self._view.kinds[column.name] != "empty":
+            pieces, block = self._pieces, self._view.manifest.places[column.name][1]
+            addresses = self._addresses(column, pieces)
+            size = gathering.packed_bytes(pieces, addresses, block) if addresses.all() else LATEST
+            if size < 8 * self.offsets[-1]:
+                self._reserve(self.offsets[-1])
+                packed = reusable(size // 8).view(np.uint8)
+                gathering.gather_packed(pieces, addresses, block, packed)
+                return packed
+        return self.read(column)
+
+    def _matching(
+        self, bounds: Ints, asked: Ints, scans: Ints, last: int, where: dict[Column, Ints]
+    ) -> Ints:
+        """The runs of the `last` events that pass the filters, looking ever further back."""
+        limits, found = self._sight.limits, [np.empty((0, 3), np.int64)]
+        if limits is not None:
+            limits = np.broadcast_to(limits, (len(bounds), 2))
+        if not where:
+            runs = self._latest(bounds, asked, scans, last)
+            if limits is None or not (doubted := self._doubted(runs, limits)).any():
+                return runs
+            found, scans = [runs[~doubted[runs[:, 0]]]], np.flatnonzero(doubted)
+        reach = last if where else min(last + MARK, EVERYTHING)
+        available = (bounds[..., HIGH] - bounds[..., LOW]).sum(1)
+        while len(scans):
+            unfinished = []
+            for some in _slices(scans, np.minimum(available[scans], reach)):
+                runs = self._latest(bounds, asked, some, reach)
+                pieces = gathering.pieces_of(runs)
+                wanted = np.ones(runs[:, 2].sum(), bool)
+                for column, allowed in where.items():
+                    values = self._gather(column, pieces)
+                    wanted &= values == allowed if len(allowed) == 1 else np.isin(values, allowed)
+                if limits is not None:
+                    selection.hide_later(runs, self._gather(ARRIVALS, pieces), limits, wanted)
+                kept = selection.sift(runs, wanted, last)
+                is_short = (_lengths(kept, len(bounds)) < last) & (
+                    _lengths(runs, len(bounds)) == reach
+                )
+                found.append(kept[~is_short[kept[:, 0]]])
+                unfinished.append(some[is_short[some]])
+            scans, reach = np.concatenate(unfinished), min(4 * reach, EVERYTHING)
+        return _by_scan(found)
+
+    def _doubted(self, runs: Ints, limits: Ints) -> NDArray[np.bool_]:
+        """The scans whose runs may hold an event that arrived too late. Most hold none."""
+        sure = np.minimum(
+            self._view.version_ends[limits[:, 0]], (limits[:, 1] + 1) * SERIAL_STEP - 1
+        )
+        pieces = gathering.pieces_of(runs)
+        return gathering.any_above(pieces, self._addresses(ARRIVALS, pieces), runs, sure)
+
+    def _latest(self, bounds: Ints, asked: Ints, scans: Ints, last: int) -> Ints:
+        view, found, reach, thorough = self._view, [], last, False
+        while True:
+            some = bounds[scans]
+            floors, chunks = selection.plan(some, reach, thorough)
+            times = view.chunks.addresses(TIME_GROUP, chunks)
+            ties = view.chunks.addresses(ARRIVAL_GROUP, chunks) if view.is_tangled else NOTHING
+            runs, short = selection.select(some, floors, asked.take(scans, 1), last, times, ties)
+            runs[:, 0] = scans[runs[:, 0]]
+            found.append(runs)
+            if not short.any():
+                return _by_scan(found)
+            scans, reach, thorough = scans[short], min(reach * (1 + thorough) + 1, EVERYTHING), True
+
+    def _addresses(self, column: Column, pieces: Ints) -> Ints:
+        if column.kind == "empty":
+            return np.zeros(len(pieces), np.int64)
+        chunks, (group, _) = pieces[:, 0].copy(), self._view.manifest.places[column.name]
+        return self._view.chunks.addresses(group, chunks)[chunks]
+
+    def _gather(self, column: Column, pieces: Ints) -> Ints:
+        out, (_, block) = reusable(pieces[:, 2].sum()), self._view.manifest.places[column.name]
+        gathering.gather(pieces, self._addresses(column, pieces), block, out)
+        return out if column.is_list else self._as_kind(column, out)
+
+    def _as_kind(self, column: Column, values: Ints) -> Ints:
+        """A version keeps its integers after a later load has widened the column to floats."""
+        is_widened = column.kind == "integer" and self._view.kinds.get(column.name) == "float"
+        return recast(values, "float", "integer") if is_widened else values
+
+    def _reserve(self, values: int) -> int:
+        self._room -= int(values)
+        if self._room < 0:
+            raise MutoscopeError(
+                "The answer would be too large for one call to the service. Scan fewer users or "
+                "columns at once, or give `last`."
+            )
+        return values
+
+
+def _lengths(runs: Ints, scans: int) -> Ints:
+    return np.bincount(runs[:, 0], runs[:, 2], scans).astype(np.int64)
+
+
+def _by_scan(found: list[Ints]) -> Ints:
+    if len(found) == 1:
+        return found[0]
+    runs = np.concatenate(found)
+    return runs[runs[:, 0].argsort(kind="stable")]
+
+
+def _slices(scans: Ints, events: Ints) -> Iterator[Ints]:
+    """Cuts scans into groups of about a page of events, which bounds the memory for sifting."""
+    if len(scans):
+        yield from np.split(scans, np.flatnonzero(np.diff(events.cumsum() // PAGE_VALUES)) + 1)

@@ -1,0 +1,162 @@
+"""A table's folder as it stands at one moment, and the watch that keeps that up to date."""
+
+import os
+import threading
+import time
+from collections import OrderedDict
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from mutoscope.errors import Behind, MutoscopeError
+from mutoscope.protocol.tokens import Token
+from mutoscope.sequences.layout import manifest as manifests
+from mutoscope.sequences.layout import notes
+from mutoscope.sequences.layout.ids import Ints
+from mutoscope.sequences.layout.manifest import Manifest, SegmentFacts
+from mutoscope.sequences.layout.sealed import damaged
+from mutoscope.sequences.reading.memory import MemorySegment
+from mutoscope.sequences.reading.segment import Readable, Segment
+from mutoscope.sequences.reading.tail import Tail
+from mutoscope.sequences.reading.view import Sight, View
+
+PINNED_VIEWS, PINNED_IDLE_S = 16, 60.0
+
+Stamp = tuple[int, int, int] | None
+
+
+@dataclass
+class State:
+    """Segments are opened when a read needs them, so a damaged one spoils no other version."""
+
+    folder: Path
+    manifest: Manifest
+    hidden: Ints
+    serial: int
+    tail: list[MemorySegment]
+    damage: MutoscopeError | None
+    opened: dict[str, Segment]
+    _sights: dict[int | None, Sight] = field(default_factory=dict)
+
+    def reach(self, serial: int | None) -> int:
+        """The serial, or for None the latest, if the tail goes so far."""
+        if serial is not None and serial <= self.serial:
+            return serial
+        if self.damage:
+            raise self.damage
+        if serial is not None:
+            raise Behind(
+                f"{self.manifest.table} has its stream's records up to {self.serial}, and this "
+                f"read needs those up to {serial}."
+            )
+        return self.serial
+
+    def facts(self, token: Token) -> list[SegmentFacts]:
+        both = [*self.manifest.segments, *(segment.facts for segment in self.tail)]
+        return [facts for facts in both if facts.shows_any(token)]
+
+    def sight(self, token: Token) -> Sight:
+        is_latest = token.serial == self.serial
+        if not is_latest or (sight := self._sights.get(token.version)) is None:
+            wanted = self.facts(token)
+            limits = None if all(facts.shows_all(token) for facts in wanted) else np.array(token)
+            sight = Sight(self._view(wanted), self.hidden, limits)
+        return self._sights.setdefault(token.version, sight) if is_latest else sight
+
+    def everything(self) -> Sight:
+        """What any version sees, for scans that each bring their own limits."""
+        if (sight := self._sights.get(None)) is None:
+            both = [*self.manifest.segments, *(segment.facts for segment in self.tail)]
+            sight = self._sights[None] = Sight(self._view(both), self.hidden)
+        return sight
+
+    def _view(self, wanted: list[SegmentFacts]) -> View:
+        in_memory = {segment.facts.name: segment for segment in self.tail}
+        return View(self.manifest, [in_memory.get(f.name) or self._open(f) for f in wanted])
+
+    def _open(self, facts: SegmentFacts) -> Readable:
+        try:
+            if facts.name not in self.opened:
+                self.opened[facts.name] = Segment(self.folder, facts)
+        except OSError as error:
+            raise damaged(self.folder / facts.name, error) from error
+        return self.opened[facts.name]
+
+
+class Watch:
+    """Threads share one. A look at four files' times tells whether the table has changed."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._files = [str(folder / manifests.NAME), str(folder / notes.NAME)]
+        self._latest: tuple[list[str], list[Stamp], State] | None = None
+        self._tail: Tail | None = None
+        self._pinned: OrderedDict[tuple[str, Token], tuple[Sight, float]] = OrderedDict()
+        self._reading, self._pinning = threading.Lock(), threading.Lock()
+
+    def state(self, hurried: bool = False) -> State | None:
+        """None if there is no table. A hurried caller does not wait while the tail is read."""
+        if latest := self._latest:
+            files, stamps, state = latest
+            now = list(map(_stamp, files))
+            if now == stamps or (hurried and self._reading.locked() and now[:2] == stamps[:2]):
+                return state
+        with self._reading:
+            while True:
+                # If the manifest changed meanwhile, a fold may have removed some of the tail.
+                self._latest = latest = self._read()
+                if latest is None or _stamp(self._files[0]) == latest[1][0]:
+                    return latest[2] if latest else None
+
+    def pinned(self, state: State, token: Token) -> Sight:
+        """A training run keeps its view, as later ones mix its events with newer."""
+        key, now_s = (state.manifest.identity, token), time.monotonic()
+        with self._pinning:
+            sight, _ = self._pinned.pop(key, (None, 0))
+            if sight is None or token == (state.manifest.version, state.serial):
+                sight = state.sight(token)
+            self._pinned[key] = sight, now_s
+            if len(self._pinned) > PINNED_VIEWS:
+                self._pinned.popitem(last=False)
+        return sight._replace(hidden=state.hidden)
+
+    def tidy(self) -> None:
+        """Lets go of idle views, whose segments may be deleted files that still take up space."""
+        with self._pinning:
+            for key, (_, used_s) in list(self._pinned.items()):
+                if time.monotonic() - used_s > PINNED_IDLE_S:
+                    del self._pinned[key]
+
+    def _read(self) -> tuple[list[str], list[Stamp], State] | None:
+        stamps = list(map(_stamp, self._files))
+        if self._latest and self._tail and stamps == self._latest[1][:2]:
+            old, tail = self._latest[2], self._tail
+            manifest, hidden, opened = old.manifest, old.hidden, old.opened
+        elif found := manifests.read_manifest(self._folder):
+            manifest, hidden = found, notes.hidden_keys(notes.read_notes(self._folder))
+            was_open = list(self._latest[2].opened.values()) if self._latest else []
+            opened = {s.facts.name: s for s in was_open if s.facts in manifest.segments}
+            is_kept = self._tail and self._tail.carry_over(manifest)
+            tail = self._tail = (
+                self._tail if self._tail and is_kept else Tail(self._folder, manifest)
+            )
+            self.tidy()
+        else:
+            return None
+        watched = None
+        while watched != (watched := tail.watched):
+            tail_stamps = list(map(_stamp, watched))
+            tail.read_on()
+        state = State(
+            self._folder, manifest, hidden, tail.serial, tail.segments, tail.damage, opened
+        )
+        return [*self._files, *watched], stamps + tail_stamps, state
+
+
+def _stamp(path: str) -> Stamp:
+    try:
+        found = os.stat(path)  # noqa: PTH116, as a Path would double the cost of each read's look
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    return found.st_ino, found.st_size, found.st_mtime_ns

@@ -1,0 +1,132 @@
+"""Where a change goes: into a store's folder, or over the bus to every shard."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+from typing import Protocol
+
+from mutoscope.errors import Damaged, MutoscopeError
+from mutoscope.protocol.stream import Note
+from mutoscope.sequences.copying import Files, Snapshot
+from mutoscope.sequences.layout import manifest as manifests
+from mutoscope.sequences.layout.manifest import Change, Manifest
+from mutoscope.sequences.layout.notes import add_note, read_notes
+from mutoscope.sequences.reading.folder import NoTable
+from mutoscope.sequences.writing.build import Progress
+from mutoscope.sequences.writing.change import adopt, changing, scratch_folder
+from mutoscope.sequences.writing.settling import settle
+
+
+class Turn(Protocol):
+    """One writer's hold on a table. `manifests` has each shard's, or none if there is no table.
+
+    `identity` is that of the last table of this name, and `serial` how far its stream has come.
+    """
+
+    manifests: list[Manifest]
+    exists: bool
+    identity: str
+    notes: Note
+    serial: int
+    shards: int
+    scratch: Path
+
+    def commit(self, change: Change | None, compacts: bool = False) -> None:
+        """Also folds the tail. The change's segments lie in `scratch`."""
+
+    def replace(self, folders: list[Path]) -> None:
+        """Makes the table what these folders in `scratch` hold, one for each shard."""
+
+
+class Target(Protocol):
+    def turn(self, table: str, replaces: bool = False) -> AbstractContextManager[Turn]:
+        """A writer that `replaces` the table gets no manifests, and minds no damage."""
+
+    def tables(self) -> list[str]: ...
+
+    def note(self, table: str, note: Note) -> Note:
+        """Returns all the table's notes, once every reader heeds this one."""
+
+    def snapshots(self, table: str) -> AbstractContextManager[list[Files]]:
+        """One for each shard, all of one version."""
+
+    def no_table(self, table: str) -> Exception: ...
+
+    def close(self) -> None: ...
+
+
+class FolderTarget:
+    def __init__(self, store: Path, progress: Progress) -> None:
+        self._store, self._progress = store, progress
+
+    @contextmanager
+    def turn(self, table: str, replaces: bool = False) -> Iterator[Turn]:
+        folder = manifests.table_folder(self._store, table)
+        with changing(folder, self._progress):
+            yield _FolderTurn(folder, replaces, self._progress)
+
+    def tables(self) -> list[str]:
+        return manifests.table_names(self._store)
+
+    def note(self, table: str, note: Note) -> Note:
+        if not manifests.read_manifest(folder := manifests.table_folder(self._store, table)):
+            raise self.no_table(table)
+        add_note(folder, note)
+        return read_notes(folder)
+
+    @contextmanager
+    def snapshots(self, table: str) -> Iterator[list[Files]]:
+        if manifest := manifests.read_manifest(
+            folder := manifests.table_folder(self._store, table)
+        ):
+            manifests.check_shard(manifest, (0, 1))
+        yield [Snapshot.of(folder)]
+
+    def no_table(self, table: str) -> Exception:
+        return NoTable(self._store, table)
+
+    def close(self) -> None:
+        pass
+
+
+class _FolderTurn:
+    shards = 1
+
+    def __init__(self, folder: Path, replaces: bool, progress: Progress) -> None:
+        self._folder, self._progress = folder, progress
+        self.exists = (folder / manifests.NAME).exists()
+        try:
+            manifest = manifests.read_manifest(folder)
+        except Damaged:
+            if not replaces:
+                raise
+            manifest = None
+        self.manifests = [manifest] if manifest and not replaces else []
+        if manifest:
+            manifests.check_shard(manifest, (0, 1))
+        if self.manifests:
+            settle(folder, self.manifests[0], progress)
+        self.identity, self.serial = (manifest.identity, manifest.folded) if manifest else ("", 0)
+        self.notes, self.scratch = read_notes(folder), scratch_folder(folder)
+
+    def commit(self, change: Change | None, compacts: bool = False) -> None:
+        (manifest,) = self.manifests
+        rewriter = settle(self._folder, manifest, self._progress)
+        if change:
+            rewriter.apply(change, self.scratch)
+            check_won(change, manifest)
+        if compacts:
+            rewriter.compact()
+        rewriter.tidy()
+        manifests.write_manifest(self._folder, manifest)
+
+    def replace(self, folders: list[Path]) -> None:
+        adopt(self._folder, *folders)
+
+
+def check_won(change: Change, manifest: Manifest) -> None:
+    if manifest.versions[change.number - 1].made_us != change.version.made_us:
+        raise MutoscopeError(
+            f"Another writer made version {change.number} of {manifest.table} first, so nothing "
+            "was changed. Run this again."
+        )

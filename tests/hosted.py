@@ -1,0 +1,107 @@
+"""Two ways to a live table that start and restart in no time, as the test's process hosts them."""
+
+import asyncio
+import time
+from types import SimpleNamespace
+
+import msgspec
+
+from mutoscope.bus.background import Background
+from mutoscope.bus.connection import open_connection
+from mutoscope.bus.link import Link
+from mutoscope.live.checking import check_events, parse_events
+from mutoscope.live.inlet import Inlet
+from mutoscope.protocol import subjects
+from mutoscope.protocol.stream import Entry
+from mutoscope.sequences import Store
+from mutoscope.sequences.targets import open_target
+from mutoscope.sequences.writing.appender import Appender
+from mutoscope.sequences.writing.change import quietly
+from mutoscope.sequences.writing.settling import settle_folder
+from mutoscope_store.store import StoreService
+
+
+def as_sent(events):
+    return parse_events(msgspec.json.encode({"events": events}))
+
+
+class InFolder:
+    """What a store does with a stream's records, with no stream."""
+
+    def __init__(self, folder):
+        self.writable = folder
+        self.restart()
+
+    def restart(self):
+        self.store, self._appenders = Store.open(self.writable), {}
+
+    def send(self, table, events, at_s=None):
+        schema = self.store.table(table)._schema
+        if schema.identity not in self._appenders:
+            self._appenders[schema.identity] = Appender(self.writable / table)
+        appender, batch = self._appenders[schema.identity], check_events(as_sent(events), schema)
+        appender.append([Entry(appender.serial + 1, at_s or time.time(), batch, {})])
+
+    def fold(self, table):
+        settle_folder(self.writable / table)
+
+
+class OnBus:
+    """The real stores, and a gateway's inlet, on a fleet's nats-server."""
+
+    def __init__(self, fleet, shards=1, replicas=1, **settings):
+        self.writable, self.folder, self._settings = fleet.url, fleet.folder, settings
+        self.shards, self.replicas, self.services = shards, replicas, {}
+
+    def __enter__(self):
+        self._background = Background()
+        self._link = self._background.run(self._connect("gateway", subjects.SERVICE_INBOX))
+        self.inlet = Inlet(self._link, self._settings.get("backlog_bytes", 10**8))
+        self.start(*((n, r) for n in range(self.shards) for r in range(self.replicas)))
+        self.store = Store.connect(self.writable, patience_s=5)
+        return self
+
+    def __exit__(self, *_):
+        self.store.close()
+        self.stop(*self.services)
+        self._background.run(self._link.close())
+        self._background.close()
+
+    def path(self, shard, replica=0):
+        return self.folder / f"{shard}-of-{self.shards}.{replica}"
+
+    def start(self, *which):
+        async def one(shard, replica):
+            link = await self._connect(f"store-{shard}-{replica}", subjects.BULK_INBOX)
+            usual = {"backlog_bytes": 10**8, "fold_events": 30, "flight_host": None, "ticket_s": 30}
+            settings = SimpleNamespace(
+                nats_url=self.writable, region="local", store=self.path(shard, replica),
+                shard=(shard, self.shards), **usual | self._settings,
+            )  # fmt: skip
+            self.services[shard, replica] = service = StoreService(link, settings)
+            await service.start()
+
+        async def together():
+            await asyncio.gather(*(one(*each) for each in which))
+
+        self._background.run(together())
+
+    def stop(self, *which):
+        for each in which:
+            self._background.run((service := self.services.pop(each)).stop())
+            self._background.run(service.link.close())
+
+    def restart(self):
+        self.stop(*(which := list(self.services)))
+        self.start(*which)
+
+    def send(self, table, events):
+        self._background.run(self.inlet.send(table, as_sent(events)))
+
+    def fold(self, table):
+        with open_target(self.writable, quietly) as target, target.turn(table) as turn:
+            turn.commit(None)
+
+    async def _connect(self, address, inbox):
+        await (link := Link(await open_connection(self.writable, address, inbox), address)).open()
+        return link

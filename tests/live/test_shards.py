@@ -1,0 +1,195 @@
+"""Shards and replicas, hosted in the test's process, on a real nats-server."""
+
+import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+
+import numpy as np
+import pyarrow as pa
+import pytest
+
+from fleet import wait_for
+from histories import CROWD, Twin, at, files_with, make_events
+from hosted import OnBus
+from mutoscope import JobError, MutoscopeError
+from mutoscope.protocol.ids import user_id
+from mutoscope.sequences import Store, compact, forget, load_events, retain
+from mutoscope.sequences.layout.ids import shards_of, user_keys
+from mutoscope.sequences.reading.folder import Folder
+from mutoscope.sequences.remote import shelves
+from mutoscope.sequences.table import Table
+from mutoscope_store import compactor
+
+
+def of_shard(shard, shards=2):
+    owners = shards_of(user_keys(np.array(list(map(user_id, CROWD)))), shards)
+    return [user for user, owner in zip(CROWD, owners, strict=True) if owner == shard]
+
+
+def holds(world, twin, shard, replica):
+    """Whether that replica's own folder has its share of the table."""
+    try:
+        folder = Folder(world.path(shard, replica), shard=(shard, world.shards))
+        return twin.agrees(Table(folder, "t"), of_shard(shard, world.shards))
+    except MutoscopeError:
+        return False
+
+
+def loaded(world):
+    (twin := Twin(world.writable)).load(make_events(0, 3000, CROWD))
+    return twin
+
+
+def test_a_scan_fans_out_and_comes_back_in_the_order_asked(fleet):
+    with OnBus(fleet, shards=3) as world:
+        twin = loaded(world)
+        table, users = world.store.table("t"), [*CROWD[::-1], "nobody", "ann", *CROWD[::2]]
+        befores = [at(100 * n) for n in range(len(users))]
+        assert twin.agrees(table, users)
+        assert table.scan(users, before=befores, last=70, where={"action": "view"}).events() == [
+            twin.history(user, before=before, last=70, where={"action": ["view"]})
+            for user, before in zip(users, befores, strict=True)
+        ]
+        assert (
+            table.scan([]).offsets.tolist() == [0]
+            and table.scan(["x", "y", "z"]).events() == [[]] * 3
+        )
+        assert (table.stats().events, table.stats().segments) == (3000, 3)
+        assert sorted(table.vocabulary("user").values) == sorted(CROWD)
+        assert len(table.vocabulary("id")) == 3000 and world.store.tables() == ["t"]
+
+
+def test_a_load_shows_on_all_shards_or_on_none(fleet, monkeypatch):
+    with OnBus(fleet, shards=2) as world, ThreadPoolExecutor() as pool:
+        twin, done = loaded(world), threading.Event()
+
+        def read():
+            while not done.is_set():
+                table = world.store.table("t")
+                assert table.scan(CROWD, columns=[]).offsets[-1] == 2900 + 100 * table.version
+
+        reading = pool.submit(read)
+        try:
+            loads = [
+                pool.submit(Twin(world.writable).load, make_events(n, 100, CROWD)) for n in (1, 2)
+            ]
+            assert [each.result() for each in loads] == [None] * 2
+            real = shelves.Borrowed.copy_to
+
+            def copy_to(self, folder):
+                if world.path(1) in folder.parents:
+                    raise OSError("No space left on device")
+                real(self, folder)
+
+            with (
+                monkeypatch.context() as full,
+                pytest.raises(MutoscopeError, match="Shard 1.*space"),
+            ):
+                full.setattr(shelves.Borrowed, "copy_to", copy_to)
+                twin.load(make_events(3, 100, CROWD))
+            assert world.store.table("t").version == 3
+            twin.load(make_events(4, 100, CROWD))
+        finally:
+            done.set()
+        reading.result()
+        assert world.store.table("t").version == 4 and not list(fleet.folder.glob("*/t/staged-*"))
+
+
+def test_with_a_shard_down_a_scan_names_it_and_events_wait_for_it(fleet):
+    with OnBus(fleet, shards=2) as world, Store.connect(fleet.url, patience_s=0.2) as store:
+        twin = loaded(world)
+        world.stop((1, 0))
+        world.send("t", twin.sent(make_events(1, 200, CROWD, first_id=5000)))
+        wait_for(lambda: twin.agrees(store.table("t"), of_shard(0)), 5)
+        for read in (lambda t: t.scan(CROWD), lambda t: t.scan(of_shard(1)[:1]), Table.stats):
+            with pytest.raises(MutoscopeError, match="Shard 1 of 2: No store answers"):
+                read(store.table("t"))
+        world.start((1, 0))
+        assert twin.agrees(store.table("t"), CROWD)
+
+
+def test_a_replica_that_is_new_or_was_away_or_is_damaged_catches_up_by_itself(fleet):
+    with OnBus(fleet, replicas=2) as world:
+        twin = loaded(world)
+        world.stop((0, 1))
+        twin.load(make_events(1, 100, CROWD, first_id=5000), "missed")
+        world.send("t", twin.sent(make_events(2, 20, CROWD, first_id=6000)))
+        world.start((0, 1), (0, 2))
+        assert holds(world, twin, 0, 1) and holds(world, twin, 0, 2)
+
+        forget(world.path(0), "t", ["ann"])
+        twin.versions[-1] = [pair for pair in twin.versions[-1] if pair[1]["user"] != "ann"]
+        wait_for(lambda: holds(world, twin, 0, 1), 5)
+        twin.store = world.path(0)
+        twin.load(make_events(3, 10, CROWD[1:], first_id=7000))
+        wait_for(lambda: holds(world, twin, 0, 1) and holds(world, twin, 0, 2), 10)
+
+        world.stop((0, 0))
+        (world.path(0) / "t" / "manifest.json").write_text("{")
+        world.start((0, 0))
+        assert holds(world, twin, 0, 0)
+
+
+def test_a_store_that_has_missed_events_for_good_says_so_and_gives_no_short_history(fleet):
+    with OnBus(fleet) as world, Store.connect(fleet.url, patience_s=0.2) as store:
+        loaded(world)
+        shutil.copytree(world.path(0), old := fleet.folder / "old")
+        world.send("t", make_events(1, 5))
+        forget(world.writable, "t", ["zelda"])
+        compact(world.writable, "t")
+        world.stop((0, 0))
+        shutil.rmtree(world.path(0))
+        old.rename(world.path(0))
+        world.start((0, 0))
+        with pytest.raises(MutoscopeError, match="stream now begins at"):
+            store.table("t")
+
+
+def test_senders_are_refused_when_the_store_is_far_behind_and_nothing_acknowledged_is_lost(fleet):
+    with OnBus(fleet, backlog_bytes=200_000, fold_events=500) as world:
+        twin = loaded(world)
+        world.stop((0, 0))
+        with pytest.raises(JobError) as caught:
+            for number in range(1000):
+                world.send(
+                    "t", events := make_events(number, 100, CROWD, first_id=10_000 + 100 * number)
+                )
+                twin.sent(events)
+        assert caught.value.code == "overloaded" and caught.value.retry_after_s and number > 20
+        world.start((0, 0))
+        wait_for(lambda: twin.agrees(world.store.table("t"), CROWD), 10)
+
+        def is_taken():
+            try:
+                return world.send("t", events) is None
+            except JobError:
+                return False
+
+        wait_for(is_taken, 5)
+
+
+def test_a_bus_that_has_lost_its_streams_takes_events_again(fleet):
+    with OnBus(fleet) as world:
+        twin = loaded(world)
+        world.send("t", twin.sent(make_events(1, 9, first_id=5000)))
+        wait_for(lambda: twin.agrees(world.store.table("t")), 5)
+        seen = world.store.table("t").scan(CROWD)
+        fleet.nats.kill()
+        fleet.nats.wait()
+        shutil.rmtree(fleet.folder / "jetstream")
+        fleet.start_nats()
+        wait_for(lambda: files_with(fleet.folder / "jetstream", "KV.mutoscope-tables.t"), 10)
+        world.send("t", twin.sent(make_events(2, 9, first_id=6000)))
+        wait_for(lambda: twin.agrees(world.store.table("t")), 5)
+        assert world.store.table("t", token=seen.token).scan(CROWD).events() == seen.events()
+
+
+def test_a_store_folds_its_tail_and_applies_its_retention_by_itself(fleet, monkeypatch):
+    monkeypatch.setattr(compactor, "SOONEST_TRIM_S", 0.5)
+    monkeypatch.setattr(compactor, "TRIM_EVERY_S", 0.5)
+    with OnBus(fleet, shards=2) as world:
+        load_events(pa.table({"u": [1], "t": [at(0)]}), world.writable, "t", user="u", time="t")
+        retain(world.writable, "t", length=3, tokens=timedelta(0))
+        world.send("t", [{"u": n % 10, "t": at(n)} for n in range(200)])
+        wait_for(lambda: world.store.table("t").scan(range(10)).offsets[-1] == 30, 10)
