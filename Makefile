@@ -55,7 +55,7 @@ bench-gateway: .venv/.dev
 	$(BIN)/python -m benchmarks.gateway
 
 bench-sequences: .venv/.dev .venv/peers/.installed
-	@infra/ensure nats-server
+	@infra/ensure nats-server iproute2
 	$(BIN)/python -m benchmarks.sequences --peers .venv/peers/bin/python --chart docs/scans.svg
 
 bench-gpu: .venv/.dev

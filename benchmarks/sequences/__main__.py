@@ -1,14 +1,15 @@
 """`make bench-sequences`. It needs Linux, and about 20 GB of disk."""
 
 import argparse
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
 from benchmarks.report import draw_bars
-from benchmarks.sequences import data, loads, scans, service
+from benchmarks.sequences import data, live, loads, scans, service
 
-PARTS = ("peers", "ladder", "service", "disk", "load", "daily", "scale")
+PARTS = ("peers", "ladder", "service", "live", "shards", "disk", "load", "daily", "scale")
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
@@ -36,6 +37,10 @@ with tempfile.TemporaryDirectory(prefix="bench-", dir=".") as temporary:  # /tmp
     for part, measure in {
         "ladder": lambda: scans.ladder(folder),
         "service": lambda: service.measure(folder),
+        "live": lambda: live.measure(folder),
+        "shards": lambda: subprocess.check_call(
+            [sys.executable, "-m", f"{__package__}.shards", folder]
+        ),
         "disk": lambda: loads.disk(folder, given.events),
         "load": lambda: loads.speed(folder),
         "daily": lambda: scans.daily(folder, given.events),

@@ -57,7 +57,7 @@ class StoreService(BulkService):
         return status
 
     def is_quick(self, request: Read | Join) -> bool:
-        return isinstance(request, Scan) and request.table in self._warm and wire.is_small(request)
+        return isinstance(request, Scan) and request.table in self._warm and request.is_small
 
     def respond(self, request: Read | Join) -> Arrays:
         if isinstance(request, Join):

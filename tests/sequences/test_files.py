@@ -127,7 +127,7 @@ def test_flags_settle_what_a_file_cannot_say(tmp_path, content, options):
 
 @pytest.mark.parametrize("named", ["it's [1]", "it's*/**/part-*", "both"])
 def test_a_folder_a_glob_or_several_files_of_any_kinds_load_in_order(tmp_path, named):
-    (folder := tmp_path / "it's [1]" / "day=1").mkdir(parents=True)
+    (folder := tmp_path / "it's [1]" / "day 1").mkdir(parents=True)
     pq.write_table(pa.Table.from_pylist(RECORDS[:1]), folder / "part-2")
     (folder / "part-10").write_text(lines(RECORDS[1:]))
     (folder / "_SUCCESS").touch()

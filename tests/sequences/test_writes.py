@@ -180,9 +180,9 @@ def test_a_scan_fetches_only_what_it_needs_and_each_chunk_once(tmp_path, monkeyp
     )
     table, fetched, real = Store.open(tmp_path).table("t"), [], segment.Segment.fetch
 
-    def fetch(self, group, chunks):
+    def fetch(self, group, shape, chunks):
         fetched.append((group, chunks.tolist()))
-        return real(self, group, chunks)
+        return real(self, group, shape, chunks)
 
     monkeypatch.setattr(segment.Segment, "fetch", fetch)
     table.scan([1] * 50, before=times[40_100:40_150], last=200, columns=["t", "item"])

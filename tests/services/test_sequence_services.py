@@ -63,7 +63,7 @@ def test_one_trace_covers_trainer_connector_and_store(fleet, twin, collector, us
 
     def chain():
         known = {span.span_id: (service, span) for service, span in spans}
-        found = [pair for pair in spans if pair[1].name == "scan"]
+        found = [pair for pair in spans if pair[1].name == "scan"][-1:]
         while found and found[-1][1].parent_span_id in known:
             found.append(known[found[-1][1].parent_span_id])
         return [f"{service}/{span.name}" for service, span in reversed(found)]
@@ -94,7 +94,7 @@ def test_bulk_data_takes_flight_which_admits_only_a_fresh_ticket_from_the_bus(fl
     with Store.connect(fleet.url) as store:
         table, connection = store.table("t"), store._source._connection()
         scan_over_flight()
-        old = (peer := connection.peers["store"]).token
+        old = (peer := connection.chosen["store-0-of-1"]).ticket
         assert call(old).num_rows == 1
         time.sleep(2)
         for token in ("", "a guess", old, "9" + old):

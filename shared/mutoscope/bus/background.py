@@ -3,14 +3,13 @@
 import asyncio
 import threading
 from collections.abc import Coroutine
-from concurrent.futures import CancelledError, Future
+from queue import SimpleQueue
 from typing import Any, TypeVar
 
 import uvloop
 
 from mutoscope.errors import MutoscopeError
 
-CLOSED = "The connection was closed."
 T = TypeVar("T")
 
 
@@ -23,22 +22,26 @@ class Background:
         self._thread.start()
         self._lock, self._is_closed = threading.Lock(), False
 
-    def start(self, work: Coroutine[Any, Any, T]) -> Future[T]:
-        with self._lock:
-            if self._is_closed:
-                work.close()
-                raise MutoscopeError(CLOSED)
-            return asyncio.run_coroutine_threadsafe(work, self._loop)
-
     def run(self, work: Coroutine[Any, Any, T]) -> T:
-        """Ctrl-C cancels the work."""
-        future = self.start(work)
+        """Ctrl-C cancels the work. A concurrent future would add a tenth to a serving read."""
+        tasks: list[asyncio.Task[T]] = []
+        ended: SimpleQueue[asyncio.Task[T]] = SimpleQueue()
+
+        def start() -> None:
+            tasks.append(self._loop.create_task(work))
+            tasks[0].add_done_callback(ended.put)
+
         try:
-            return future.result()
-        except CancelledError:
-            raise MutoscopeError(CLOSED) from None
+            with self._lock:
+                if self._is_closed:
+                    work.close()
+                    raise asyncio.CancelledError
+                self._loop.call_soon_threadsafe(start)
+            return ended.get().result()
+        except asyncio.CancelledError:
+            raise MutoscopeError("The connection was closed.") from None
         except KeyboardInterrupt:
-            future.cancel()
+            self._loop.call_soon_threadsafe(lambda: [task.cancel() for task in tasks])
             self.run(asyncio.sleep(0.05))  # time for it to tell the other end
             raise
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from importlib import import_module
 from typing import TYPE_CHECKING, Literal
 
-from opentelemetry import propagate, trace
+from opentelemetry import context, propagate, trace
 from opentelemetry.context import Context
 
 if TYPE_CHECKING:
@@ -19,13 +19,17 @@ MAX_HEADER_CHARACTERS = 600
 
 def trace_headers() -> dict[str, str]:
     carrier: dict[str, str] = {}
+    if not context.get_current():
+        return carrier
     propagate.inject(carrier)
     # Callers choose the baggage and the trace state, and headers have only so much room.
     return {name: value for name, value in carrier.items() if len(value) <= MAX_HEADER_CHARACTERS}
 
 
 def trace_context(headers: Mapping[str, str] | None) -> Context:
-    return propagate.extract({name.lower(): value for name, value in (headers or {}).items()})
+    if not headers:
+        return Context()
+    return propagate.extract({name.lower(): value for name, value in headers.items()})
 
 
 def trace_id() -> str:

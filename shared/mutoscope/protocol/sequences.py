@@ -7,6 +7,7 @@ from msgspec import Meta, Struct
 Kind = Literal["integer", "float", "boolean", "time", "text", "empty"]
 """`empty` is a column that has had no value yet. The first load with one settles it."""
 
+SMALL_EVENTS, SCAN_EVENTS = 10_000, 200  # finding a user costs as much as reading the second
 Fault = Literal["behind", "expired"]
 
 
@@ -85,6 +86,13 @@ class Scan(Pinned):
     columns: list[str]
     where: dict[str, list[int]]
     tokens: bytes | None = None
+
+    @property
+    def is_small(self) -> bool:
+        """A serving read, which takes less time than a hand-over to Flight or to a thread does."""
+        if self.last is None or self.where or self.position:
+            return not self.users
+        return len(self.users) // 8 * (self.last + SCAN_EVENTS) < SMALL_EVENTS
 
 
 class Words(Pinned):

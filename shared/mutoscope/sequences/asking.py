@@ -50,7 +50,7 @@ def as_tokens(tokens: str | Iterable[str], count: int, schema: Schema) -> Ints:
 
 def as_times(times: Times, count: int, default: int, name: str) -> Ints:
     if times is None:
-        return np.full(count, default)
+        return np.array([default]).repeat(count)
     if hasattr(times, "__array__") and (array := np.asarray(times)).dtype.kind == "M":
         moments = array.astype("datetime64[us]").view(np.int64)
     elif _is_one(times):

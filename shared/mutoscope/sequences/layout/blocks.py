@@ -73,6 +73,19 @@ def size_bytes(width: int, colours: int, count: int) -> int:
 
 
 @kernel
+def is_sound(block: int, room_bytes: int) -> bool:
+    """Whether decoding the block would stay within so many bytes. Its header must."""
+    _, _, width, _, colours, count = header(block)
+    is_known = width == 1 if colours else width in (0, 1, 2, 4, 8)
+    if not is_known or count < 0 or size_bytes(width, colours, count) > room_bytes:
+        return False
+    codes, most = carray(pointer(block + HEADER_BYTES + 8 * colours), count, np.uint8), np.uint8(0)
+    for i in range(count if colours else 0):
+        most = max(most, codes[i])
+    return not colours or most < colours
+
+
+@kernel
 def nth_block(block: int, n: int) -> int:
     for _ in range(n):
         _, _, width, _, colours, count = header(block)
@@ -181,10 +194,9 @@ def decode_all(packed: Bytes, out: Ints) -> bool:
     while at + HEADER_BYTES <= len(packed):
         block = int64(packed.ctypes.data) + at
         _, _, width, _, colours, count = header(block)
-        at += size_bytes(width, colours, count)
-        sound = width == 1 if colours else width in (0, 1, 2, 4, 8)
-        if not sound or at > len(packed) or not 0 <= count <= len(out) - filled:
+        if not is_sound(block, len(packed) - at) or count > len(out) - filled:
             return False
+        at += size_bytes(width, colours, count)
         decode(block, 0, out[filled : filled + count])
         filled += count
     return filled == len(out)

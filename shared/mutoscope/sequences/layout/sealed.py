@@ -13,6 +13,7 @@ from xxhash import xxh3_64_hexdigest
 from mutoscope.errors import Damaged, MutoscopeError
 
 FORMAT = 2
+Stamp = tuple[int, int, int] | None
 T = TypeVar("T")
 
 
@@ -73,6 +74,15 @@ def locked(path: Path) -> Iterator[None]:
     with path.open("a") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         yield
+
+
+def stamp_of(path: str) -> Stamp:
+    """What changes when a file does. None if there is no such file."""
+    try:
+        found = os.stat(path)  # noqa: PTH116, as a Path would double the cost of each read's look
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    return found.st_ino, found.st_size, found.st_mtime_ns
 
 
 def damaged(label: object, cause: object = "it fails its checksum") -> Damaged:

@@ -15,9 +15,13 @@ from mutoscope.sequences.reading.segment import Readable
 
 
 class Chunks:
-    """`firsts` has the number of each segment's first chunk, and then the total."""
+    """`firsts` has the number of each segment's first chunk, and then the total.
 
-    def __init__(self, segments: list[Readable], firsts: Ints) -> None:
+    `shapes` has the number of blocks in each group's values.
+    """
+
+    def __init__(self, segments: list[Readable], firsts: Ints, shapes: dict[int, int]) -> None:
+        self._shapes = shapes
         self._segments = segments
         self._firsts = firsts
         self._known: dict[int, Ints] = {}
@@ -39,12 +43,12 @@ class Chunks:
 
     def _fetch(self, group: int, chunks: Ints, known: Ints, afresh: bool) -> Ints:
         if len(chunks):
-            chunks = distinct(chunks)
+            chunks, shape = distinct(chunks), self._shapes[group]
             edges = chunks.searchsorted(self._firsts).tolist()
             for i, segment in enumerate(self._segments):
                 some = chunks[edges[i] : edges[i + 1]]
                 if len(some) and group in segment.facts.groups:
-                    known[some] = segment.addresses(group, some - self._firsts[i], afresh)
+                    known[some] = segment.addresses(group, shape, some - self._firsts[i], afresh)
         return known
 
 

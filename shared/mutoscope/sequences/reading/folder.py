@@ -15,6 +15,7 @@ from mutoscope.sequences.layout import manifest as manifests
 from mutoscope.sequences.layout.ids import Lists, ints_of, user_keys, users_of_keys
 from mutoscope.sequences.names import find_column
 from mutoscope.sequences.reading import summaries
+from mutoscope.sequences.reading.plain import scan_plainly
 from mutoscope.sequences.reading.scanning import EVERYTHING, Reading, sequence_lengths
 from mutoscope.sequences.reading.state import State, Watch
 from mutoscope.sequences.reading.view import Sight
@@ -109,13 +110,21 @@ class Folder:
             raise MutoscopeError("A scan needs as many times, positions and tokens as users.")
         asked = ints_of(scan.users + scan.after + scan.before).reshape(3, -1)
         asked[0] = user_keys(asked[0])
+        last, view = EVERYTHING if scan.last is None else min(scan.last, EVERYTHING), sight.view
+        gaps = [name not in view.gapless for name in scan.columns]
+        arrays: Arrays = {SEEN: np.array([schema.serial, *gaps])}
+        is_plain = sight.limits is None and not (scan.where or scan.position)
+        if is_plain and (scan.is_small or not self._max_values):
+            places = view.plain_places(schema.columns, scan.columns)
+            if places is not None and (found := scan_plainly(sight, asked, last, places)):
+                arrays["offsets"] = found[0]
+                return arrays | {str(i): values for i, values in enumerate(found[1])}
         reading = Reading(sight, asked, self._max_values or EVERYTHING)
         if scan.position:
             reading.stop_at(ints_of(scan.position))
         where = {find_column(schema, k): np.array(v, np.int64) for k, v in scan.where.items()}
-        reading.choose(EVERYTHING if scan.last is None else min(scan.last, EVERYTHING), where)
-        gaps = [name not in sight.view.gapless for name in scan.columns]
-        arrays: Arrays = {"offsets": reading.offsets, SEEN: np.array([schema.serial, *gaps])}
+        reading.choose(last, where)
+        arrays["offsets"] = reading.offsets
         read = reading.read_packed if self._max_values else reading.read
         for i, name in enumerate(scan.columns):
             values = read(find_column(schema, name))

@@ -28,7 +28,7 @@ class MemorySegment:
         self._words: dict[str, list[pa.RecordBatch]] = {}
         self.facts.size_bytes = self._packed.size
 
-    def addresses(self, group: int, chunks: Ints, afresh: bool) -> Ints:
+    def addresses(self, group: int, shape: int, chunks: Ints, afresh: bool) -> Ints:
         return self._addresses[self.facts.groups.index(group), chunks]
 
     def words(self, name: str) -> list[pa.RecordBatch]:

@@ -16,7 +16,8 @@ from xxhash import xxh3_64_hexdigest
 
 from mutoscope.sequences.layout.ids import Ints, offsets_of
 from mutoscope.sequences.layout.manifest import SegmentFacts
-from mutoscope.sequences.layout.sealed import damaged
+from mutoscope.sequences.layout.sealed import damaged, stamp_of
+from mutoscope.sequences.reading.soundness import are_sound, chunk_counts
 from mutoscope.sequences.layout.segment import DATABASE, DIRECTORY, rocks_options
 
 COLD_READ_S = 40e-6  # a read from the page cache takes a tenth of this, and one from disk far more
@@ -37,7 +38,7 @@ class Readable(Protocol):
     spans: Ints
     marks: Ints
 
-    def addresses(self, group: int, chunks: Ints, afresh: bool) -> Ints: ...
+    def addresses(self, group: int, shape: int, chunks: Ints, afresh: bool) -> Ints: ...
 
     def words(self, name: str) -> list[pa.RecordBatch]: ...
 
@@ -47,41 +48,59 @@ class Segment:
         self.facts = facts
         self.folder = table / facts.name
         self.part_starts = offsets_of(np.array(facts.parts))
-        self._files = {
-            name: pa.memory_map(str(self.folder / name)).read_buffer()
-            for name in facts.checksums
-            if not name.startswith(DATABASE) or name in facts.files
-        }
+        mapped = [n for n in facts.checksums if not n.startswith(DATABASE) or n in facts.files]
+        self._stamps = {path: stamp_of(path) for path in (f"{self.folder}/{n}" for n in mapped)}
+        self._files = {n: pa.memory_map(str(self.folder / n)).read_buffer() for n in mapped}
         self._words: dict[str, list[pa.RecordBatch]] = {}
-        self.keys, spans, self.marks, starts = (
-            np.frombuffer(self._checked(n), np.int64) for n in DIRECTORY
-        )
-        self.spans = spans.reshape(-1, 4)
-        self._starts = starts.reshape(-1, len(facts.groups))
+        try:
+            self.keys, spans, self.marks, starts = (
+                np.frombuffer(self._checked(n), np.int64) for n in DIRECTORY
+            )
+            self.spans = spans.reshape(-1, 4)
+            self._starts = starts.reshape(self.part_starts[-1], len(facts.groups))
+        except ValueError as error:
+            raise damaged(self.folder, error) from error
+        if (counts := chunk_counts(self.spans, self.marks, len(self.keys), facts.parts)) is None:
+            raise damaged(self.folder, "its directory points outside it")
+        self._counts = counts
+        for name in facts.checksums.keys() - mapped:  # RocksDB reads on past a damaged log
+            if xxh3_64_hexdigest((self.folder / name).read_bytes()) != facts.checksums[name]:
+                raise damaged(self.folder / name)
         self._parts = [self._files[name] if name else pa.py_buffer(b"") for name in facts.files]
         self._bases = np.array([part.address for part in self._parts])
         self._database = self._open_database()
         self._is_cold = True
         self._known: dict[int, Ints] = {}
 
-    def addresses(self, group: int, chunks: Ints, afresh: bool) -> Ints:
+    def addresses(self, group: int, shape: int, chunks: Ints, afresh: bool) -> Ints:
         """Of ascending chunks. Every view of the segment shares what one has fetched."""
         if afresh or (known := self._known.get(group)) is None:
             known = self._known[group] = np.zeros(self.part_starts[-1], np.int64)
         if len(lacking := chunks[known[chunks] == 0]):
-            known[lacking] = self.fetch(group, lacking)
+            known[lacking] = self.fetch(group, shape, lacking)
         return known[chunks]
 
-    def fetch(self, group: int, chunks: Ints) -> Ints:
+    def fetch(self, group: int, shape: int, chunks: Ints) -> Ints:
         """Gets ascending chunks from RocksDB, and gives the addresses of their mapped bytes."""
         parts = self.part_starts.searchsorted(chunks, "right") - 1
         numbers = parts << 48 | group << 32 | chunks - self.part_starts[parts]
         starts = self._starts[chunks, self.facts.groups.index(group)]
         values = self._multi_get(numbers.astype(">u8").view("V8").tolist())
         for value, part, start in zip(values, parts.tolist(), starts.tolist(), strict=True):
-            if not value.startswith(self._parts[part][start : start + len(value)]):
+            file = self._parts[part]
+            if not (
+                0 <= start <= len(file) - len(value)
+                and value.startswith(file[start : start + len(value)])
+            ):
                 raise damaged(self.folder, "a chunk is not where the directory says")
-        return self._bases[parts] + starts
+        addresses, sizes = self._bases[parts] + starts, np.array(list(map(len, values)))
+        if not are_sound(addresses, sizes, self._counts[chunks], shape):
+            raise damaged(self.folder, "a chunk breaks the format")
+        return addresses
+
+    def was_touched(self) -> bool:
+        """Whether a file has been written to, which would show through its map unchecked."""
+        return any(stamp_of(path) not in (None, known) for path, known in self._stamps.items())
 
     def words(self, name: str) -> list[pa.RecordBatch]:
         if name in self._files and name not in self._words:

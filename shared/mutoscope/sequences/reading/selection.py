@@ -8,9 +8,10 @@ through the segments, oldest segment first.
 """
 
 import numpy as np
+from numba import carray
 from numpy.typing import NDArray
 
-from mutoscope.sequences.layout.blocks import kernel, prefetch_values, value_at
+from mutoscope.sequences.layout.blocks import kernel, pointer, prefetch_values, value_at
 from mutoscope.sequences.layout.ids import MISSING, Ints
 from mutoscope.sequences.layout.manifest import SERIAL_STEP
 from mutoscope.sequences.layout.segment import CHUNK, CHUNK_BITS, MARK
@@ -47,7 +48,7 @@ def _find_each(ascending: Ints, lows: Ints, highs: Ints, values: Ints) -> Ints:
 
 
 @kernel
-def locate(
+def _locate_in(
     keys: Ints, spans: Ints, marks: Ints, base: int, asked: Ints, segment: int, bounds: Ints
 ) -> None:
     """Fills one segment's bounds from its directory alone. `asked` is [3, scans]."""
@@ -76,6 +77,22 @@ def locate(
         found = bounds[scan, segment]
         found[LOW], found[SURE], found[HIGH] = base + low, base + sure, base + high
         found[OLDEST], found[NEWEST] = oldest, min(newest, before - 1)
+
+
+@kernel
+def locate(directory: Ints, asked: Ints) -> Ints:
+    """The bounds, given each segment's keys, spans, users, marks, their number and first position.
+
+    Arrays are given by address, so that one call serves any number of segments.
+    """
+    bounds = np.zeros((asked.shape[1], len(directory), 5), np.int64)
+    for segment in range(len(directory)):
+        keys, spans, users, marks, count, base = directory[segment]
+        _locate_in(
+            carray(pointer(keys), users, np.int64), carray(pointer(spans), (users, 4), np.int64),
+            carray(pointer(marks), count, np.int64), base, asked, segment, bounds,
+        )  # fmt: skip
+    return bounds
 
 
 @kernel

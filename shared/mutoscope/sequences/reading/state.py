@@ -1,6 +1,5 @@
 """A table's folder as it stands at one moment, and the watch that keeps that up to date."""
 
-import os
 import threading
 import time
 from collections import OrderedDict
@@ -15,15 +14,14 @@ from mutoscope.sequences.layout import manifest as manifests
 from mutoscope.sequences.layout import notes
 from mutoscope.sequences.layout.ids import Ints
 from mutoscope.sequences.layout.manifest import Manifest, SegmentFacts
-from mutoscope.sequences.layout.sealed import damaged
+from mutoscope.sequences.layout.sealed import Stamp, damaged, stamp_of
 from mutoscope.sequences.reading.memory import MemorySegment
 from mutoscope.sequences.reading.segment import Readable, Segment
 from mutoscope.sequences.reading.tail import Tail
 from mutoscope.sequences.reading.view import Sight, View
 
 PINNED_VIEWS, PINNED_IDLE_S = 16, 60.0
-
-Stamp = tuple[int, int, int] | None
+AUDIT_SHARE = 0.01  # of the time, at most, goes on looking at segments' files
 
 
 @dataclass
@@ -94,19 +92,22 @@ class Watch:
         self._tail: Tail | None = None
         self._pinned: OrderedDict[tuple[str, Token], tuple[Sight, float]] = OrderedDict()
         self._reading, self._pinning = threading.Lock(), threading.Lock()
+        self._audit_s = 0.0
 
     def state(self, hurried: bool = False) -> State | None:
         """None if there is no table. A hurried caller does not wait while the tail is read."""
+        if time.monotonic() >= self._audit_s:
+            self._audit()
         if latest := self._latest:
             files, stamps, state = latest
-            now = list(map(_stamp, files))
+            now = list(map(stamp_of, files))
             if now == stamps or (hurried and self._reading.locked() and now[:2] == stamps[:2]):
                 return state
         with self._reading:
             while True:
                 # If the manifest changed meanwhile, a fold may have removed some of the tail.
                 self._latest = latest = self._read()
-                if latest is None or _stamp(self._files[0]) == latest[1][0]:
+                if latest is None or stamp_of(self._files[0]) == latest[1][0]:
                     return latest[2] if latest else None
 
     def pinned(self, state: State, token: Token) -> Sight:
@@ -128,8 +129,17 @@ class Watch:
                 if time.monotonic() - used_s > PINNED_IDLE_S:
                     del self._pinned[key]
 
+    def _audit(self) -> None:
+        """A segment that was written to is opened afresh, and so checked again."""
+        start_s, latest = time.monotonic(), self._latest
+        if latest and any(segment.was_touched() for segment in list(latest[2].opened.values())):
+            with self._reading, self._pinning:
+                self._latest = None
+                self._pinned.clear()
+        self._audit_s = start_s + min((time.monotonic() - start_s) / AUDIT_SHARE, 1.0)
+
     def _read(self) -> tuple[list[str], list[Stamp], State] | None:
-        stamps = list(map(_stamp, self._files))
+        stamps = list(map(stamp_of, self._files))
         if self._latest and self._tail and stamps == self._latest[1][:2]:
             old, tail = self._latest[2], self._tail
             manifest, hidden, opened = old.manifest, old.hidden, old.opened
@@ -146,17 +156,9 @@ class Watch:
             return None
         watched = None
         while watched != (watched := tail.watched):
-            tail_stamps = list(map(_stamp, watched))
+            tail_stamps = list(map(stamp_of, watched))
             tail.read_on()
         state = State(
             self._folder, manifest, hidden, tail.serial, tail.segments, tail.damage, opened
         )
         return [*self._files, *watched], stamps + tail_stamps, state
-
-
-def _stamp(path: str) -> Stamp:
-    try:
-        found = os.stat(path)  # noqa: PTH116, as a Path would double the cost of each read's look
-    except (FileNotFoundError, NotADirectoryError):
-        return None
-    return found.st_ino, found.st_size, found.st_mtime_ns

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mutoscope.protocol.sequences import Column
 from mutoscope.sequences.layout.ids import (
     EARLIEST,
     LATEST,
@@ -22,6 +23,7 @@ from mutoscope.sequences.layout.segment import CHUNK
 from mutoscope.sequences.reading import selection
 from mutoscope.sequences.reading.chunks import Chunks
 from mutoscope.sequences.reading.segment import Readable
+from mutoscope.sequences.reading.soundness import LIST_BLOCKS
 
 PAGE_VALUES = 4_000_000
 
@@ -37,7 +39,23 @@ class View:
         self.manifest = manifest
         self.segments = ordered
         self.firsts = offsets_of(np.array([sum(s.facts.parts) for s in ordered], np.int64))
-        self.chunks = Chunks(ordered, self.firsts)
+        shapes = {group: block + 1 for group, block in sorted(manifest.places.values())}
+        shapes |= {manifest.places[c.name][0]: LIST_BLOCKS for c in manifest.columns if c.is_list}
+        self.chunks = Chunks(ordered, self.firsts, shapes)
+        self._directory = np.array(
+            [
+                [
+                    s.keys.ctypes.data,
+                    s.spans.ctypes.data,
+                    len(s.keys),
+                    s.marks.ctypes.data,
+                    len(s.marks),
+                    first * CHUNK,
+                ]
+                for s, first in zip(ordered, self.firsts.tolist(), strict=False)
+            ],
+            np.int64,
+        ).reshape(-1, 6)
         self.kinds = {column.name: column.kind for column in manifest.columns}
         self.gapless = set(self.kinds).intersection(*(s.facts.gapless for s in ordered))
 
@@ -55,11 +73,15 @@ class View:
         starts = [v.serial * SERIAL_STEP + n for n, v in enumerate(self.manifest.versions, 1)]
         return np.array([*starts, LATEST]) - 1
 
+    def plain_places(self, columns: list[Column], names: list[str]) -> list[tuple[int, int]] | None:
+        """Where a version's columns lie, unless one is a list or is stored as another type."""
+        plain = {
+            c.name for c in columns if not c.is_list and self.kinds[c.name] == c.kind != "empty"
+        }
+        return [self.manifest.places[name] for name in names] if plain.issuperset(names) else None
+
     def locate(self, asked: Ints) -> Ints:
-        bounds = np.zeros((asked.shape[1], len(self.segments), 5), np.int64)
-        for i, s in enumerate(self.segments):
-            selection.locate(s.keys, s.spans, s.marks, self.firsts[i] * CHUNK, asked, i, bounds)
-        return bounds
+        return selection.locate(self._directory, asked)
 
 
 class Sight(NamedTuple):

@@ -4,8 +4,10 @@ import contextvars
 import os
 import threading
 import time
+from contextlib import nullcontext
 from typing import Any
 
+from opentelemetry import trace
 from opentelemetry.trace import SpanKind
 
 from mutoscope.bus.connection import default_url
@@ -56,7 +58,9 @@ class Remote:
     def answer(self, request: Read | Join) -> Arrays:
         connection = self._connection()  # once, so that a call in flight never undoes `close`
         service = CONNECTOR if isinstance(request, Join) else STORE
-        with tracer.start_as_current_span(f"call {service}", kind=SpanKind.CLIENT):
+        is_traced = not isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider)
+        span = is_traced and tracer.start_as_current_span(f"call {service}", kind=SpanKind.CLIENT)
+        with span or nullcontext():
             if isinstance(request, Join):
                 return self._call(connection, CONNECTOR, request)
             while True:

@@ -77,7 +77,7 @@ class Connection:
     def call(self, peer: Peer, request: Read | Join) -> Arrays:
         address = peer.endpoint.address
         try:
-            if wire.is_small(request):
+            if isinstance(request, Scan) and request.is_small:
                 work = _quickly(self.link, address, Call(request, trace_headers()))
                 return wire.from_reply(self._background.run(work))
             if isinstance(request, Scan | Join) and (client := self._flight(peer)):

@@ -5,6 +5,8 @@ import logging
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -97,33 +99,42 @@ class BulkService(Service):
             await asyncio.to_thread(self._flight.shutdown)
 
     async def _on_call(self, call: Call) -> Reply:
-        def reply() -> Reply:
+        def reply(record: Callable[..., object]) -> Reply:
             try:
-                return wire.to_reply(self._handle(call))
+                return wire.to_reply(self._handle(call, record))
             except MutoscopeError as error:
                 return wire.of_error(error)
 
-        if self.is_quick(call.request):
-            return reply()
-        return await asyncio.wrap_future(self._threads.submit(reply))
+        if not self.is_quick(call.request):
+            return await asyncio.wrap_future(self._threads.submit(reply, self._record))
+        # Two turns of the loop later, the reply has left.
+        soon = asyncio.get_running_loop().call_soon
+        return reply(partial(soon, soon, self._record))
 
     def _handle_with_ticket(self, call: Call) -> Arrays:
         if not self._tickets.admits(call.token, time.monotonic()):
             raise flight.FlightUnauthenticatedError("Ask over NATS for a fresh ticket.")
-        return self._handle(call)
+        return self._handle(call, self._record)
 
-    def _handle(self, call: Call) -> Arrays:
-        name, start_s, result = type(call.request).__name__.lower(), time.monotonic(), "failed"
-        with tracer.start_as_current_span(name, trace_context(call.trace), SpanKind.SERVER):
+    def _handle(self, call: Call, record: Callable[..., object]) -> Arrays:
+        """A read has a span only if its caller has, as one costs a serving read dearly."""
+        name, start_s, arrays = type(call.request).__name__.lower(), time.monotonic(), None
+        span = call.trace and tracer.start_as_current_span(
+            name, trace_context(call.trace), SpanKind.SERVER
+        )
+        with span or nullcontext():
             try:
-                arrays, result = self.respond(call.request), "answered"
-                SENT.add(sum(array.nbytes for array in arrays.values()), {"service": self.name})
-                return arrays
+                return (arrays := self.respond(call.request))
             except MutoscopeError:
                 raise
             except Exception as error:
                 log.exception("A call failed.")
                 raise MutoscopeError(f"The {self.name} failed: {error!r}") from error
             finally:
-                labels = {"service": self.name, "call": name, "result": result}
-                CALLS.record(time.monotonic() - start_s, labels)
+                record(name, time.monotonic() - start_s, arrays)
+
+    def _record(self, call: str, took_s: float, arrays: Arrays | None) -> None:
+        result = "failed" if arrays is None else "answered"
+        CALLS.record(took_s, {"service": self.name, "call": call, "result": result})
+        if arrays:
+            SENT.add(sum(array.nbytes for array in arrays.values()), {"service": self.name})

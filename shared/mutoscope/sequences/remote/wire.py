@@ -4,22 +4,11 @@ import numpy as np
 import pyarrow as pa
 
 from mutoscope.errors import Behind, Expired, MutoscopeError
-from mutoscope.protocol.sequences import Fault, Join, Read, Reply, Scan
+from mutoscope.protocol.sequences import Fault, Reply
 from mutoscope.sequences.arrays import Arrays
 
 MAX_VALUES = 2**27  # a gigabyte, decoded, in one answer
-SMALL_VALUES = 10_000
 KINDS: dict[Fault, type[MutoscopeError]] = {"behind": Behind, "expired": Expired}
-
-
-def is_small(request: Read | Join) -> bool:
-    """A serving read, which takes less time than a hand-over to Flight or to a thread does."""
-    return (
-        isinstance(request, Scan)
-        and not (request.where or request.position)
-        and len(request.users) // 8 * (SMALL_VALUES if request.last is None else request.last + 200)
-        < SMALL_VALUES
-    )
 
 
 def to_batch(arrays: Arrays) -> pa.RecordBatch:
