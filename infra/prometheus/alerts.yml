@@ -31,6 +31,11 @@ groups:
         for: 1m
         annotations:
           summary: "A gateway in {{ $labels.region }} cannot reach PostgreSQL."
+      - alert: StoreStuck
+        expr: max by (shard) (mutoscope_store_stuck) > 0
+        for: 2m
+        annotations:
+          summary: "A store of shard {{ $labels.shard }} is stuck. `mutoscope status` says why."
       - alert: ServiceGone
         expr: >
           max by (service, region) (max_over_time(mutoscope_ready[1h])) == 1

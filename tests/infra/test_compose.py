@@ -15,6 +15,7 @@ import yaml
 import mutoscope
 from collector import Collector
 from fleet import environment, wait_for
+from mutoscope.sequences import create_table
 from mutoscope.stack import nats_server
 from samples import PHOTO, frames_of
 from stacks import JOBS, Http, sql
@@ -183,6 +184,13 @@ def test_our_services_run_from_the_file_animate_a_photo_and_are_scraped(services
             )
         )
         assert us.call("GET", "/v1/tables").json() == {"tables": []}
+        admin_url = reader_url.replace("reader:", "service:").replace(
+            passwords["NATS_READER_PASSWORD"], passwords["NATS_SERVICE_PASSWORD"]
+        )
+        create_table(admin_url, "t", user="u", time="t", types={})
+        for status, event in ((200, {"u": 1, "t": 0}), (400, {})):
+            sent = us.call("POST", "/v1/tables/t/events", json={"events": [event]})
+            assert sent.status_code == status
 
         targets = [f"127.0.0.1:{port}" for port in ports.values()]
         scraping["scrape_configs"][0]["static_configs"] = [{"targets": targets}]

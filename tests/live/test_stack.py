@@ -3,8 +3,12 @@
 import asyncio
 import json
 import os
+import re
 import signal
+import subprocess
+import sys
 from itertools import islice
+from pathlib import Path
 
 import nats
 import numpy as np
@@ -13,7 +17,7 @@ import pytest
 
 import mutoscope
 from collector import Collector
-from fleet import wait_for
+from fleet import environment, wait_for
 from histories import CROWD, Twin, at, files_with, make_events
 from mutoscope.join import JoinedDataset
 from mutoscope.sequences import Store, create_table
@@ -134,6 +138,15 @@ def test_a_job_becomes_an_event_and_a_row_that_sees_what_was_there_when_it_came(
     )
     with pytest.raises(mutoscope.MutoscopeError, match="absent"):
         JoinedDataset(table, url, query="SELECT absent")
+
+
+def test_the_example_learns_from_the_ledgers_rows(stack):
+    example = [sys.executable, Path(__file__).parents[2] / "examples" / "saved_videos.py"]
+    said = subprocess.check_output(
+        [*example, stack.folder, "--invent", "300"], env=environment(), text=True
+    )
+    learnt, guessed = map(int, re.findall(r"(\d+)%", said))
+    assert learnt > guessed + 10
 
 
 def test_after_forget_and_compact_no_file_under_the_data_folder_holds_the_user(stack, client):

@@ -65,7 +65,7 @@ class Machine(RuleBasedStateMachine):
     def trim(self):
         later = Counter()
         kept = set()
-        for _, event in reversed(sorted(self.rows, key=lambda row: row[1]["time"])):
+        for _, event in sorted(self.rows, key=lambda row: row[1]["time"])[::-1]:
             later[event["user"]] += 1
             is_old = "age" in self.retention and event["time"] < at(2)
             if not is_old and later[event["user"]] <= self.retention.get("length", 10**6):

@@ -201,7 +201,8 @@ def test_a_load_may_widen_a_column_that_live_events_have_filled(world):
 
 
 def test_an_export_loads_as_the_same_table(world, twin, tmp_path):
-    assert export(world.store.table("t"), file := tmp_path / "out" / "t.parquet") == 400
+    file = tmp_path / "out" / "t.parquet"
+    assert export(world.store.table("t"), file) == 400
     assert pq.read_schema(file).field("time").type == pa.timestamp("us", "UTC")
     load_events(file, world.writable, "again", user="user", time="time")
     assert twin.agrees(world.store.table("again"), CROWD)

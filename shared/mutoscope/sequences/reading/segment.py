@@ -17,8 +17,8 @@ from xxhash import xxh3_64_hexdigest
 from mutoscope.sequences.layout.ids import Ints, offsets_of
 from mutoscope.sequences.layout.manifest import SegmentFacts
 from mutoscope.sequences.layout.sealed import damaged, stamp_of
-from mutoscope.sequences.reading.soundness import are_sound, chunk_counts
 from mutoscope.sequences.layout.segment import DATABASE, DIRECTORY, rocks_options
+from mutoscope.sequences.reading.soundness import are_sound, chunk_counts
 
 COLD_READ_S = 40e-6  # a read from the page cache takes a tenth of this, and one from disk far more
 COLD_THREADS = 8
