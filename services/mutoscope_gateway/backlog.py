@@ -1,7 +1,6 @@
 """Takes background jobs into the ledger, and out again when a router has a vacancy."""
 
 import asyncio
-import time
 from contextlib import suppress
 
 import msgspec
@@ -36,7 +35,7 @@ class Backlog:
     async def add(self, request: AnimateRequest, caller: str) -> JobRecord:
         """With no worker in sight the job is still taken, and its model is checked later."""
         desk = self._jobs.desk
-        if desk.catalogue.default(desk.steering.routes(time.monotonic())):
+        if desk.default_model:
             await desk.choose_model(request)
         digest = await asyncio.to_thread(examine, request, request.image or b"")
         record = self._jobs.record(request, caller)
@@ -49,7 +48,7 @@ class Backlog:
         desk, model = self._jobs.desk, vacancy.model
         if model not in desk.catalogue.names:
             return 0
-        is_default = model == desk.catalogue.default(desk.steering.routes(time.monotonic()))
+        is_default = model == desk.default_model
         try:
             most = min(vacancy.workers, MAX_LEASE)
             leases = await self.table.lease(model, is_default, most, list(self._running))

@@ -20,6 +20,7 @@ class Catalogue:
         self.schemas: dict[str, dict[str, Any]] = {}  # also of those that only other regions serve
         self._default = default
         self._heard_s: dict[str, float] = {}
+        self._validators: dict[str, Draft202012Validator] = {}
 
     @property
     def names(self) -> list[str]:
@@ -51,7 +52,7 @@ class Catalogue:
         if params or any(field["required"] for field in fields_of(schema).values()):
             pictures = self.pictures(name)
             check_params_bytes({key: value for key, value in params.items() if key not in pictures})
-            if fault := best_match(Draft202012Validator(schema).iter_errors(params)):
+            if fault := best_match(self._validator(name).iter_errors(params)):
                 raise bad_params(": ".join([*map(str, fault.absolute_path), fault.message]), schema)
         return name
 
@@ -66,3 +67,10 @@ class Catalogue:
         latest_s = max(self._heard_s.values(), default=0)
         served = [name for name in self.names if latest_s - self._heard_s[name] < WORKER_SILENCE_S]
         return min(served or [*self._heard_s, *routed], default=None)
+
+    def _validator(self, model: str) -> Draft202012Validator:
+        """A rollout may change a model's schema."""
+        validator, schema = self._validators.get(model), self.schemas[model]
+        if validator is None or validator.schema != schema:
+            validator = self._validators[model] = Draft202012Validator(schema)
+        return validator

@@ -28,11 +28,12 @@ from mutoscope.protocol.public import (
     check_picture_bytes,
 )
 from mutoscope.traffic.attempts import Attempts
+from mutoscope.traffic.repeats import Ending, Record, run_once
 from mutoscope.traffic.steering import Steering
 from mutoscope_gateway.catalogue import Catalogue
 from mutoscope_gateway.entry import Entry
 from mutoscope_gateway.placement import Placement
-from mutoscope_gateway.records import FORMAT, Ending, Record, Records, fingerprint
+from mutoscope_gateway.records import FORMAT, Records, fingerprint
 
 INSPECT_AFTER_S = 0.1
 INSPECTOR = ThreadPoolExecutor(1, "inspector")  # one, as a decoded picture can take 300 MB
@@ -49,6 +50,11 @@ class Desk:
     catalogue: Catalogue
     records: Records
     files: Files
+
+    @property
+    def default_model(self) -> str | None:
+        """None until a worker has been heard of."""
+        return self.catalogue.default(self.steering.routes(time.monotonic()))
 
     async def choose_model(self, request: AnimateRequest) -> str:
         """Also checks the parameters, and the header of each that is a picture."""
@@ -111,12 +117,13 @@ class Job:
         deadline = asyncio.get_running_loop().call_later(max(left_s, 0), self.stop, late)
         try:
             await self._fetch_pictures()
-            digest = await asyncio.to_thread(examine, request, self._image)
             if request.job_id is None:
+                await asyncio.to_thread(check_header, self._image)
                 return await self._run(choose_seed(request))
+            digest = await asyncio.to_thread(examine, request, self._image)
             mine = Record(FORMAT, digest, choose_seed(request), self._desk.link.address, self.name)
-            caller = self.entry.record.caller
-            return await self._desk.records.run_once(caller, self.id, mine, self._run, self._join)
+            slot = await self._desk.records.slot(self.entry.record.caller, self.id)
+            return await run_once(slot, mine, self._run, self._join)
         except JobError as error:
             self.entry.close(problem := Problem.of(error))
             return problem
@@ -134,8 +141,12 @@ class Job:
         return bool(self.placement and self.placement.refusal and self.placement.refusal.sustained)
 
     async def _fetch(self, ref: str, field: str) -> bytes:
+        """A job's pictures share one limit, which is checked before each is fetched."""
+        inline = sum(map(len, self._request.long_params.values())) * 3 // 4
         try:
-            return await self._desk.files.get(ref, check_picture_bytes)
+            return await self._desk.files.get(
+                ref, lambda size_bytes: check_picture_bytes(len(self._image) + inline + size_bytes)
+            )
         except NotFoundError as error:
             raise JobError("invalid", f"`{field}` names no file in the object store.") from error
         except NatsError as error:
@@ -149,11 +160,10 @@ class Job:
         self._image = request.image or b""
         if request.image_ref:
             self._image = await self._fetch(request.image_ref, "image_ref")
-        catalogue = self._desk.catalogue
-        for name, value in request.params.items() if self.entry.record.caller == BUS_CALLER else ():
-            if isinstance(value, str) and value.startswith(REF):
-                routed = self._desk.steering.routes(time.monotonic())
-                if name in catalogue.pictures(request.model or catalogue.default(routed) or ""):
+        if request.params and self.entry.record.caller == BUS_CALLER:
+            desk = self._desk
+            for name in desk.catalogue.pictures(request.model or desk.default_model or ""):
+                if isinstance(value := request.params.get(name), str) and value.startswith(REF):
                     picture = await self._fetch(value.removeprefix(REF) or "-", name)
                     request.params[name] = base64.b64encode(picture).decode()
 

@@ -1,4 +1,4 @@
-"""The promise about `job_id`: one outcome for each id, however often it is sent and to whom.
+"""Where the records of `traffic.repeats` are kept.
 
 A record lives in the region's key-value bucket, and changes only by compare-and-set:
 
@@ -10,8 +10,9 @@ import asyncio
 import hashlib
 import logging
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 
 import msgspec
 from nats.errors import Error as NatsError
@@ -21,9 +22,10 @@ from nats.js.kv import KeyValue
 
 from mutoscope.bus.files import Files
 from mutoscope.bus.link import Link
-from mutoscope.errors import JobError
 from mutoscope.protocol import subjects
-from mutoscope.protocol.public import ID_IS_TAKEN, AnimateRequest, AnimateResult, Problem
+from mutoscope.protocol.public import AnimateRequest, AnimateResult
+from mutoscope.traffic.repeats import BucketAway, Record
+from mutoscope.traffic.repeats import Ending as Ending
 
 log = logging.getLogger(__name__)
 
@@ -31,19 +33,6 @@ FORMAT = 1
 KEEP_S = 15 * 60
 TIMEOUT_S = 1.0
 RETRY_S = 5.0
-NO_REPEATS = "JetStream is unavailable, so a repeat of this job_id would run as a new job."
-
-Ending = AnimateResult | Problem
-
-
-class Record(msgspec.Struct):
-    format: int
-    fingerprint: str
-    seed: int
-    gateway: str
-    job: str
-    result: AnimateResult | None = None
-    problem: Problem | None = None
 
 
 def fingerprint(request: AnimateRequest, image: bytes) -> str:
@@ -52,7 +41,42 @@ def fingerprint(request: AnimateRequest, image: bytes) -> str:
     fields = msgspec.json.encode(
         [*asked, request.model, request.params, request.user], order="sorted"
     )
-    return hashlib.sha256(fields + image).hexdigest()
+    digest = hashlib.sha256(fields)
+    digest.update(image)
+    return digest.hexdigest()
+
+
+@dataclass(frozen=True)
+class BucketSlot:
+    bucket: KeyValue | None
+    key: str
+    on_fault: Callable[[NatsError], None]
+
+    async def read(self) -> tuple[int, Record | None]:
+        try:
+            entry = await self._opened().get(self.key)
+        except KeyNotFoundError:
+            return 0, None
+        except NatsError as error:
+            self.on_fault(error)
+            raise BucketAway from error
+        record = msgspec.msgpack.decode(entry.value, type=Record) if entry.value else None
+        return entry.revision or 0, record
+
+    async def write(self, record: Record | None, revision: int) -> int | None:
+        value = msgspec.msgpack.encode(record) if record else b""
+        try:
+            return await self._opened().update(self.key, value, revision)
+        except KeyWrongLastSequenceError:
+            return None
+        except NatsError as error:
+            self.on_fault(error)
+            raise BucketAway from error
+
+    def _opened(self) -> KeyValue:
+        if self.bucket is None:
+            raise BucketAway
+        return self.bucket
 
 
 class Records:
@@ -83,54 +107,14 @@ class Records:
             await asyncio.sleep(RETRY_S / 5)
             await self.open()
 
-    async def run_once(
-        self,
-        caller: str,
-        job_id: str,
-        mine: Record,
-        run: Callable[[int], Awaitable[Ending]],
-        join: Callable[[Record], Awaitable[None]],
-    ) -> Ending:
-        """Calls `run(seed)`, unless the id has an ending already or another gateway is at it.
-
-        `join` waits until a record's owner has finished or been lost.
-        """
-        key = _key(caller, job_id)
-        ending, revision, lost = None, 0, None
-        try:
-            while bucket := await self.open():
-                # A clash means that another gateway got there first, or that the record expired.
-                with suppress(KeyWrongLastSequenceError):
-                    if ending is None:
-                        revision = await bucket.update(key, msgspec.msgpack.encode(mine), revision)
-                        ending = await run(mine.seed)
-                    await bucket.update(key, _closed(mine, ending), revision)
-                    return ending
-                while True:
-                    revision, theirs = await _read(bucket, key)
-                    if theirs is None:
-                        break
-                    if theirs.fingerprint != mine.fingerprint:
-                        raise JobError("invalid", ID_IS_TAKEN)
-                    if recorded := theirs.result or theirs.problem:
-                        return recorded
-                    mine.seed = theirs.seed
-                    if lost == revision:
-                        break
-                    await join(theirs)
-                    lost = revision
-        except NatsError as error:
-            self._lose(error)
-        ending = ending or await run(mine.seed)
-        if isinstance(ending, AnimateResult):
-            ending.warnings.append(NO_REPEATS)
-        return ending
+    async def slot(self, caller: str, job_id: str) -> BucketSlot:
+        key = hashlib.sha256(f"{caller}\0{job_id}".encode()).hexdigest()
+        return BucketSlot(await self.open(), key, self._lose)
 
     async def result(self, caller: str, job_id: str) -> AnimateResult | None:
-        with suppress(NatsError):
-            if bucket := await self.open():
-                _, record = await _read(bucket, _key(caller, job_id))
-                return record.result if record else None
+        with suppress(BucketAway):
+            _, record = await (await self.slot(caller, job_id)).read()
+            return record.result if record else None
         return None
 
     def _lose(self, error: NatsError) -> None:
@@ -138,24 +122,3 @@ class Records:
             log.warning("JetStream is unavailable (%r), so repeated job ids go unnoticed.", error)
         self._has_warned = True
         self._bucket, self._retry_at_s = None, time.monotonic() + RETRY_S
-
-
-def _key(caller: str, job_id: str) -> str:
-    return hashlib.sha256(f"{caller}\0{job_id}".encode()).hexdigest()
-
-
-async def _read(bucket: KeyValue, key: str) -> tuple[int, Record | None]:
-    try:
-        entry = await bucket.get(key)
-    except KeyNotFoundError:
-        return 0, None
-    record = msgspec.msgpack.decode(entry.value, type=Record) if entry.value else None
-    return entry.revision or 0, record
-
-
-def _closed(record: Record, ending: Ending) -> bytes:
-    if isinstance(ending, AnimateResult):
-        return msgspec.msgpack.encode(msgspec.structs.replace(record, result=ending))
-    if ending.retry_after_s is not None:
-        return b""  # it invites another try, so it must not stand as the outcome
-    return msgspec.msgpack.encode(msgspec.structs.replace(record, problem=ending))

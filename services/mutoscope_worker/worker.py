@@ -12,7 +12,6 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from nats.errors import Error as NatsError
-from nats.errors import NoRespondersError
 
 from mutoscope.bus.link import Link
 from mutoscope.bus.metrics import seconds
@@ -30,26 +29,21 @@ from mutoscope.protocol.internal import (
     Hello,
     ModelInfo,
     Outcome,
-    Report,
-    Shape,
     Start,
 )
 from mutoscope.protocol.public import Problem, ServiceStatus
+from mutoscope.traffic.claims import REPORT_EVERY_S, START_TIMEOUT_S, Claims, delivery_timeout_s
+from mutoscope.traffic.liveness import PROBE_EVERY_S
 from mutoscope_worker.engine import Engine
 
 log = logging.getLogger(__name__)
 
-REPORT_EVERY_S = 1.0
-START_TIMEOUT_S = 5.0
-DELIVERY_TIMEOUT_S = 30.0
 FROZEN_S = 30.0
 WORK = seconds("work.duration", "A worker's time on each job.")
 
 
 @dataclass
 class Held:
-    """An attempt, from its assignment until the gateway has its outcome."""
-
     reporter: Reporter
     is_recalled: bool = False
     done: asyncio.Event = field(default_factory=asyncio.Event)
@@ -61,21 +55,12 @@ class Worker(Service):
     def __init__(self, link: Link, settings: Settings) -> None:
         super().__init__(link, settings)
         self._engine = Engine(settings)
-        self._held: dict[Attempt, Held] = {}
-        self._token: str | None = None
-        self._busy_since_s = 0.0
-        self._last_job_s: float | None = None
-        self._shape: Shape | None = None
-        self._background: Held | None = None
-        self._is_busy = self._is_drained = self._is_restarting = False
+        self._claims = Claims[Held](link.address, settings.name, lambda: secrets.token_hex(8))
+        self._held = self._claims.held
 
     @property
     def is_serving(self) -> bool:
-        return super().is_serving and not self._is_restarting
-
-    @property
-    def _is_leaving(self) -> bool:
-        return self.stopping or self._is_restarting
+        return super().is_serving and not self._claims.is_leaving
 
     async def start(self) -> None:
         link = self.link
@@ -95,13 +80,13 @@ class Worker(Service):
         await link.serve(subjects.RECALL, link.address, self._on_recall)
         await link.serve(subjects.RELOAD, link.address, self._on_reload)
         await link.serve(subjects.HELLO, self.region, self._announce)
-        self._token = secrets.token_hex(8)
+        self._claims.claim()
         await self._announce(Hello())
         link.spawn(self._keep_reporting())
 
     async def stop(self) -> None:
         """Withdraws the claim, and finishes the job in hand or, after the grace, hands it back."""
-        self._token = None
+        self._claims.leave()
         await self._report()
         with suppress(TimeoutError):
             async with asyncio.timeout(self.settings.grace_s):
@@ -119,12 +104,12 @@ class Worker(Service):
     def status(self) -> ServiceStatus:
         status = super().status()
         status.models = [self.settings.name]
-        if self._is_leaving:
+        if self._claims.is_leaving:
             status.state = "stopping"
-        elif self._is_drained:
+        elif self._claims.is_drained:
             status.state = "draining" if self._held else "drained"
         elif self.ready:
-            status.state = "busy" if self._is_busy else "idle"
+            status.state = "busy" if self._claims.is_busy else "idle"
         status.jobs = len(self._held)
         return status
 
@@ -142,22 +127,10 @@ class Worker(Service):
             await self._announce(Hello())
 
     async def _report(self) -> None:
-        report = Report(
-            worker=self.link.address,
-            model=self.settings.name,
-            token=self._token,
-            expected_s=self._engine.model.expected_s,
-            busy_s=0.0 if self._token else time.monotonic() - self._busy_since_s,
-            last_job_s=self._last_job_s,
-            shape=self._shape,
-            leaving=self._is_drained or self._is_leaving,
-            background=self._background is not None,
-        )
+        report = self._claims.report(self._engine.model.expected_s, time.monotonic())
         await self.link.tell(subjects.REPORT, self.region, report)
 
     async def _on_assignment(self, assignment: Assignment) -> bool:
-        if assignment.token != self._token:
-            return False
         attempt, loop = assignment.attempt, asyncio.get_running_loop()
 
         def on_progress(stage: str, fraction: float) -> None:
@@ -166,11 +139,10 @@ class Worker(Service):
             )
             loop.call_soon_threadsafe(self.link.spawn, telling)
 
-        self._token, self._shape = None, assignment.shape
-        self._is_busy, self._busy_since_s = True, time.monotonic()
-        self._held[attempt] = Held(Reporter(on_progress))
-        self._background = self._held[attempt] if assignment.background else None
-        self.link.spawn(self._work(attempt))
+        held = Held(Reporter(on_progress))
+        if not self._claims.accept(assignment, held, time.monotonic()):
+            return False
+        self.link.spawn(self._work(attempt) if self._held[attempt] is held else self._report())
         return True
 
     async def _on_probe(self, attempt: Attempt) -> bool:
@@ -183,8 +155,8 @@ class Worker(Service):
         return True
 
     async def _on_recall(self, _: None) -> None:
-        if held := self._background:
-            self._background, held.is_recalled = None, True
+        if held := self._claims.recall():
+            held.is_recalled = True
             held.reporter.cancelled.set()
 
     async def _on_reload(self, _: None) -> bool:
@@ -205,29 +177,25 @@ class Worker(Service):
             if not self.stopping:
                 os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
 
-        if not self._is_restarting:
+        if not self._claims.is_leaving:
             log.warning("%s Starting afresh.", cause)
-            self._is_restarting, self._token = True, None
+            self._claims.leave()
             self.link.spawn(restart())
 
     async def _on_drain(self, on: bool) -> bool:
-        self._is_drained, self._last_job_s = on, None
-        await self._claim()
+        self._claims.drain(on)
+        await self._report()
         return on
 
     async def _work(self, attempt: Attempt) -> None:
-        held, outcome, is_free = self._held[attempt], None, False
+        held, outcome = self._held[attempt], None
         watching = self.link.spawn(self._cancel_if_unwanted(attempt, held.reporter))
 
         async def free(succeeded: bool = True) -> None:
-            nonlocal is_free
             if fault := self._engine.fault:
                 self._start_afresh(fault)
-            if not is_free:
-                took_s, is_free = time.monotonic() - self._busy_since_s, True
-                self._last_job_s = took_s if succeeded else None
-                self._is_busy, self._background = False, None
-                await self._claim()
+            if (took_s := self._claims.free(attempt, succeeded, time.monotonic())) is not None:
+                await self._report()
                 WORK.record(took_s, {"region": self.region, "model": self.settings.name})
 
         try:
@@ -240,10 +208,7 @@ class Worker(Service):
                 if outcome and held.is_recalled and not outcome.output:
                     outcome = Outcome(attempt, self.link.address, handed_back=True)
                 if outcome and (held.is_recalled or not held.reporter.cancelled.is_set()):
-                    with suppress(NoRespondersError):
-                        await self.link.ask(
-                            subjects.OUTCOME, attempt.gateway, outcome, DELIVERY_TIMEOUT_S
-                        )
+                    await self._deliver(outcome, watching)
         finally:
             watching.cancel()
             self._held.pop(attempt).done.set()
@@ -270,10 +235,16 @@ class Worker(Service):
         log.info("Job %r took %.3f s.", job.job_id, output.timings["work_s"])
         return Outcome(attempt, me, output=output)
 
-    async def _claim(self) -> None:
-        is_free = not (self._is_busy or self._is_drained or self._is_leaving)
-        self._token = secrets.token_hex(8) if is_free else None
-        await self._report()
+    async def _deliver(self, outcome: Outcome, watching: asyncio.Task[None]) -> None:
+        """Until the gateway answers, or `watching` finds that it no longer wants the attempt."""
+        timeout_s = delivery_timeout_s(len(outcome.output.video) if outcome.output else 0)
+        while True:
+            try:
+                await self.link.ask(subjects.OUTCOME, outcome.attempt.gateway, outcome, timeout_s)
+                return
+            except NatsError:
+                if (await asyncio.wait([watching], timeout=PROBE_EVERY_S))[0]:
+                    return
 
     async def _cancel_if_unwanted(self, attempt: Attempt, reporter: Reporter) -> None:
         """The gateway may die, or give the job to another, without a word reaching us."""

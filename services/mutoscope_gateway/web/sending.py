@@ -1,7 +1,6 @@
 """POST /v1/animations, and the models that it can name."""
 
 import asyncio
-import time
 from contextlib import suppress
 from urllib.parse import quote
 
@@ -16,11 +15,11 @@ from mutoscope.ledger.background import ShareIsFull
 from mutoscope.protocol import http, limits
 from mutoscope.protocol.params import fields_of
 from mutoscope.protocol.public import AnimateRequest, Problem, Progress
+from mutoscope.traffic.repeats import Ending
 from mutoscope_gateway.bus import HEARTBEAT_S
 from mutoscope_gateway.job import Job
 from mutoscope_gateway.jobs import Jobs
 from mutoscope_gateway.ledger import Ledger
-from mutoscope_gateway.records import Ending
 from mutoscope_gateway.web import requests, responses
 from mutoscope_gateway.web.callers import Callers, hold_to_priority
 
@@ -61,9 +60,8 @@ class Sending:
 
     async def models(self, request: web.Request) -> web.Response:
         await self._callers.identify(request)
-        catalogue = self._jobs.desk.catalogue
-        default = catalogue.default(self._jobs.desk.steering.routes(time.monotonic()))
-        schemas = sorted(catalogue.schemas.items())
+        desk = self._jobs.desk
+        default, schemas = desk.default_model, sorted(desk.catalogue.schemas.items())
         models = [
             http.ServedModel(name, name == default, fields_of(each)) for name, each in schemas
         ]

@@ -9,7 +9,7 @@ import typer
 
 from mutoscope.cli import options
 from mutoscope.cli import traffic_options as traffic
-from mutoscope.cli.output import Show, progress_bar
+from mutoscope.cli.output import Show, print_json, print_table, progress_bar
 from mutoscope.cli.recipe import Recipe, Sources
 from mutoscope.errors import MutoscopeError
 from mutoscope.protocol.subjects import DEFAULT_REGION, check_region
@@ -51,6 +51,15 @@ def simulate(
     baseline: Annotated[
         bool, typer.Option("--baseline", help="Probe for a free worker instead, with retries.")
     ] = False,
+    faults: Annotated[
+        int | None,
+        typer.Option(
+            metavar="RUNS",
+            min=1,
+            help="Check the promises under random faults instead, for so many seeds from --seed. "
+            "Each seed draws its own fleet and jobs. One run alone tells its story.",
+        ),
+    ] = None,
     seed: traffic.Seed = 0,
     chart: traffic.Chart = None,
     json: options.Json = False,
@@ -61,6 +70,8 @@ def simulate(
     from mutoscope.traffic.simulator import Simulator
     from mutoscope.traffic.summary import summarise
 
+    if faults:
+        return _check_promises(range(seed, seed + faults), json)
     recipe = Recipe(
         load=load, rate=rate, demand=demand, pattern=pattern, peak=peak, spike=spike, jobs=jobs,
         duration=duration, high=high, low=low, busiest=busiest, seed=seed,
@@ -89,6 +100,38 @@ def simulate(
         else:
             fates = Simulator(fleet, seed).run(_shown(arrivals, show), foreseeable=bool(job_time))
     show_summary(summarise(fates, fleet.workers), json, chart)
+
+
+def _check_promises(seeds: range, json: bool) -> None:
+    from mutoscope.traffic.faults.checkers import PROMISES
+    from mutoscope.traffic.faults.run import Run, play_all
+
+    def shown(show: Show) -> Iterator[int]:
+        for seed in seeds:
+            show(f"seed {seed}", (seed - seeds.start) / len(seeds))
+            yield seed
+
+    if len(seeds) == 1 and not json:
+        verdict = (run := Run(seeds.start)).play()
+        print(*run.story(), "", sep="\n")
+    else:
+        with progress_bar() as show:
+            verdict = play_all(shown(show))
+    if json:
+        print_json(verdict)
+    else:
+        for title, counts in (("Faults", verdict.faults), ("Callers got", verdict.outcomes)):
+            print(f"{title}: {', '.join(f'{n:,} {name}' for name, n in counts.most_common())}.")
+        broken = [each.promise for found in verdict.broken.values() for each in found]
+        print_table(
+            ["promise", f"broken in so many of {verdict.runs:,} runs"],
+            [[text, broken.count(name)] for name, text in PROMISES.items()],
+        )
+    if verdict.broken:
+        seed, (first, *_) = next(iter(verdict.broken.items()))
+        raise MutoscopeError(
+            f"{first.message} Replay it with `mutoscope simulate --faults 1 --seed {seed}`."
+        )
 
 
 def _names(spelt: str) -> list[str]:

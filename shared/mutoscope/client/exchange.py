@@ -22,13 +22,9 @@ from mutoscope.protocol.public import (
     Problem,
     Progress,
 )
+from mutoscope.traffic.resending import RETRY_S, Resending
 
 OnProgress = Callable[[Progress], object]
-
-SILENCE_S = 3.0  # a gateway sends progress every second
-PATIENCE_S = 30.0
-RETRY_S = 0.25
-LATE_REPLY_S = 1.0
 
 
 class SustainedOverload(JobError):
@@ -47,27 +43,22 @@ async def exchange(
     reply_to, progress_to = f"{inbox}.reply", f"{inbox}.progress"
     messages: asyncio.Queue[Msg] = asyncio.Queue()
     subscription = await nats.subscribe(f"{inbox}.*", cb=messages.put)
-    heard_s = send_at_s = time.monotonic()
-    deadline_s, sent = heard_s + request.timeout_s, 0
+    resending = Resending(request.timeout_s, time.monotonic())
     try:
-        while (now_s := time.monotonic()) < deadline_s + LATE_REPLY_S:
-            if now_s - heard_s > PATIENCE_S:
-                raise JobError("failed", f"No gateway has answered for {PATIENCE_S:g} s.", 1.0)
+        while True:
+            resending.check(now_s := time.monotonic())
             # Never while the bus is away: the request would wait in a buffer, and run too late.
-            if nats.is_connected and send_at_s <= now_s and (not sent or now_s < deadline_s):
-                left = msgspec.structs.replace(request, timeout_s=deadline_s - now_s)
-                body = msgspec.json.encode(left if sent else request)
+            if nats.is_connected and (timeout_s := resending.send(now_s)):
+                body = msgspec.json.encode(msgspec.structs.replace(request, timeout_s=timeout_s))
                 headers = trace_headers() | {PROGRESS_HEADER: progress_to}
                 await nats.publish(subjects.animate(region), body, reply_to, headers)
-                send_at_s, sent = now_s + SILENCE_S, sent + 1
             try:
                 async with asyncio.timeout(RETRY_S):
                     message = await messages.get()
             except TimeoutError:
                 continue
             if message.subject == progress_to:
-                heard_s = time.monotonic()
-                send_at_s = heard_s + SILENCE_S
+                resending.on_progress(time.monotonic())
                 if on_progress:
                     on_progress(msgspec.json.decode(message.data, type=Progress))
             elif message.data:
@@ -76,11 +67,8 @@ async def exchange(
                     kind = SustainedOverload if is_ours else JobError
                     raise kind(problem.code, problem.message, problem.retry_after_s)
                 return msgspec.json.decode(message.data, type=AnimateResult)
-            elif sent == 1:  # an empty reply is the server's word that nobody listens
-                raise NoRespondersError
-            else:
-                send_at_s = time.monotonic() + RETRY_S
-        raise JobError.timed_out(request.timeout_s)
+            elif not resending.outwaits_absence(time.monotonic()):
+                raise NoRespondersError  # an empty reply is the server's word that nobody listens
     finally:
         with suppress(NatsError):
             await subscription.unsubscribe()

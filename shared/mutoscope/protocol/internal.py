@@ -54,7 +54,7 @@ class Report(Struct):
     """A worker's heartbeat. With a `token` it is a claim, good for one job.
 
     `shape` is that of its job, or of its last. A worker that is `leaving` will claim no more.
-    `background`: its job may be recalled.
+    `background`: its job may be recalled. `number` counts its reports, so that a late one shows.
     """
 
     worker: str
@@ -66,6 +66,7 @@ class Report(Struct):
     shape: Shape | None = None
     leaving: bool = False
     background: bool = False
+    number: int = 0
 
 
 class Offer(Struct):
@@ -200,6 +201,7 @@ class Supply(Struct):
     worked_s: float
     job_s: float
     max_wait_s: float
+    idle: int = 0
 
 
 class Load(Struct):

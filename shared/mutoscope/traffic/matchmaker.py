@@ -41,6 +41,12 @@ class Recall(NamedTuple):
 Action = Assign | Refuse | Recall
 
 
+class _Heard(NamedTuple):
+    at_s: float
+    pool: Pool
+    number: int
+
+
 class Matchmaker:
     """`max_wait_s` bounds an offer's wait. None means two job times, and 0 that nothing waits."""
 
@@ -50,7 +56,7 @@ class Matchmaker:
         self._max_wait_s = max_wait_s
         self._overload = (config or Config()).overload
         self._pools: dict[str, Pool] = {}
-        self._heard: OrderedDict[str, tuple[float, Pool]] = OrderedDict()
+        self._heard: OrderedDict[str, _Heard] = OrderedDict()
         self._tokens: dict[str, str] = {}
         self._assigning: dict[Attempt, Held] = {}
 
@@ -59,12 +65,14 @@ class Matchmaker:
         return len(self._heard)
 
     def report(self, report: Report, now_s: float) -> list[Action]:
-        """Takes a worker's claim or heartbeat. Repeating one changes nothing."""
+        """Takes a worker's claim or heartbeat. One that is repeated, or late, changes nothing."""
         worker, pool = report.worker, self._pool(report.model)
+        if (heard := self._heard.get(worker)) and report.number < heard.number:
+            return []
         if report.leaving:
             return self._forget(worker)
         pool.costs.expect(report.expected_s)
-        self._heard[worker] = (now_s, pool)
+        self._heard[worker] = _Heard(now_s, pool, report.number)
         self._heard.move_to_end(worker)
         if report.background:
             pool.background[worker] = None
@@ -138,7 +146,8 @@ class Matchmaker:
             pool.add(held, first=True)
         if gone and self._tokens.get(assign.worker) == assign.token:
             actions += self._forget(assign.worker)
-        if held and not pool.idle and held.until_s <= now_s:
+        # A late job may try other claims, but not for ever: a worker that cannot hear claims on.
+        if held and held.until_s + (WORKER_SILENCE_S if pool.idle else 0) <= now_s:
             actions += self._hurry(pool, [held], now_s)
         return actions + self._match(pool, now_s)
 
@@ -150,8 +159,8 @@ class Matchmaker:
     def forget_silent(self, now_s: float) -> list[Action]:
         actions: list[Action] = []
         while self._heard:
-            worker, (heard_s, _) = next(iter(self._heard.items()))
-            if now_s - heard_s < WORKER_SILENCE_S:
+            worker, heard = next(iter(self._heard.items()))
+            if now_s - heard.at_s < WORKER_SILENCE_S:
                 break
             actions += self._forget(worker)
         return actions
@@ -184,8 +193,8 @@ class Matchmaker:
         supply = {}
         for name, pool in self._pools.items():
             if pool.workers:
-                limit_s = self._limit_s(pool, 0.0)
-                supply[name] = Supply(pool.workers, pool.worked_s, pool.costs.job_s, limit_s)
+                job_s, limit_s = pool.costs.job_s, self._limit_s(pool, 0.0)
+                supply[name] = Supply(pool.workers, pool.worked_s, job_s, limit_s, len(pool.idle))
             pool.worked_s = 0.0
         return supply
 
@@ -275,7 +284,7 @@ class Matchmaker:
         """Jobs that are left with no worker move on, if they have anywhere to go."""
         if worker not in self._heard:
             return []
-        _, pool = self._heard.pop(worker)
+        pool = self._heard.pop(worker).pool
         self._tokens.pop(worker, None)
         pool.idle.pop(worker, None)
         pool.busy.pop(worker, None)

@@ -1,7 +1,7 @@
 """Runs the services' own decisions under a seeded clock, with events in place of messages.
 
 A message between regions takes half their round trip, and one within a region no time. No
-process fails.
+process fails here: that is the subject of `traffic.faults`.
 """
 
 from collections.abc import Callable, Iterable

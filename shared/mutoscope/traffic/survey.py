@@ -96,11 +96,17 @@ class Survey:
         sent: Counter[str] = Counter()
         for each in flows.values():
             sent.update(each)
+        # A rate remembers a flood for 30 jobs or more, long after the workers have gone idle.
+        full = {
+            r
+            for r, most in capacity.items()
+            if sent[r] >= config.overload * most and 2 * supply[r].idle < supply[r].workers
+        }
         for home, jobs in demand.items():
             near = [region for _, region in nearest(home, list(capacity), config)]
             shares = {r: round(n / jobs, 3) for r, n in flows[home].items() if n >= jobs / 1000}
             shares = shares or {home if home in capacity or not near else near[0]: 1.0}
-            spill = [r for r in near if sent[r] < config.overload * capacity[r]]
+            spill = [r for r in near if r not in full]
             load = jobs / capacity[home] if home in capacity else None
             is_hot = load is not None and load >= config.threshold
             delay_s = DELAY_JOB_TIMES * min(job_s[home], supply[home].max_wait_s) if is_hot else 0.0

@@ -1,0 +1,71 @@
+import json
+
+import pytest
+from typer.testing import CliRunner
+
+from mutoscope.cli import app
+from mutoscope.errors import MutoscopeError
+from mutoscope.traffic import repeats, steering
+from mutoscope.traffic.attempts import Attempts
+from mutoscope.traffic.claims import Claims
+from mutoscope.traffic.faults.checkers import PROMISES
+from mutoscope.traffic.faults.run import Run, play_all
+from mutoscope.traffic.liveness import Liveness, Probed
+from mutoscope.traffic.matchmaker import Matchmaker
+
+ACCEPT, DECLINED = Claims.accept, Matchmaker.declined
+
+
+def test_every_promise_holds_for_three_hundred_seeds():
+    verdict = play_all(range(300))
+    assert verdict.broken == {}
+    assert set(verdict.faults) == {"noise", "crash", "freeze", "cut"}
+    assert verdict.outcomes["served"] > verdict.outcomes.total() / 2
+
+
+def grant_to_anyone(attempts, attempt, worker):
+    attempts.worker = worker
+    return True
+
+
+def accept_any_token(claims, assignment, work, now_s):
+    claims._token = assignment.token
+    return ACCEPT(claims, assignment, work, now_s)
+
+
+async def run_without_a_record(slot, mine, run, join):
+    return await run(mine.seed)
+
+
+def never_forget(matchmaker, assign, now_s, *, gone):
+    return DECLINED(matchmaker, assign, now_s, gone=False)
+
+
+SABOTAGE = {
+    "no start grant": ("start", Attempts, "grant", grant_to_anyone),
+    "no token": ("device", Claims, "accept", accept_any_token),
+    "no record of ids": ("outcome", repeats, "run_once", run_without_a_record),
+    "deaths go unseen": ("bounds", Liveness, "is_lost", lambda _, got, now_s: got is Probed.SILENT),
+    "a lost assignment keeps its claim": ("claims", Matchmaker, "declined", never_forget),
+    "a region is shunned for good": ("recovery", steering, "SHUN_S", 1e9),
+}
+
+
+@pytest.mark.parametrize("sabotage", SABOTAGE)
+def test_each_checker_can_fail(sabotage, monkeypatch):
+    promise, *change = SABOTAGE[sabotage]
+    monkeypatch.setattr(*change)
+    broken = (Run(seed).play().broken.get(seed, []) for seed in range(100))
+    assert any(each.promise == promise for found in broken for each in found)
+    assert {each[0] for each in SABOTAGE.values()} == set(PROMISES)
+
+
+def test_a_failure_replays_from_its_seed(monkeypatch):
+    monkeypatch.setattr(Attempts, "grant", grant_to_anyone)
+    many = CliRunner().invoke(app, ["simulate", "--faults", "10", "--json"])
+    seed, (first, *_) = next(iter(json.loads(many.stdout)["broken"].items()))
+    assert isinstance(many.exception, MutoscopeError)
+    replay = str(many.exception).split("`")[1].split()[1:]
+    one, again = (CliRunner().invoke(app, replay) for _ in range(2))
+    assert replay[-1] == seed and one.stdout == again.stdout
+    assert f"{first['at_s']:.3f}  BROKEN, {first['promise']}: {first['message']}" in one.stdout
