@@ -77,6 +77,12 @@ class Scripted(Model):
         return Clip([task.picture.resize((32, 32))] * 2)
 
 
+class Collage(Scripted):
+    class params(Script):
+        first: Image.Image | None = None
+        last: Image.Image | None = None
+
+
 class Versioned(Scripted):
     """Its weights are a word, in the file that WEIGHTS names, and it warns with that word."""
 

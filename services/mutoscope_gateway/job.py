@@ -6,7 +6,7 @@ import secrets
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from nats.errors import Error as NatsError
 from nats.js.errors import NotFoundError
@@ -50,6 +50,8 @@ class Desk:
     catalogue: Catalogue
     records: Records
     files: Files
+    # A video counts against the memory for transfers only once it is here.
+    fetching: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(4))
 
     @property
     def default_model(self) -> str | None:
@@ -66,8 +68,11 @@ class Desk:
         return model
 
     async def video_of(self, result: AnimateResult) -> bytes:
+        if result.video:
+            return result.video
         try:
-            return result.video or await self.files.get(result.video_ref or "")
+            async with self.fetching:
+                return await self.files.get(result.video_ref or "")
         except NatsError as error:
             raise JobError("overloaded", "The video's object store is away.", 2.0) from error
 
@@ -140,7 +145,7 @@ class Job:
     def met_sustained_overload(self) -> bool:
         return bool(self.placement and self.placement.refusal and self.placement.refusal.sustained)
 
-    async def _fetch(self, ref: str, field: str) -> bytes:
+    async def _fetch(self, ref: str, name: str) -> bytes:
         """A job's pictures share one limit, which is checked before each is fetched."""
         inline = sum(map(len, self._request.long_params.values())) * 3 // 4
         try:
@@ -148,11 +153,11 @@ class Job:
                 ref, lambda size_bytes: check_picture_bytes(len(self._image) + inline + size_bytes)
             )
         except NotFoundError as error:
-            raise JobError("invalid", f"`{field}` names no file in the object store.") from error
+            raise JobError("invalid", f"`{name}` names no file in the object store.") from error
         except NatsError as error:
             raise JobError(
                 "failed",
-                f"`{field}` needs JetStream, which is unavailable. Send a smaller picture.",
+                f"`{name}` needs JetStream, which is unavailable. Send a smaller picture.",
             ) from error
 
     async def _fetch_pictures(self) -> None:

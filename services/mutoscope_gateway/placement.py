@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from nats.errors import Error as NatsError
+from nats.errors import NoRespondersError
 from opentelemetry import context
 
 from mutoscope.bus.link import Link
@@ -15,7 +16,7 @@ from mutoscope.errors import JobError
 from mutoscope.protocol import subjects
 from mutoscope.protocol.internal import Advance, JobInput, JobOutput, Outcome, Refusal, Start
 from mutoscope.traffic.attempts import Attempts
-from mutoscope.traffic.custody import DROP_TIMEOUT_S, Custody, Move
+from mutoscope.traffic.custody import DROP_TIMEOUT_S, OFFER_TIMEOUT_S, Custody, Move
 from mutoscope.traffic.steering import Itinerary
 from mutoscope_gateway.entry import LOST, Entry
 
@@ -114,14 +115,18 @@ class Placement:
         self._ended.set()
 
     async def _offer(self, move: Move) -> None:
-        step, receipt = move.step, None
+        step, offer = move
         if step.delay_s:
             with tracer.start_as_current_span("back off" if step.repeat else "delay"):
                 await asyncio.sleep(step.delay_s)
         self._entry.offer(step.region)
-        with suppress(NatsError):
-            receipt = await self._link.ask(subjects.OFFER, step.region, move.offer)
-        self._custody.on_receipt(receipt)
+        try:
+            receipt = await self._link.ask(subjects.OFFER, step.region, offer, OFFER_TIMEOUT_S)
+        except NatsError as error:
+            timed_out = not isinstance(error, NoRespondersError)
+            self._custody.on_no_receipt(time.monotonic(), timed_out=timed_out)
+        else:
+            self._custody.on_receipt(receipt)
 
     async def _follow(self, holder: str) -> None:
         probing = self._link.until_lost(subjects.PROBE, holder, self.attempts.current)

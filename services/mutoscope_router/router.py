@@ -94,13 +94,11 @@ class Router(Service):
         facts = {"model": offer.model, "region": self.region}
         self._spans[offer.attempt] = tracer.start_span("match", attributes=facts)
         self._matchmaker.drained = self._gauge.drain.on
-        match self._matchmaker.offer(offer, time.monotonic()):
-            case [Refuse(refused, refusal)] if refused is offer:
-                self._end_span(offer.attempt, "refused")
-                return Receipt(self.link.address, refusal)
-            case actions:
-                self._carry_out(actions)
-                return Receipt(self.link.address)
+        receipt, actions = self._matchmaker.receive(self.link.address, offer, time.monotonic())
+        if receipt.refusal:
+            self._end_span(offer.attempt, "refused")
+        self._carry_out(actions)
+        return receipt
 
     async def _on_probe(self, attempt: Attempt) -> bool:
         return self._matchmaker.holds(attempt)

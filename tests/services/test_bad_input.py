@@ -1,9 +1,11 @@
 import asyncio
 import json
 
+import nats
 import pytest
 
 from fleet import Diary, error_of
+from mutoscope.bus.files import Files
 from samples import PHOTO, TINY, bomb, frames_of, noise, saved
 
 CUT = PHOTO.read_bytes()[:9000]
@@ -71,3 +73,18 @@ async def test_a_picture_and_a_video_larger_than_a_message_travel_whole(client):
     assert len(picture) > 8 << 20 and len(animation.video) > 8 << 20
     assert frames_of(animation.video).shape == (30, 768, 768, 3)
     assert await client.animate(picture, "", job_id="large", **options) == animation
+
+
+async def test_pictures_that_are_sent_by_reference_share_one_limit(fleet):
+    fleet.start("gateway", "router", "worker --model stand_ins:Collage")
+    async with await nats.connect(fleet.url) as bus:
+        files = Files(bus, "local")
+        small, large = [await files.put(TINY + bytes(size)) for size in (1_000_000, 63_500_000)]
+    refs = {"first": f"ref:{small}", "last": f"ref:{small}"}
+    assert "video" in await fleet.send(params=refs)
+    for request in (
+        {"params": refs | {"last": f"ref:{large}"}},
+        {"params": {"last": f"ref:{large}"}, "image": None, "image_ref": small},
+    ):
+        error = (await fleet.send(**request))["error"]
+        assert error["code"] == "too_large" and "64,000,000" in error["message"]

@@ -2,10 +2,14 @@ import asyncio
 import os
 import signal
 
+import nats
 import pytest
 
 import mutoscope
 from fleet import Diary, error_of, until
+from mutoscope.bus.link import Link
+from mutoscope.protocol import subjects
+from mutoscope.protocol.internal import Attempt, JobInput, Offer
 from samples import TINY
 
 WORKER = "worker --model stand_ins:Scripted"
@@ -79,6 +83,24 @@ async def test_a_job_outlives_a_restart_of_the_bus(fleet, diary):
         await asyncio.to_thread(fleet.start_nats)
         assert (await job).seed == seed
         await client.animate(TINY, "")
+
+
+async def test_a_worker_sends_its_outcome_again_until_it_is_answered(shared_fleet):
+    async def grant(_):
+        return JobInput("lost", TINY, "", 1, 32, 2, "mp4", {})
+
+    async def still_wanted(_):
+        return True
+
+    async with await nats.connect(shared_fleet.url, inbox_prefix=subjects.SERVICE_INBOX) as bus:
+        link = Link(bus, "deaf")
+        await link.serve(subjects.START, link.address, grant)
+        await link.serve(subjects.PROBE, link.address, still_wanted)
+        outcomes = await bus.subscribe(subjects.OUTCOME.subject(link.address))
+        offer = Offer(Attempt(link.address, "job", 1), "stand_ins:Scripted")
+        await link.ask(subjects.OFFER, "local", offer, 10)
+        first, again = [await outcomes.next_msg(10) for _ in range(2)]
+    assert first.data == again.data and b"ftyp" in first.data
 
 
 async def test_a_worker_told_to_stop_finishes_its_job_first(fleet, diary):

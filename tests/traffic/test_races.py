@@ -3,6 +3,8 @@
 from itertools import count
 from random import Random
 
+import pytest
+
 from mutoscope.protocol.internal import (
     Assignment,
     Attempt,
@@ -12,6 +14,8 @@ from mutoscope.protocol.internal import (
     Outcome,
     Receipt,
     Refusal,
+    Route,
+    Routes,
     Start,
     Supply,
 )
@@ -39,10 +43,10 @@ def assign(claims, work):
     return claims.accept(Assignment(ATTEMPT, claims.report(1, 0).token), work, 0)
 
 
-def offered():
-    itinerary = Steering("eu", Config(), Random(0), 0).admit("m", "normal", False)
-    custody = Custody(itinerary, Attempts(Attempt("g", "job", 0), "m", 0))
-    assert custody.next_move(0).offer.attempt == ATTEMPT
+def offered(steering=None, now_s=0):
+    itinerary = (steering or Steering("eu", Config(), Random(0), 0)).admit("m", "normal", False)
+    custody = Custody(itinerary, Attempts(Attempt("g", "job", 0), "m", now_s))
+    assert custody.next_move(now_s).offer.attempt == ATTEMPT
     return custody
 
 
@@ -86,6 +90,34 @@ def test_of_a_start_and_a_refusal_the_first_counts():
     assert started.to_follow == "w"
     assert refused.on_outcome(Outcome(ATTEMPT, "router", refusal=FULL))
     assert not refused.on_start(Start(ATTEMPT, "w"))
+
+
+@pytest.mark.parametrize(("max_wait_s", "patience_s"), [(None, 5), (0, 0)])
+def test_a_new_job_outwaits_a_routers_restart_unless_nothing_may_wait(max_wait_s, patience_s):
+    def refused_at_s(now_s):
+        custody = offered(steering, now_s)
+        custody.on_no_receipt(now_s, timed_out=False)
+        while move := custody.next_move(now_s):
+            custody.on_no_receipt(now_s := now_s + move.step.delay_s, timed_out=False)
+        return now_s
+
+    steering = Steering("eu", Config(), Random(0), 0)
+    assert refused_at_s(0) == 0  # there has never been a router
+    receipt, _ = Matchmaker(max_wait_s).receive("router", Offer(ATTEMPT, "m"), 1)
+    offered(steering).on_receipt(receipt)
+    assert refused_at_s(100) == pytest.approx(100 + patience_s, abs=0.25)
+    assert refused_at_s(106) == 106
+
+
+@pytest.mark.parametrize(("timed_out", "first"), [(True, "us"), (False, "eu")])
+def test_only_a_router_that_costs_a_timeout_is_avoided_and_that_time_is_excused(timed_out, first):
+    steering = Steering("eu", Config(), Random(0), 0)
+    steering.learn(Routes("aggregator", {"m": Route({"eu": 1.0}, ["us"])}), 0)
+    custody, now_s = offered(steering), 1.0 * timed_out
+    custody.on_no_receipt(now_s, timed_out=timed_out)
+    step, offer = custody.next_move(now_s)
+    assert (step.region, offer.waited_s) == ("us", 0)
+    assert offered(steering, now_s).region == first
 
 
 def test_a_region_with_idle_workers_is_spilled_to_whatever_its_rate_was():

@@ -35,11 +35,13 @@ def test_a_job_tries_the_drawn_region_then_home_then_the_nearest():
     assert regions(steering, SUSTAINED, now_s=6) == ["home"]  # the table is stale
 
 
-def test_a_region_that_did_not_answer_is_passed_over_for_a_while():
-    steering = steered(Route({"a": 1.0}, ["a"]))
-    itinerary = steering.admit("m", "normal", False)
-    itinerary.after_refusal(itinerary.begin(0).region, Refusal(BUSY, unreachable=True), 0)
-    assert regions(steering, SUSTAINED, now_s=1) == ["home"]
+def test_a_region_that_did_not_answer_is_passed_over_for_a_while_and_a_silent_home_comes_last():
+    steering = steered(Route({"a": 1.0}, ["a", "b"]))
+    steering.shun("a", 0)
+    assert regions(steering, SUSTAINED, now_s=1) == ["home", "b"]
+    steering.shun("home", 1)
+    assert regions(steering, SUSTAINED, now_s=1) == ["b", "home"]
+    assert regions(steering, SUSTAINED, now_s=5) == ["a", "b", "home"]
 
 
 def test_backoff_doubles_with_jitter_and_never_happens_in_an_overload():

@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import io
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from datetime import datetime
@@ -16,7 +17,7 @@ from mutoscope.bus.connection import OTHER_FIELDS_BYTES
 from mutoscope.errors import JobError
 from mutoscope.protocol import http, limits
 from mutoscope.protocol.public import AnimateRequest, JobId, naming_faults, parse_request
-from mutoscope_gateway.web.responses import HttpError
+from mutoscope_gateway.web.responses import HttpError, transfer
 
 UPLOAD_S = 120.0
 MAX_FIELDS_BYTES = 8 * OTHER_FIELDS_BYTES  # room for escapes and indentation
@@ -28,6 +29,7 @@ FIELDS = tuple(name for name in AnimateRequest.__struct_fields__ if name != "ima
 _Outline = msgspec.defstruct("_Outline", [(name, msgspec.Raw, msgspec.Raw()) for name in FIELDS])
 
 T = TypeVar("T")
+Step = Callable[[int], None]
 
 
 async def read_job(request: web.Request) -> tuple[AnimateRequest, set[str]]:
@@ -35,9 +37,9 @@ async def read_job(request: web.Request) -> tuple[AnimateRequest, set[str]]:
     if (request.content_length or 0) > MAX_BODY_BYTES:
         raise _too_large("The body", MAX_BODY_BYTES)
     try:
-        async with asyncio.timeout(UPLOAD_S):
+        async with asyncio.timeout(UPLOAD_S), transfer() as step:
             is_form = request.content_type == "multipart/form-data"
-            job, given = await (_read_form(request) if is_form else _read_json(request))
+            job, given = await (_read_form if is_form else _read_json)(request, step)
     except TimeoutError:
         raise HttpError(408, f"The upload took over {UPLOAD_S:g} s.", "timeout") from None
     if job.image is None:
@@ -102,8 +104,8 @@ def _idempotency_key(header: str) -> str:
         raise JobError("invalid", "An Idempotency-Key has 1 to 128 characters of UTF-8.") from None
 
 
-async def _read_json(request: web.Request) -> tuple[AnimateRequest, set[str]]:
-    body = await _read_all(request.content.readany, "The body", MAX_BODY_BYTES)
+async def _read_json(request: web.Request, step: Step) -> tuple[AnimateRequest, set[str]]:
+    body = await _read_all(request.content.readany, "The body", MAX_BODY_BYTES, step)
     # Decoded, a body of tiny values would take many times its size. Pictures have no commas.
     if body.count(b",") > OTHER_FIELDS_BYTES:
         raise JobError("too_large", "The body has far too many values beside its pictures.")
@@ -112,7 +114,7 @@ async def _read_json(request: web.Request) -> tuple[AnimateRequest, set[str]]:
     return parse_request(body), {name for name in FIELDS if getattr(outline, name)}
 
 
-async def _read_form(request: web.Request) -> tuple[AnimateRequest, set[str]]:
+async def _read_form(request: web.Request, step: Step) -> tuple[AnimateRequest, set[str]]:
     parts: dict[str, bytes] = {}
     try:
         async for part in await request.multipart():
@@ -124,7 +126,9 @@ async def _read_form(request: web.Request) -> tuple[AnimateRequest, set[str]]:
             most = (
                 MAX_BODY_BYTES - sum(map(len, parts.values())) if is_picture else MAX_FIELDS_BYTES
             )
-            parts[name] = await _read_all(partial(part.read_chunk, 1 << 18), f"`{name}`", most)
+            parts[name] = await _read_all(
+                partial(part.read_chunk, 1 << 18), f"`{name}`", most, step
+            )
     except (ValueError, AssertionError, RuntimeError, HttpProcessingError) as error:
         raise JobError("invalid", f"The form is damaged: {error}"[:300]) from error
     with naming_faults():
@@ -144,13 +148,16 @@ def _form_value(name: str, part: bytes) -> object:
     return msgspec.json.decode(part) if name == "params" else part.decode()
 
 
-async def _read_all(read: Callable[[], Awaitable[bytes]], what: str, most_bytes: int) -> bytes:
-    chunks, size_bytes = [], 0
-    while chunk := await read():
-        if (size_bytes := size_bytes + len(chunk)) > most_bytes:
-            raise _too_large(what, most_bytes)
-        chunks.append(chunk)
-    return b"".join(chunks)
+async def _read_all(
+    read: Callable[[], Awaitable[bytes]], what: str, most_bytes: int, step: Step
+) -> bytes:
+    # One block, which goes back to the system when it is freed. Many small ones would not.
+    with io.BytesIO() as body:
+        while chunk := await read():
+            if body.tell() + len(chunk) > most_bytes:
+                raise _too_large(what, most_bytes)
+            step(body.write(chunk))
+        return body.getvalue()
 
 
 def _too_large(what: str, most_bytes: int) -> JobError:

@@ -1,17 +1,24 @@
 """Answers over HTTP: JSON, an error, a video, or a stream of events."""
 
+import asyncio
 import json
 import math
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from typing import Any
 
 import msgspec
-from aiohttp import web
+from aiohttp import BytesPayload, web
 
 from mutoscope.errors import ErrorCode, JobError, MutoscopeError
 from mutoscope.protocol import http
 from mutoscope.protocol.public import AnimateResult, Problem, VideoFormat
+from mutoscope.traffic.transfers import Transfers
 
 PRIVATE = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
+STALL_S = 30.0
+PIECE_BYTES = 1 << 18
+TRANSFERS = Transfers[asyncio.Timeout](300_000_000)
 
 
 class HttpError(JobError):
@@ -28,9 +35,61 @@ class HttpError(JobError):
         self.status = status
 
 
+@asynccontextmanager
+async def transfer() -> AsyncIterator[Callable[[int], None]]:
+    """Yields a function to call at each step, with the bytes that are newly held.
+
+    Raises HttpError if the steps stall, or if other transfers need the memory.
+    """
+    now_s, limit = asyncio.get_running_loop().time, asyncio.timeout(STALL_S)
+
+    def step(more_bytes: int) -> None:
+        if limit not in TRANSFERS:
+            raise TimeoutError
+        limit.reschedule(now_s() + STALL_S)
+        for cut in TRANSFERS.grow(limit, more_bytes, now_s()):
+            if not cut.expired():
+                cut.reschedule(0)
+
+    TRANSFERS.begin(limit, now_s())
+    try:
+        async with limit:
+            yield step
+    except TimeoutError:
+        if limit in TRANSFERS:
+            raise HttpError(408, f"Nothing arrived for {STALL_S:g} s.", "timeout") from None
+        message = "The gateway holds too many uploads, and this was the slowest. Send again."
+        raise HttpError(503, message, "overloaded", 1.0) from None
+    finally:
+        TRANSFERS.end(limit)
+
+
+async def _write(writer: Any, body: bytes, copies: int = 1) -> None:
+    """In pieces, or the socket's buffer would take a copy of it all, and keep that for ever."""
+    try:
+        async with transfer() as step:
+            step(copies * len(body))
+            for start in range(0, len(body), PIECE_BYTES):
+                await writer.write(body[start : start + PIECE_BYTES])
+                step(0)
+    except HttpError:
+        if writer.transport:
+            writer.transport.abort()
+        raise ConnectionResetError("The caller reads too slowly.") from None
+
+
+class _LargeBody(BytesPayload):
+    async def write(self, writer: Any) -> None:
+        await _write(writer, self._value)
+
+
+def _body(body: bytes) -> bytes | BytesPayload:
+    return _LargeBody(body) if len(body) > PIECE_BYTES else body
+
+
 def as_json(body: object, status: int = 200, headers: dict[str, str] | None = None) -> web.Response:
     return web.Response(
-        body=msgspec.json.encode(body),
+        body=_body(msgspec.json.encode(body)),
         status=status,
         content_type=http.JSON,
         headers=PRIVATE | (headers or {}),
@@ -50,7 +109,9 @@ def as_failure(job_id: str | None, problem: Problem, status: int | None = None) 
 def as_video(
     video: bytes, format: VideoFormat, result: AnimateResult | None = None
 ) -> web.Response:
-    response = web.Response(body=video, content_type=http.MEDIA_TYPES[format], headers=PRIVATE)
+    response = web.Response(
+        body=_body(video), content_type=http.MEDIA_TYPES[format], headers=PRIVATE
+    )
     if result:
         facts = msgspec.to_builtins(msgspec.structs.replace(result, video=None))
         response.headers[http.RESULT_HEADER] = json.dumps(facts)  # ASCII, as a header must be
@@ -63,7 +124,8 @@ class EventStream(web.StreamResponse):
         super().__init__(headers=PRIVATE | unbuffered)
 
     async def send(self, event: str, body: object) -> None:
-        await self.write(b"event: %b\ndata: %b\n\n" % (event.encode(), msgspec.json.encode(body)))
+        data = b"event: %b\ndata: %b\n\n" % (event.encode(), msgspec.json.encode(body))
+        await _write(self._payload_writer, data, copies=2)  # the handler still has the video
 
 
 @web.middleware

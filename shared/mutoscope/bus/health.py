@@ -12,6 +12,7 @@ from yarl import URL
 from mutoscope.errors import MutoscopeError
 
 SHUTDOWN_S = 0.5
+IDLE_S = 75.0  # longer than a load balancer's usual 60, so that it is the one to hang up
 
 
 def health_routes(is_ready: Callable[[], bool], refresh: Callable[[], None]) -> list[web.RouteDef]:
@@ -43,6 +44,7 @@ async def serving(app: web.Application, host: str, ports: list[int]) -> AsyncIte
         app,
         handler_cancellation=True,
         shutdown_timeout=SHUTDOWN_S,
+        keepalive_timeout=IDLE_S,
         auto_decompress=False,
         access_log=None,
     )

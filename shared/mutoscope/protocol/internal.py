@@ -113,10 +113,11 @@ class Refusal(Struct):
 
 
 class Receipt(Struct):
-    """Which router took an offer, or why it refused at once."""
+    """Which router took an offer, or why it refused at once. `may_wait`: any job here may."""
 
     router: str
     refusal: Refusal | None = None
+    may_wait: bool = False
 
 
 class Assignment(Struct):

@@ -58,6 +58,10 @@ class Attempts:
             self._background,
         )
 
+    def excuse(self, lost_s: float) -> None:
+        """Time that a fault took must not leave the job too late for a place elsewhere."""
+        self._waiting_since_s += lost_s
+
     def grant(self, attempt: Attempt, worker: str) -> bool:
         """Only the current attempt may start, and only once."""
         if attempt != self.current or self.worker is not None:

@@ -8,7 +8,7 @@ from mutoscope.protocol.public import Problem
 from mutoscope.traffic.attempts import Attempts
 from mutoscope.traffic.steering import Itinerary, Step
 
-DROP_TIMEOUT_S = 0.5
+OFFER_TIMEOUT_S, DROP_TIMEOUT_S = 1.0, 0.5
 
 Setback = Literal["refused", "lost", "handed back"]
 
@@ -59,21 +59,25 @@ class Custody:
         self.region, self.setback, self._refused = step.region, None, None
         return Move(step, offer)
 
-    def on_receipt(self, receipt: Receipt | None) -> None:
-        """None if no router answered the offer. A start may overtake it, and then outranks it."""
+    def on_receipt(self, receipt: Receipt) -> None:
+        """A start may overtake it, and then outranks it."""
+        self._itinerary.steering.reach(self.region, receipt)
+        if receipt.refusal is None:
+            self.attempts.router = receipt.router
+        elif not self.attempts.worker:
+            self._set_back("refused", receipt.refusal)
+
+    def on_no_receipt(self, now_s: float, *, timed_out: bool) -> None:
+        """The offer timed out, or else the bus said at once that no router listens."""
         if self.attempts.worker:
             return
-        if receipt and receipt.refusal:
-            self._set_back("refused", receipt.refusal)
-        elif receipt:
-            self.attempts.router = receipt.router
-        else:
-            message = (
-                f"No router answers in the region {self.region}. Start one with "
-                "`mutoscope run router`."
-            )
-            problem = Problem("overloaded", message, 1.0)
-            self._set_back("refused", Refusal(problem, unreachable=True))
+        if timed_out:
+            self._itinerary.steering.shun(self.region, now_s)
+            self.attempts.excuse(OFFER_TIMEOUT_S)
+        message = (
+            f"No router answers in the region {self.region}. Start one with `mutoscope run router`."
+        )
+        self._set_back("refused", Refusal(Problem("overloaded", message, 1.0), unreachable=True))
 
     def on_lost(self, process: str) -> None:
         """A router lets go of every job that it assigns, so only the latest holder counts."""

@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from typing import NamedTuple
 
-from mutoscope.protocol.internal import Attempt, Offer, Refusal, Report, Supply, Vacancy
+from mutoscope.protocol.internal import Attempt, Offer, Receipt, Refusal, Report, Supply, Vacancy
 from mutoscope.protocol.public import ModelStatus, Problem
 from mutoscope.traffic.config import Config
 from mutoscope.traffic.pool import LANES, RERUN_LANE, Held, Pool
@@ -63,6 +63,14 @@ class Matchmaker:
     @property
     def workers(self) -> int:
         return len(self._heard)
+
+    def receive(self, router: str, offer: Offer, now_s: float) -> tuple[Receipt, list[Action]]:
+        """A refusal of the offer itself goes in its receipt."""
+        match self.offer(offer, now_s):
+            case [Refuse(refused, refusal)] if refused is offer:
+                return Receipt(router, refusal, self._max_wait_s != 0), []
+            case actions:
+                return Receipt(router, None, self._max_wait_s != 0), actions
 
     def report(self, report: Report, now_s: float) -> list[Action]:
         """Takes a worker's claim or heartbeat. One that is repeated, or late, changes nothing."""

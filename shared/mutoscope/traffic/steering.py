@@ -5,14 +5,15 @@ from collections import Counter, defaultdict
 from random import Random
 from typing import NamedTuple
 
-from mutoscope.protocol.internal import Demand, Refusal, Route, Routes
+from mutoscope.protocol.internal import Demand, Receipt, Refusal, Route, Routes
 from mutoscope.protocol.public import Priority
 from mutoscope.traffic.backoff import RetryBudget, backoff_s
 from mutoscope.traffic.config import Config
 from mutoscope.traffic.liveness import PROBE_EVERY_S
 from mutoscope.traffic.rates import Rate
 
-ROUTER_PATIENCE_S = 10.0
+ROUTER_PATIENCE_S = 10.0  # for a job that had been taken on
+RESTART_S = 5.0  # for any other, counted from when its router was first missed
 SHUN_S = 5.0
 
 
@@ -35,6 +36,8 @@ class Steering:
         self._routes = Routes("", {})
         self._learned_s = -math.inf
         self._shunned: dict[str, float] = {}
+        self._missed_s: dict[str, float] = {}
+        self._may_wait = False
         self._counted_s = now_s
         self._arrived: Counter[str] = Counter()
         self._served: defaultdict[str, Counter[str]] = defaultdict(Counter)
@@ -59,7 +62,10 @@ class Steering:
         return Itinerary(self, model, "high", pin=True)
 
     def choose(self, route: Route, now_s: float) -> list[str]:
-        """The region that the table draws, then home, then the others, nearest first."""
+        """The region that the table draws, then home, then the others, nearest first.
+
+        One that is shunned is left out, or comes last if it is home.
+        """
         draw, drawn = self.rng.random(), self.home
         for drawn, share in route.shares.items():  # noqa: B007
             if (draw := draw - share) < 0:
@@ -67,11 +73,21 @@ class Steering:
         regions = dict.fromkeys((drawn, self.home, *route.spill))
         if not self._shunned:
             return list(regions)
-        return [r for r in regions if r == self.home or self._shunned.get(r, now_s) <= now_s]
+        answering = [r for r in regions if self._shunned.get(r, now_s) <= now_s]
+        return list(dict.fromkeys((*answering, self.home)))
 
     def shun(self, region: str, now_s: float) -> None:
         """A region that is cut off costs a timeout, which only the first jobs should pay."""
         self._shunned[region] = now_s + SHUN_S
+
+    def miss(self, region: str, now_s: float) -> float:
+        """Its router did not answer. Gives the time until which it may only be restarting."""
+        return self._missed_s.setdefault(region, now_s) + RESTART_S * self._may_wait
+
+    def reach(self, region: str, receipt: Receipt) -> None:
+        self._may_wait = receipt.may_wait
+        self._missed_s.pop(region, None)
+        self._shunned.pop(region, None)
 
     def count_served(self, model: str, region: str) -> None:
         self._served[model][region] += 1
@@ -91,7 +107,7 @@ class Itinerary:
 
     def __init__(self, steering: Steering, model: str, priority: Priority, pin: bool) -> None:
         self.refusal: Refusal | None = None
-        self._steering = steering
+        self.steering = steering
         self._model, self._priority, self._pin = model, priority, pin
         self._left: list[str] = []
         self._refusals: list[Refusal] = []
@@ -101,7 +117,7 @@ class Itinerary:
         self._outwait_until_s = -math.inf
 
     def begin(self, now_s: float) -> Step:
-        steering, delay_s = self._steering, 0.0
+        steering, delay_s = self.steering, 0.0
         route = steering.routes(now_s).get(self._model)
         is_hot = route and route.delay_s and self._priority != "high"
         if route and is_hot and steering.rng.random() < steering.config.delay_share:
@@ -115,7 +131,8 @@ class Itinerary:
 
     def after_refusal(self, region: str, refusal: Refusal, now_s: float) -> Step | None:
         if refusal.unreachable:
-            self._steering.shun(region, now_s)
+            restart_s = self.steering.miss(region, now_s)
+            self._outwait_until_s = max(self._outwait_until_s, restart_s)
         if self.refusal is None or (self.refusal.unreachable and not refusal.unreachable):
             self.refusal = refusal
         self._refusals.append(refusal)
@@ -127,7 +144,7 @@ class Itinerary:
 
     def _back_off(self, now_s: float) -> Step | None:
         """Only in a burst, and only if some region should have room soon enough."""
-        steering = self._steering
+        steering = self.steering
         hopeful = [each for each in self._refusals if each.patience_s]
         if not hopeful or self._retries >= steering.config.retries:
             return None
@@ -140,7 +157,7 @@ class Itinerary:
         return self._round(now_s, delay_s, repeat=True)
 
     def _round(self, now_s: float, delay_s: float, *, repeat: bool) -> Step:
-        steering = self._steering
+        steering = self.steering
         route = None if self._pin else steering.routes(now_s).get(self._model)
         self._left = steering.choose(route, now_s)[::-1] if route else [steering.home]
         self._fleet_has_room = bool(route and route.fleet_has_room)

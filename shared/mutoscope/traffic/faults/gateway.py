@@ -10,7 +10,7 @@ from mutoscope.protocol.internal import Attempt, Load, Outcome, Receipt, Start
 from mutoscope.protocol.public import AnimateResult, Problem
 from mutoscope.traffic import repeats
 from mutoscope.traffic.attempts import Attempts
-from mutoscope.traffic.custody import DROP_TIMEOUT_S, Custody
+from mutoscope.traffic.custody import DROP_TIMEOUT_S, OFFER_TIMEOUT_S, Custody
 from mutoscope.traffic.faults.region import Service
 from mutoscope.traffic.faults.scenario import MODEL, Call
 from mutoscope.traffic.faults.world import NO_ANSWER, NOBODY, Signal, spawn
@@ -107,8 +107,11 @@ class Job:
             if custody.ending:
                 return
             note("{}: {} offers it to {}", self.call.job_id, gateway.address, step.region)
-            receipt = await gateway.ask("offer", step.region, offer)
-            custody.on_receipt(receipt if isinstance(receipt, Receipt) else None)
+            receipt = await gateway.ask("offer", step.region, offer, OFFER_TIMEOUT_S)
+            if isinstance(receipt, Receipt):
+                custody.on_receipt(receipt)
+            else:
+                custody.on_no_receipt(gateway.now_s, timed_out=receipt is NO_ANSWER)
             while holder := custody.to_follow:
                 await self._until_lost("probe", holder, offer.attempt)
                 custody.on_lost(holder)

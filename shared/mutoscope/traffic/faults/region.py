@@ -143,12 +143,9 @@ class Router(Service):
 
     def _on_offer(self, offer: Offer) -> Receipt:
         self.checkers.router_takes(self, offer, self.matchmaker)
-        match self.matchmaker.offer(offer, self.now_s):
-            case [Refuse(refused, refusal)] if refused is offer:
-                return Receipt(self.address, refusal)
-            case actions:
-                self._carry_out(actions)
-                return Receipt(self.address)
+        receipt, actions = self.matchmaker.receive(self.address, offer, self.now_s)
+        self._carry_out(actions)
+        return receipt
 
     def _carry_out(self, actions: list[Action]) -> None:
         for action in actions:
