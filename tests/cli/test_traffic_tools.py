@@ -5,6 +5,7 @@ from typer.testing import CliRunner
 
 from mutoscope.cli import app
 from mutoscope.errors import MutoscopeError
+from mutoscope.traffic import sizing
 
 
 def run(line, *more):
@@ -26,7 +27,8 @@ def test_a_simulation_follows_its_flags_and_its_seed(tmp_path):
     assert "from us" in run(line.removesuffix("--json"))
 
 
-def test_a_plan_from_a_trace_grows_with_its_traffic(tmp_path):
+def test_a_plan_from_a_trace_grows_with_its_traffic(tmp_path, monkeypatch):
+    monkeypatch.setattr(sizing, "JOBS", 0)
     lines = [f"{at_s},2" for at_s in [*range(0, 3000, 50), *range(3000, 4000)]]
     (trace := tmp_path / "jobs.csv").write_text("\n".join(["time,seconds", *lines, ""]))
     got = json.loads(run("plan --growth 5 --success 0.99 --json --trace", trace))

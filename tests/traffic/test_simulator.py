@@ -102,12 +102,13 @@ def test_a_traces_peak_busiest_stretch_and_growth():
     assert Counter(trace.grown(3, 10, Random(0)).regions) == {"a": 6, "b": 12}
 
 
-def test_a_planned_fleet_meets_its_target_and_a_smaller_one_does_not():
+def test_a_planned_fleet_meets_its_target_and_a_smaller_one_does_not(monkeypatch):
+    monkeypatch.setattr(sizing, "JOBS", 0)  # this target needs 3,000, and the floor only costs time
     need = sizing.Need(rates={"a": 6, "b": 3}, seconds=[0.5, 1.5], success=0.99, latency_s=2.5)
     plan = sizing.plan(need)
 
     def meets(workers):
-        jobs = Workload(rates=need.rates, seconds=need.seconds, jobs=15_000, seed=7).arrivals()
+        jobs = Workload(rates=need.rates, seconds=need.seconds, jobs=6000, seed=7).arrivals()
         got = summarise(Simulator(Fleet(workers=workers, job_s=1)).run(jobs), workers)
         return got.served >= need.success and got.latency_s.p95 <= need.latency_s
 

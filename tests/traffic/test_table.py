@@ -87,6 +87,7 @@ def test_a_rate_stands_still_in_noise_and_follows_a_jump():
         ("threshold 0.8", "line 1"),
         ("stale_s = 1", "three times"),
         ("[round_trip_ms]\na = { b = 'slow' }", "round_trip_ms"),
+        ('[round_trip_ms]\n"a\\n" = { b = 1 }', "round_trip_ms"),
         ("rings = [{ over = 0, within_ms = 90 }, { over = 1, within_ms = 9 }]", "larger"),
     ],
 )

@@ -70,6 +70,8 @@ class Sending:
     async def _store(self, asked: AnimateRequest, given: set[str], caller: str) -> web.Response:
         if self._ledger is None:
             raise responses.no_ledger()
+        if asked.job_id in (".", ".."):  # clients take these out of a path, even when escaped
+            raise JobError("invalid", f"No URL can name the `job_id` {asked.job_id!r}.")
         if "timeout_s" not in given:
             asked.timeout_s = limits.MAX_TIMEOUT_S
         try:

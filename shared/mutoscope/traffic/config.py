@@ -13,7 +13,7 @@ from mutoscope.errors import MutoscopeError
 Share = Annotated[float, Meta(ge=0, le=1)]
 Positive = Annotated[float, Meta(gt=0)]
 Milliseconds = Annotated[float, Meta(ge=0, le=60_000)]
-Region = Annotated[str, Meta(pattern=r"^[A-Za-z0-9_-]{1,64}$")]
+Region = Annotated[str, Meta(pattern=r"^[A-Za-z0-9_-]{1,64}\Z")]
 
 
 class Ring(Struct, frozen=True, forbid_unknown_fields=True):
