@@ -3,7 +3,7 @@ TORCH = torch==2.13.0
 BIN = .venv/bin
 ROLES = $(BIN)/python -m mutoscope.protocol.roles eu us
 
-.PHONY: demo compose test lint schemas
+.PHONY: demo compose test chaos fuzz lint schemas
 .PHONY: bench bench-model bench-svd bench-traffic bench-gateway bench-sequences bench-gpu
 
 demo: .venv/.runtime
@@ -19,6 +19,15 @@ test: .venv/.dev
 	@infra/ensure nats-server postgresql chromium curl jq docker-compose prometheus
 	@$(BIN)/python -m compileall -q shared services
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
+
+# Optional: TRIALS="store disk", or TRIALS=soak, which takes 30 minutes
+chaos: .venv/.dev
+	@infra/ensure nats-server postgresql
+	$(BIN)/python -m chaos $(TRIALS)
+
+fuzz: .venv/.dev
+	$(BIN)/pip install --quiet atheris
+	$(BIN)/python -m chaos.fuzz
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -8,7 +8,20 @@ from contextlib import aclosing
 
 import uvloop
 
-from chaos import callers, kills, ledger, limits, partition, poison, restarts
+from chaos import (
+    callers,
+    disk,
+    epoch,
+    kills,
+    ledger,
+    limits,
+    partition,
+    poison,
+    restarts,
+    soak,
+    store,
+    store_limits,
+)
 from chaos.promise import Promise, Trial
 
 TRIALS: dict[str, Trial] = {
@@ -18,7 +31,12 @@ TRIALS: dict[str, Trial] = {
     "poison": poison.trial,
     "partition": partition.trial,
     "callers": callers.trial,
+    "store": store.trial,
+    "disk": disk.trial,
+    "epoch": epoch.trial,
     "limits": limits.trial,
+    "store-limits": store_limits.trial,
+    "soak": soak.trial,
 }
 
 
@@ -42,7 +60,7 @@ async def run(name: str) -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser("python -m chaos", description="Tries promises under faults.")
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"Of: {', '.join(TRIALS)}.")
-    names = parser.parse_args().names or list(TRIALS)
+    names = parser.parse_args().names or [name for name in TRIALS if name != "soak"]
     if unknown := [name for name in names if name not in TRIALS]:
         parser.error(f"There is no trial {unknown[0]!r}. Choose from: {', '.join(TRIALS)}.")
     if failed := [name for name in names if not uvloop.run(run(name))]:

@@ -77,12 +77,15 @@ class Stack:
 
 
 @asynccontextmanager
-async def running(*flags: str) -> AsyncIterator[Stack]:
+async def running(
+    *flags: str, prepare: Callable[[Path], object] = Path.exists, **variables: str
+) -> AsyncIterator[Stack]:
     """`flags` are those of `mutoscope up`. No setting of the caller's own reaches it."""
     environment = {k: v for k, v in os.environ.items() if not k.startswith(("MUTOSCOPE_", "OTEL_"))}
-    environment["CUDA_VISIBLE_DEVICES"] = ""
+    environment |= {"CUDA_VISIBLE_DEVICES": "", **variables}
     with tempfile.TemporaryDirectory() as name, (Path(name) / "log").open("w") as log:
         folder, line = Path(name), ["-m", "mutoscope", "up", "--data", name, "--port", "0", *flags]
+        prepare(folder)
         launcher = await asyncio.create_subprocess_exec(
             sys.executable, *line, stderr=log, env=environment, cwd=ROOT
         )

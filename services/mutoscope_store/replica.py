@@ -107,9 +107,9 @@ class Replica:
         if await obtaining.from_writer(self._folder, listing, self._around):
             self._around.has_news.set()
             return await self._state()
-        if state is None and not self._around.replicas(self._name):
+        if state is None:
             self.standing = Standing("", 0, 0, 0, 0, 0, 0)
-        raise Damaged(
+        raise (Damaged if state else Gap)(
             f"The bus lists a table {self._name} that this store lacks. If no replica has it, "
             "load it anew, or run `mutoscope events restore --replace`."
         )

@@ -5,12 +5,12 @@ from mutoscope.bus.link import Link
 from mutoscope.bus.settings import Settings
 from mutoscope.errors import MutoscopeError
 from mutoscope.protocol import subjects
+from mutoscope.protocol.limits import MAX_SCAN_VALUES
 from mutoscope.protocol.public import ServiceStatus
 from mutoscope.protocol.sequences import Join, Read, Scan, Tables, shard_name
 from mutoscope.sequences.arrays import Arrays
 from mutoscope.sequences.layout.manifest import check_shard, read_manifest, table_names
 from mutoscope.sequences.reading.folder import Folder
-from mutoscope.sequences.remote import wire
 from mutoscope.sequences.remote.server import BulkService
 from mutoscope_store.keeper import Keeper
 
@@ -22,7 +22,7 @@ class StoreService(BulkService):
         super().__init__(link, settings)
         if settings.store is None:
             raise MutoscopeError("The store needs its folder: pass --store DIR.")
-        self._folder = Folder(settings.store, wire.MAX_VALUES, settings.shard)
+        self._folder = Folder(settings.store, MAX_SCAN_VALUES, settings.shard)
         self._keeper: Keeper | None = None
         self._warm: set[str] = set()
 

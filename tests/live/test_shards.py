@@ -84,7 +84,7 @@ def test_a_load_shows_on_all_shards_or_on_none(fleet, monkeypatch):
 
             with (
                 monkeypatch.context() as full,
-                pytest.raises(MutoscopeError, match="Shard 1.*space"),
+                pytest.raises(MutoscopeError, match=r"Shard 1.*space"),
             ):
                 full.setattr(shelves.Borrowed, "copy_to", copy_to)
                 twin.load(make_events(3, 100, CROWD))

@@ -1,4 +1,4 @@
-"""Every limit on a job, and on a batch of events. docs/reliability.md lists them for users."""
+"""Every limit on a job, a batch of events and a scan. docs/reliability.md lists them for users."""
 
 MAX_PICTURE_BYTES = 64_000_000
 MAX_PICTURE_PIXELS = 80_000_000
@@ -12,4 +12,5 @@ DEFAULT_TIMEOUT_S, MAX_TIMEOUT_S = 600.0, 7 * 86_400.0
 MAX_BACKGROUND_JOBS = 10_000  # unfinished, for each key but the operator's
 
 MAX_BATCH_EVENTS, MAX_BATCH_VALUES, MAX_BATCH_BYTES = 10_000, 1_000_000, 8_000_000
+MAX_SCAN_USERS, MAX_SCAN_VALUES = 1_000_000, 2**27  # in one call to a service
 MAX_SPELLINGS = 8  # of one column's name, in a batch

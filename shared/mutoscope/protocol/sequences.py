@@ -4,6 +4,9 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from mutoscope.errors import MutoscopeError
+from mutoscope.protocol.limits import MAX_SCAN_USERS
+
 Kind = Literal["integer", "float", "boolean", "time", "text", "empty"]
 """`empty` is a column that has had no value yet. The first load with one settles it."""
 
@@ -86,6 +89,12 @@ class Scan(Pinned):
     columns: list[str]
     where: dict[str, list[int]]
     tokens: bytes | None = None
+
+    def check_size(self) -> None:
+        if (users := len(self.users) // 8) > MAX_SCAN_USERS:
+            raise MutoscopeError(
+                f"One call scans at most {MAX_SCAN_USERS:,} users, and this has {users:,}."
+            )
 
     @property
     def is_small(self) -> bool:

@@ -84,8 +84,7 @@ class Folder:
         if isinstance(request, asks.Scan) and request.tokens is not None:
             sight = _sight_of_each(state, request.tokens)
         elif isinstance(request, asks.Words):
-            latest = Token(request.version, state.serial)
-            sight = state.everything() if request.of_any_version else state.sight(latest)
+            return wrap(_words(state, request))
         elif request.serial is None:
             sight = state.sight(token)
         else:
@@ -93,8 +92,6 @@ class Folder:
         match request:
             case asks.Scan():
                 return self._scan(sight, schema, request)
-            case asks.Words():
-                return wrap(summaries.words(sight, request.column, ints_of(request.ids)))
             case asks.Distinct():
                 return {"values": summaries.values_of(sight, find_column(schema, request.column))}
             case asks.Users():
@@ -108,6 +105,8 @@ class Folder:
             sizes.add(len(scan.tokens) // 2)
         if sizes != {len(scan.users)} or len(scan.users) % 8:
             raise MutoscopeError("A scan needs as many times, positions and tokens as users.")
+        if self._max_values:
+            scan.check_size()
         asked = ints_of(scan.users + scan.after + scan.before).reshape(3, -1)
         asked[0] = user_keys(asked[0])
         last, view = EVERYTHING if scan.last is None else min(scan.last, EVERYTHING), sight.view
@@ -123,7 +122,7 @@ class Folder:
         if scan.position:
             reading.stop_at(ints_of(scan.position))
         where = {find_column(schema, k): np.array(v, np.int64) for k, v in scan.where.items()}
-        reading.choose(last, where)
+        reading.choose(last, where, len(scan.columns))
         arrays["offsets"] = reading.offsets
         read = reading.read_packed if self._max_values else reading.read
         for i, name in enumerate(scan.columns):
@@ -147,6 +146,15 @@ def _describe(state: State, version: int | None) -> asks.Schema:
         for c in schema.columns
     ]
     return msgspec.structs.replace(schema, columns=columns)
+
+
+def _words(state: State, asked: asks.Words) -> list[str | None]:
+    """Other versions' segments are opened only if this one's do not know."""
+    ids, own = ints_of(asked.ids), state.sight(Token(asked.version, state.serial))
+    found = summaries.words(own, asked.column, ids)
+    if asked.of_any_version and None in found:
+        return summaries.words(state.everything(), asked.column, ids)
+    return found
 
 
 def _check_version(manifest: manifests.Manifest, version: int, later: type[MutoscopeError]) -> None:

@@ -74,8 +74,13 @@ class Reading:
         for edge in (LOW, SURE, HIGH):
             np.minimum(self._bounds[..., edge], cuts, out=self._bounds[..., edge])
 
-    def choose(self, last: int, where: dict[Column, Ints]) -> None:
+    def choose(self, last: int, where: dict[Column, Ints], width: int = 0) -> None:
+        """`width` columns will be read, so an answer past the limit is refused before any work."""
         scans = np.arange(len(self._bounds))
+        if self._room < EVERYTHING and (where or width):
+            # A filter must read all that it might keep, and so it counts as a column.
+            sure = (self._bounds[..., SURE] - self._bounds[..., LOW]).clip(min=0).sum(1)
+            self._check(np.minimum(sure, last).sum() * (width + len(where)))
         runs = self._matching(self._bounds, self._asked, scans, last, where)
         self.offsets = offsets_of(_lengths(runs, len(scans)))
         self._reserve(self.offsets[-1] // MARK)
@@ -176,13 +181,16 @@ class Reading:
         return recast(values, "float", "integer") if is_widened else values
 
     def _reserve(self, values: int) -> int:
+        self._check(values)
         self._room -= int(values)
-        if self._room < 0:
+        return values
+
+    def _check(self, values: int) -> None:
+        if values > self._room:
             raise MutoscopeError(
                 "The answer would be too large for one call to the service. Scan fewer users or "
                 "columns at once, or give `last`."
             )
-        return values
 
 
 def _lengths(runs: Ints, scans: int) -> Ints:

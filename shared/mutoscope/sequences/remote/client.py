@@ -13,7 +13,7 @@ from opentelemetry.trace import SpanKind
 from mutoscope.bus.connection import default_url
 from mutoscope.bus.tracing import tracer
 from mutoscope.errors import Behind, MutoscopeError
-from mutoscope.protocol.sequences import Join, Read, shard_name
+from mutoscope.protocol.sequences import Join, Read, Scan, shard_name
 from mutoscope.sequences.arrays import Arrays
 from mutoscope.sequences.remote import shards
 from mutoscope.sequences.remote.connection import Connection, Lost
@@ -56,6 +56,8 @@ class Remote:
         return True
 
     def answer(self, request: Read | Join) -> Arrays:
+        if isinstance(request, Scan):
+            request.check_size()
         connection = self._connection()  # once, so that a call in flight never undoes `close`
         service = CONNECTOR if isinstance(request, Join) else STORE
         is_traced = not isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider)

@@ -7,7 +7,6 @@ from mutoscope.errors import Behind, Expired, MutoscopeError
 from mutoscope.protocol.sequences import Fault, Reply
 from mutoscope.sequences.arrays import Arrays
 
-MAX_VALUES = 2**27  # a gigabyte, decoded, in one answer
 KINDS: dict[Fault, type[MutoscopeError]] = {"behind": Behind, "expired": Expired}
 
 

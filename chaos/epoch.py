@@ -1,0 +1,71 @@
+"""Stores and connectors that die under a trainer."""
+
+import asyncio
+import os
+import signal
+import time
+
+import numpy as np
+
+from chaos import events
+from chaos.promise import Promise, Promises
+from chaos.stack import Stack, running
+from mutoscope.join import JoinedDataset
+from mutoscope.sequences import Store, load_events
+
+EVENTS, ROWS, BATCH = 400_000, 40_000, 200
+
+
+async def trial() -> Promises:
+    """In one epoch on two shards, the connector and each store are killed, or a replica frozen."""
+    from torch.utils.data import DataLoader
+
+    log = events.loadable(0, EVENTS)
+    rows = log.take(np.random.default_rng(0).permutation(EVENTS)[:ROWS]).select(
+        ["user", "time", "n"]
+    )
+    keys = np.sort(log["user"].to_numpy() * 10**12 + log["time"].to_numpy().view(np.int64))
+    users, times = rows["user"].to_numpy() * 10**12, rows["time"].to_numpy().view(np.int64)
+    lengths = keys.searchsorted(users + times) - keys.searchsorted(users)
+    expected = sorted(zip(rows["n"].to_pylist(), lengths.tolist(), strict=True))
+
+    def train(stack: Stack, harms: list[tuple[int, int]]) -> tuple[bool, float]:
+        seen, longest_s = [], 0.0
+        with Store.connect(stack.facts.reader_nats_url, patience_s=60) as store:
+            dataset = JoinedDataset(store.table("t"), rows, batch_size=BATCH, shuffle=True)
+            loader, last_s = (
+                DataLoader(dataset, None, num_workers=2, multiprocessing_context="spawn"),
+                None,
+            )
+            for batch in loader:
+                longest_s = max(longest_s, time.monotonic() - (last_s or time.monotonic()))
+                seen += zip(batch.rows["n"].tolist(), batch.history.lengths.tolist(), strict=True)
+                if batch.step % 30 == 29 and harms:
+                    os.kill(*harms.pop())
+                last_s = time.monotonic()
+        return sorted(seen) == expected and not harms, longest_s
+
+    for replicas in (1, 2):
+        flags = ("--workers", "0", "--no-ledger", "--shards", "2", "--replicas", str(replicas))
+        async with running(*flags) as stack:
+            url = stack.facts.admin_nats_url
+            await asyncio.to_thread(load_events, log, url, "t", user="user", time="time")
+            stores = stack.pids("store")
+            if replicas == 1:
+                harms = [(pid, signal.SIGKILL) for pid in stores + stack.pids("connector")]
+            else:
+                harms = [
+                    (stores[0], signal.SIGSTOP),
+                    (stores[2], signal.SIGKILL),
+                    (stores[3], signal.SIGKILL),
+                ]
+            try:
+                is_exact, longest_s = await asyncio.to_thread(train, stack, harms)
+            finally:
+                if replicas > 1:
+                    os.kill(stores[0], signal.SIGKILL)
+            yield Promise(
+                f"With {replicas} of each shard, each row comes once, with its whole history",
+                is_exact,
+                f"{ROWS:,} rows, and the longest wait for a batch was {longest_s:.1f} s",
+            )

@@ -1,0 +1,55 @@
+"""What the `store` trial's processes run. Their server imports this, so each starts warm."""
+
+import logging
+import os
+import sys
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+import numpy as np
+
+import mutoscope_gateway  # noqa: F401
+import mutoscope_store  # noqa: F401
+from chaos import events
+from mutoscope import sequences
+from mutoscope.cli import app
+from mutoscope.protocol.sequences import Column
+from mutoscope.sequences.layout.events import Events
+from mutoscope.sequences.layout.manifest import ARRIVAL, Manifest, Version, place
+from mutoscope.sequences.reading.memory import MemorySegment
+from mutoscope.sequences.reading.scanning import whole
+from mutoscope.sequences.reading.view import Sight, View
+
+
+def serve(log: Path, *arguments: str) -> None:
+    os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT), sys.stderr.fileno())
+    app(["run", *arguments], prog_name="mutoscope")
+
+
+def change(ready: Connection, store: str, deed: str, argument: int | str) -> None:
+    """Ends with status 0 only if the change was acknowledged."""
+    logging.disable()
+    loaded = events.loadable(argument, LOAD) if deed == "load" else None
+    ready.send_bytes(b"")
+    if deed == "load":
+        sequences.load_events(loaded, store, "t")
+    elif deed == "compact":
+        sequences.compact(store, "t")
+    elif deed == "forget":
+        sequences.forget(store, "t", [argument])
+    else:
+        sequences.backup(store, "t", argument)
+    os._exit(0)
+
+
+def _load_kernels() -> None:
+    """With no RocksDB, whose threads would not survive a fork."""
+    columns, ones = [Column("time", "time")], np.ones(3, np.int64)
+    manifest = Manifest(table="", identity="", versions=[Version(0, 0, columns=columns)])
+    manifest.places = place(columns, {})
+    segment = MemorySegment([Events(ones, {"time": ones, ARRIVAL: ones})], [], manifest.places)
+    whole(Sight(View(manifest, [segment])), ones).read(columns[0])
+
+
+LOAD = 3000
+_load_kernels()
