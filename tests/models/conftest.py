@@ -1,9 +1,33 @@
+from functools import partial
+
 import pytest
 import torch._inductor.config
 
 
 @pytest.fixture(autouse=True)
 def quick_compiling():
-    """Scalar code compiles much sooner. The benchmarks check the vectorised kind."""
-    with torch._inductor.config.patch({"cpp.simdlen": 1, "cpp.vec_isa_ok": False}):
+    """Scalar code compiles much sooner. The benchmarks check the vectorised kind.
+
+    A test compiles once, so precompiled headers and an optimised wrapper would never pay.
+    """
+    with torch._inductor.config.patch(
+        {
+            "cpp.simdlen": 1,
+            "cpp.vec_isa_ok": False,
+            "cpp_cache_precompile_headers": False,
+            "aot_inductor.precompile_headers": False,
+            "aot_inductor.compile_wrapper_opt_level": "O0",
+        }
+    ):
         yield
+
+
+@pytest.fixture
+def compiler(device, monkeypatch):
+    """On a CPU, torch.compile traces and guards as ever, but runs its graph with no C++.
+
+    The export's test has the same compiler make the built-in U-Net's C++.
+    """
+    torch.compiler.reset()
+    if device == "cpu":
+        monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))

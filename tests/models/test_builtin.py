@@ -103,8 +103,7 @@ def test_bfloat16_makes_nearly_the_motion_that_float32_does():
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_compiling_happens_in_the_warm_up_alone_and_changes_nothing(device):
-    torch._dynamo.reset()
+def test_compiling_happens_in_the_warm_up_alone_and_changes_nothing(device, compiler):
     graphs = torch._dynamo.utils.counters["stats"]
     before = graphs["unique_graphs"]
     model = find_model("builtin", Setup(backend="inductor"))

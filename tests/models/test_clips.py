@@ -54,15 +54,19 @@ def test_captions_are_found_however_they_were_saved_and_faults_are_named(tmp_pat
             list(windows(path, ""))
 
 
-def test_the_held_out_loss_falls_and_the_caption_then_gives_its_motion(tmp_path, monkeypatch):
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_held_out_loss_falls_and_the_caption_then_gives_its_motion(
+    tmp_path, monkeypatch, device
+):
     monkeypatch.setattr("mutoscope.models.builtin.training.stages.BATCH", 8)
+    monkeypatch.setattr("mutoscope.models.builtin.training.stages.MAX_CONTEXTS", 128)
     save_slide(tmp_path / "kite.mp4")
     (tmp_path / "kite.txt").write_text(CAPTION)
     (out := tmp_path / "weights").mkdir()
-    run = Run(out, torch.device("cpu"), lambda *_: None, 0, torch.float32, compile=False)
+    run = Run(out, torch.device(device), lambda *_: None, 0, torch.float32, compile=False)
     losses = learn_clips(run, tmp_path, SHIPPED, steps=120)
     assert losses.after < min(losses.before, losses.still) / 2
-    (model := find_model(str(out), Setup(compile=False))).load("cpu")
+    (model := find_model(str(out), Setup(compile=False))).load(device)
     outputs = [film(model, "The kite climbs away!", seed=seed) for seed in range(3)]
     moves = [scene_move(output.video) for output in outputs]
     assert sum(move["right"] for move in moves) > 15 and sum(move["down"] for move in moves) < -15

@@ -24,6 +24,7 @@ from mutoscope.models.spec import find_model
 from mutoscope.protocol.setup import Lora, Setup, Size
 from samples import PHOTO, difference, frames_of, noise, saved
 
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 PLAIN = {"compile": False, "precision": "float32", "project_once": False}
 PROMPTED = {"guidance": 2.5, "negative_prompt": "blurry"}
 DIRECT = {"prompt": "a cat runs", "guidance_scale": 2.5, "negative_prompt": "blurry"}
@@ -68,18 +69,19 @@ def direct(pipeline, shape, **arguments):
     return np.stack(output.frames[0])
 
 
+@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", CASES)
-def test_with_speed_ups_off_our_frames_equal_those_of_a_direct_call(folders, name):
+def test_with_speed_ups_off_our_frames_equal_those_of_a_direct_call(folders, name, device):
     shape, fps, params, arguments = CASES[name]
-    model, reporter = loaded(folders[name]), Reporter()
+    model, reporter = loaded(folders[name], device), Reporter()
     frames, rate = ours(model, shape, reporter, **params)
-    stock = diffusers.DiffusionPipeline.from_pretrained(folders[name])
+    stock = diffusers.DiffusionPipeline.from_pretrained(folders[name]).to(device)
     assert rate == fps and np.array_equal(frames, direct(stock, shape, **arguments))
     assert frames.std() > 1 and not np.array_equal(frames, ours(model, shape)[0])
     assert any("no prompt" in each for each in reporter.warnings) == (name == "svd")
     assert "x".join(map(str, shape)) in reporter.warnings[0]
 
-    half = loaded(folders[name], precision="bfloat16", project_once=True)
+    half = loaded(folders[name], device, precision="bfloat16", project_once=True)
     assert speed.denoisers(half.pipeline)[0].dtype == torch.bfloat16
     assert ours(half, shape, **params)[0].shape == frames.shape
 
@@ -97,6 +99,15 @@ def test_progress_comes_by_step_and_a_cancellation_ends_the_next(folders, name, 
     with pytest.raises(JobError, match="cancelled"):
         ours(loaded(folders[name]), reporter=(reporter := Reporter(on_progress)), steps=4)
     assert fractions == [0, 0.25, 0.5]
+
+
+@pytest.mark.gpu
+def test_a_step_is_reported_only_once_the_gpu_has_done_it(folders, monkeypatch):
+    monkeypatch.setattr("mutoscope.models.reporter.PROGRESS_EVERY_S", 0)
+    model, idle = loaded(folders["svd"], "cuda"), []
+    model.pipeline.unet.register_forward_hook(lambda *_: torch.cuda._sleep(10**8))
+    ours(model, reporter=Reporter(lambda *_: idle.append(torch.cuda.current_stream().query())))
+    assert idle == [True] * 3
 
 
 def test_a_last_frame_reaches_wan(folders):
@@ -124,9 +135,8 @@ def test_projecting_the_context_once_changes_nothing(folders, tokens):
     assert set(rows) == {2} and min(plain_rows) > 2
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_declared_shapes_are_compiled_before_any_job_and_nothing_after(folders, device):
-    torch.compiler.reset()
+@pytest.mark.parametrize("device", DEVICES)
+def test_declared_shapes_are_compiled_before_any_job_and_nothing_after(folders, device, compiler):
     graphs, shape = torch._dynamo.utils.counters["stats"], Size(64, 32, 9)
     before = graphs["unique_graphs"]
     model = loaded(folders["ltx"], device, compile=True, shapes=(shape,))

@@ -24,6 +24,12 @@ from mutoscope.models.builtin.weights import load_weights, write_tensors
 from samples import PHOTO
 
 
+@pytest.fixture(autouse=True)
+def little_work(monkeypatch):
+    monkeypatch.setattr("mutoscope.models.builtin.training.stages.BATCH", 4)
+    monkeypatch.setattr("mutoscope.models.builtin.evaluation.scores.DISTANCE_STRIDE", 100)
+
+
 def teach(folder, steps, report=lambda *_: None, dtype=torch.float32):
     folder.mkdir(exist_ok=True)
     shutil.copy(SHIPPED / "reader.safetensors", folder)
@@ -52,16 +58,21 @@ def test_training_in_bfloat16_learns_as_float32_does(tmp_path):
     assert not half.equal(full) and torch.cosine_similarity(half, full, dim=0) > 0.9
 
 
-def test_the_commands_make_weights_that_serve_and_that_score_as_badly_as_they_should(tmp_path):
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_commands_make_weights_that_serve_and_that_score_as_badly_as_they_should(
+    tmp_path, device
+):
     def model(*arguments):
-        done = CliRunner().invoke(app, ["model", *map(str, arguments)], catch_exceptions=False)
+        line = ["model", *map(str, arguments), "--device", device]
+        done = CliRunner().invoke(app, line, catch_exceptions=False)
         assert done.exit_code == 0, done.stderr
         return done
 
     quick = ["--out", tmp_path, "--steps", 1, "--no-compile", "--precision", "float32"]
     for arguments in (["train", "--reader-steps", 2, *quick], ["distill", *quick]):
         assert "1/1 loss" in model(*arguments).stderr
-    scores = json.loads(model("evaluate", "--model", tmp_path, "--limit", 1, "--json").stdout)
+    few = ["--prompts", "validation", "--limit", 1]
+    scores = json.loads(model("evaluate", "--model", tmp_path, *few, "--json").stdout)
     assert scores["right"] < 0.2
 
 
