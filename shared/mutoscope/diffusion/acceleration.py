@@ -80,9 +80,14 @@ def faster_dtype(
 def _seconds(call: Callable[[], object], device: torch.device) -> float:
     start = time.perf_counter()
     call()
+    wait_for(device)
+    return time.perf_counter() - start
+
+
+def wait_for(device: torch.device) -> None:
+    """A call on CUDA only queues its work."""
     if device.type == "cuda":
         torch.cuda.synchronize(device)
-    return time.perf_counter() - start
 
 
 def prepare_compiler() -> bool:
@@ -100,7 +105,9 @@ def prepare_compiler() -> bool:
         del os.environ["TORCHINDUCTOR_CACHE_DIR"]
     os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache_folder() / "inductor"))
     # A pool of compiler processes would sit in memory, idle, for as long as the worker lives.
-    torch._inductor.config.compile_threads = 1
+    # But a GPU's hundreds of kernels need one.
+    if not torch.cuda.is_initialized():
+        torch._inductor.config.compile_threads = 1
     return True
 
 

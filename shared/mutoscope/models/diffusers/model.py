@@ -10,6 +10,7 @@ import msgspec
 from PIL import Image, ImageOps
 
 from mutoscope.errors import MutoscopeError
+from mutoscope.media.video import Frame
 from mutoscope.models.diffusers.families import family_of, nearest
 from mutoscope.models.diffusers.index import pipeline_class
 from mutoscope.models.interface import Clip, Model, Task
@@ -38,6 +39,7 @@ class DiffusersModel(Model):
         from mutoscope.models.diffusers import loading, speed
 
         setup, place = self.setup, choose_device(device)
+        self._device = place
         dtype = speed.choose_dtype(setup.precision, place)
         self.pipeline = pipeline = loading.load_pipeline(self._source, self._family, dtype)
         self._rules = self._family.rules(pipeline)
@@ -91,15 +93,16 @@ class DiffusersModel(Model):
             frames, _ = self._call(task, shape, reporter)
         return Clip(frames, self._rules.fps)
 
-    def _call(
-        self, task: Task, shape: Size, reporter: Reporter
-    ) -> tuple[list[Image.Image], list[float]]:
+    def _call(self, task: Task, shape: Size, reporter: Reporter) -> tuple[list[Frame], list[float]]:
         """The frames, and when each step ended."""
         import torch
+
+        from mutoscope.diffusion.acceleration import wait_for
 
         ends_s: list[float] = []
 
         def on_step(pipeline: Any, step: int, _: Any, tensors: dict[str, Any]) -> dict[str, Any]:
+            wait_for(self._device)  # or every step would be queued, and past cancelling, at once
             ends_s.append(time.perf_counter())
             reporter.progress((step + 1) / pipeline.num_timesteps)
             return tensors
@@ -118,9 +121,11 @@ class DiffusersModel(Model):
             num_frames=shape.frames,
             generator=torch.Generator().manual_seed(task.seed),  # the same noise on any device
             callback_on_step_end=on_step,
-            output_type="pil",
+            output_type="pt",
         )
-        return output.frames[0], ends_s
+        # The pipeline would bring floats back from the device, and round them on one core.
+        frames = (output.frames[0].float() * 255).round_().byte().movedim(1, -1).contiguous()
+        return list(frames.cpu().numpy()), ends_s
 
 
 def _fitted(value: object, shape: Size) -> object:
