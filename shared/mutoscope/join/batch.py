@@ -75,9 +75,11 @@ class Tensors(Mapping[str, Tensor]):
             )
         values = self[column] if isinstance(column, str) else column
         events, mask = self._slots(length, side)
-        out = values.new_full((*mask.shape, *values.shape[1:]), value)
-        out[mask] = values[events[mask]]
-        return out
+        if not len(values):
+            return values.new_full((*mask.shape, *values.shape[1:]), value)
+        # Indexing by the mask would make the host wait for a GPU, to learn the result's size.
+        mask = mask.view(*mask.shape, *[1] * (values.ndim - 1))
+        return values[events.clamp_(0, len(values) - 1)].where(mask, values.new_full((), value))
 
     def _slots(self, length: int | None, side: Side) -> tuple[Tensor, Tensor]:
         if side not in ("left", "right"):
