@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 import diffusers
 import numpy as np
@@ -22,7 +23,7 @@ from tests import pipelines
 
 from benchmarks.report import spread
 from mutoscope.cli.output import print_table
-from mutoscope.diffusion.acceleration import prepare_compiler
+from mutoscope.diffusion.acceleration import prepare_compiler, wait_for
 from mutoscope.models import Reporter, Task
 from mutoscope.models.params import read_params
 from mutoscope.models.spec import find_model
@@ -48,7 +49,8 @@ def save_pipeline(folder: Path) -> None:
     pipelines.svd(unet).save_pretrained(folder)
 
 
-def prepare(name: str, options: argparse.Namespace) -> Callable[[], list[Image.Image]]:
+def prepare(name: str, options: argparse.Namespace) -> tuple[Any, Callable[[], list]]:
+    """The system's pipeline, and a call that returns its frames."""
     shape, steps = Size(*options.shape), options.steps
     picture = Image.radial_gradient("L").convert("RGB").resize(shape[:2])
     if name in OURS:
@@ -59,7 +61,7 @@ def prepare(name: str, options: argparse.Namespace) -> Callable[[], list[Image.I
         model.load(options.device)
         model.warm_up()
         task = Task(picture, "", 0, *shape, read_params(model, {}))
-        return lambda: model.animate(task, Reporter()).frames
+        return model.pipeline, lambda: model.animate(task, Reporter()).frames
     dtype, compile = STOCK[name]
     pipeline = diffusers.DiffusionPipeline.from_pretrained(options.folder, dtype=dtype)
     pipeline.to(options.device).set_progress_bar_config(disable=True)
@@ -72,22 +74,32 @@ def prepare(name: str, options: argparse.Namespace) -> Callable[[], list[Image.I
         return pipeline(picture, num_inference_steps=steps, generator=generator, **sizes).frames[0]
 
     call()
-    return call
+    return pipeline, call
 
 
 def serve(options: argparse.Namespace) -> None:
-    call = prepare(options.system, options)
+    pipeline, call = prepare(options.system, options)
+    step, ends_s = pipeline.scheduler.step, []
+
+    def timed_step(*inputs: Any) -> Any:
+        wait_for(pipeline.device)
+        ends_s.append(time.perf_counter())
+        return step(*inputs)
+
+    pipeline.scheduler.step = timed_step
     print(flush=True)
     for _ in sys.stdin:
+        ends_s.clear()
         start_s = time.perf_counter()
         frames = call()
         took_s = time.perf_counter() - start_s
-        print(json.dumps([took_s, np.asarray(frames[-1])[::4, ::4].tolist()]), flush=True)
+        step_s, frame = np.diff(ends_s).mean(), np.asarray(frames[-1])[::4, ::4].tolist()
+        print(json.dumps([took_s, step_s, frame]), flush=True)
 
 
 def compare(options: argparse.Namespace) -> None:
     names, pipes = [*STOCK, *OURS], {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    times_s, frames = {name: [] for name in names}, {}
+    times_s, steps_s, frames = {name: [] for name in names}, {name: [] for name in names}, {}
     with ExitStack() as exits:
         folder = Path(options.folder or exits.enter_context(tempfile.TemporaryDirectory()))
         if not (folder / "model_index.json").exists():
@@ -106,22 +118,24 @@ def compare(options: argparse.Namespace) -> None:
         for _ in range(options.rounds):
             for name, system in systems.items():
                 print(file=system.stdin, flush=True)
-                took_s, frames[name] = json.loads(system.stdout.readline())
+                took_s, step_s, frames[name] = json.loads(system.stdout.readline())
                 times_s[name].append(took_s)
+                steps_s[name].append(step_s)
     rows = []
     for name, each in times_s.items():
         ratios = [stock / ours for stock, ours in zip(times_s[names[0]], each, strict=True)]
         error = np.abs(np.subtract(frames[name], frames[names[0]])).mean()
-        rows.append([name, spread(each, ".2f"), spread(ratios, ".2f"), f"{error:.2f}"])
+        step = spread(steps_s[name], ".3f")
+        rows.append([name, spread(each, ".2f"), spread(ratios, ".2f"), step, f"{error:.2f}"])
     print(f"{options.device}, {options.shape}, {options.steps} steps, {options.rounds} rounds.")
-    print_table(["system", "seconds", "times stock", "mean error, of 255"], rows)
+    print_table(["system", "seconds", "times stock", "a step", "mean error, of 255"], rows)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--shape", type=int, nargs=3, default=[128, 128, 8], metavar="N")
-    parser.add_argument("--steps", type=int, default=2)
+    parser.add_argument("--steps", type=int, default=2, help="at least 2")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--folder", help="keeps the 3 GB of weights between runs")
     parser.add_argument("--wait", action="store_true", help="for a line of input, before timing")
