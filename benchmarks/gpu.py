@@ -73,11 +73,11 @@ def run_all(limit_s: float) -> None:
     cuda = ("--device", "cuda", "--wait")
     benchmarks = [
         start("benchmarks.svd", *cuda, *SVD),
-        start("benchmarks.model", *cuda, "--rounds", "3"),
+        start("benchmarks.model", *cuda, "--rounds", "5"),
         start("benchmarks.gpu", "--overlap"),
         start("benchmarks.sequences.feeding", *cuda),
     ]
-    finish(start("pytest", "-q", "tests/models", "tests/media", "-m", "gpu"))
+    finish(start("pytest", "-q", "-n", "3", "tests/models", "tests/media", "-m", "gpu"))
     for benchmark in benchmarks:
         finish(benchmark)
     if failed:

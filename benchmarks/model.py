@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from benchmarks.report import draw_bars, spread
-from benchmarks.rung import FRAMES, JOBS, RUNGS, SIZE, distance
+from benchmarks.rung import ALL_BFLOAT16, FRAMES, JOBS, RUNGS, SIZE, TUNED, distance
 from mutoscope.cli.output import print_table
 
 STAGES = ("decode", "text", "picture", "sample", "layers", "render", "encode")
@@ -42,8 +42,9 @@ def main() -> None:
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: options.cores])
         os.environ["OMP_NUM_THREADS"] = str(options.cores)
 
+    names = (*RUNGS, ALL_BFLOAT16) if options.device.startswith("cuda") else RUNGS
     with ExitStack() as stack:
-        rungs = [stack.enter_context(RungProcess(n, options.device)) for n in range(len(RUNGS))]
+        rungs = [stack.enter_context(RungProcess(n, options.device)) for n in range(len(names))]
         facts = [json.loads(rung.stdout.readline()) for rung in rungs]
         if options.wait:
             input()
@@ -58,12 +59,12 @@ def main() -> None:
     stage_ms = [[1000 * median(r[f"{s}_s"] for r in each) for s in STAGES] for each in rounds]
     psnr_db = [mean(check["psnr_db"] for check in each) for each in checks]
     rows = []
-    for number, name in enumerate(RUNGS):
+    for number, name in enumerate(names):
         pairs = zip(checks[number], checks[0], strict=True)
         rows.append([
             name,
             spread([1000 * r["work_s"] for r in rounds[number]], ".0f"),
-            *(f"{ms:.0f}" for ms in stage_ms[number]),
+            *(f"{ms:.1f}" for ms in stage_ms[number]),
             f"{rounds[number][-1]['peak_bytes'] / 1e6:.0f}",
             f"{mean(distance(ours['motion'], plain['motion']) for ours, plain in pairs):.3f}",
             f"{psnr_db[number]:.1f}",
@@ -73,13 +74,14 @@ def main() -> None:
     print(f"{options.device}, {cores} threads. Median (quartiles) of {options.rounds} rounds.")
     print_table(["rung", "ms", *STAGES, "peak MB", "distance", "dB", "kB"], rows)
     for what, key in (("The whole request", "work_s"), ("Sampling", "sample_s")):
-        ratios = [plain[key] / ours[key] for plain, ours in zip(rounds[0], rounds[-1], strict=True)]
+        pairs = zip(rounds[0], rounds[TUNED], strict=True)
+        ratios = [plain[key] / ours[key] for plain, ours in pairs]
         print(f"{what}: {spread(ratios, '.1f')} times as fast as the plain path.")
-    print(f"Picture quality: {psnr_db[-1] - psnr_db[0]:+.2f} dB against the plain path.")
-    print(f"Precision: {facts[-1]['dtypes']}. {facts[-1]['note']}")
+    print(f"Picture quality: {psnr_db[TUNED] - psnr_db[0]:+.2f} dB against the plain path.")
+    print(f"Precision: {facts[TUNED]['dtypes']}. {facts[TUNED]['note']}")
     if options.chart:
         unit = f"ms for one request at {SIZE} px and {FRAMES} frames"
-        draw_bars(dict(zip(RUNGS, stage_ms, strict=True)), STAGES, unit, options.chart)
+        draw_bars(dict(zip(names, stage_ms, strict=True)), STAGES, unit, options.chart)
 
 
 if __name__ == "__main__":

@@ -41,6 +41,7 @@ RUNGS = (
 ONCE, FEWER_STEPS, DISTILLED, BFLOAT16, SCRIPTED, COMPILED, EXPORTED, REMAP, TUNED = range(
     1, len(RUNGS)
 )
+ALL_BFLOAT16 = "or bfloat16 in every stage"  # one more rung, on a GPU
 JOBS = (
     ("astronaut", "zoom in"),
     ("cat", "pan left"),
@@ -68,8 +69,9 @@ class Rung(BuiltinModel):
     def __init__(self, number: int, device: str) -> None:
         self.number = number
         backend = {SCRIPTED: "torchscript", COMPILED: "inductor", EXPORTED: "export"}
+        precision = "bfloat16" if number > TUNED else "auto" if number >= BFLOAT16 else "float32"
         setup = Setup(
-            precision="auto" if number >= BFLOAT16 else "float32",
+            precision=precision,
             project_once=number >= ONCE,
             compile=number >= SCRIPTED,
             backend=backend.get(number, "auto"),

@@ -39,6 +39,7 @@ OURS = {
     "+ context projected once": {"compile": False},
     "+ torch.compile": {},
 }
+COMPILING = ("stock, bfloat16, compiled", "+ torch.compile")
 
 
 def save_pipeline(folder: Path) -> None:
@@ -78,7 +79,9 @@ def prepare(name: str, options: argparse.Namespace) -> tuple[Any, Callable[[], l
 
 
 def serve(options: argparse.Namespace) -> None:
+    start_s = time.perf_counter()
     pipeline, call = prepare(options.system, options)
+    print(f"{options.system}: ready in {time.perf_counter() - start_s:.0f} s.", file=sys.stderr)
     step, ends_s = pipeline.scheduler.step, []
 
     def timed_step(*inputs: Any) -> Any:
@@ -87,12 +90,14 @@ def serve(options: argparse.Namespace) -> None:
         return step(*inputs)
 
     pipeline.scheduler.step = timed_step
+    torch.cuda.empty_cache()  # the systems share one GPU
     print(flush=True)
     for _ in sys.stdin:
         ends_s.clear()
         start_s = time.perf_counter()
         frames = call()
         took_s = time.perf_counter() - start_s
+        torch.cuda.empty_cache()
         step_s, frame = np.diff(ends_s).mean(), np.asarray(frames[-1])[::4, ::4].tolist()
         print(json.dumps([took_s, step_s, frame]), flush=True)
 
@@ -105,14 +110,15 @@ def compare(options: argparse.Namespace) -> None:
         if not (folder / "model_index.json").exists():
             save_pipeline(folder)
         command = [sys.executable, "-m", "benchmarks.svd", *sys.argv[1:], "--folder", str(folder)]
-        systems = {
-            name: exits.enter_context(
-                subprocess.Popen([*command, "--system", name], text=True, **pipes)
-            )
-            for name in names
-        }
-        for system in systems.values():
-            system.stdout.readline()
+        systems = {}
+        # Those that compile take minutes, in which the others warm up. All at once would not fit.
+        for name in sorted(names, key=lambda name: name not in COMPILING):
+            process = subprocess.Popen([*command, "--system", name], text=True, **pipes)
+            systems[name] = exits.enter_context(process)
+            if name not in COMPILING:
+                process.stdout.readline()
+        for name in COMPILING:
+            systems[name].stdout.readline()
         if options.wait:
             input()
         for _ in range(options.rounds):

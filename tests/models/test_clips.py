@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from benchmarks.encoders import use_random_encoders_if_offline
 from PIL import Image
 
 from mutoscope import MutoscopeError
@@ -58,6 +59,8 @@ def test_captions_are_found_however_they_were_saved_and_faults_are_named(tmp_pat
 def test_the_held_out_loss_falls_and_the_caption_then_gives_its_motion(
     tmp_path, monkeypatch, device
 ):
+    if device == "cuda" and use_random_encoders_if_offline():
+        pytest.skip("needs the real encoders")
     monkeypatch.setattr("mutoscope.models.builtin.training.stages.BATCH", 8)
     monkeypatch.setattr("mutoscope.models.builtin.training.stages.MAX_CONTEXTS", 128)
     save_slide(tmp_path / "kite.mp4")
