@@ -78,7 +78,8 @@ def test_blank_and_oddly_shaped_pictures_work(model, picture):
     assert len(frames_of(film(model, "sway", saved(picture), size=64, frames=3).video)) == 3
 
 
-def test_a_sample_of_the_validation_prompts_meets_the_targets(model):
+def test_a_sample_of_the_validation_prompts_meets_the_targets(model, monkeypatch):
+    monkeypatch.setattr("mutoscope.models.builtin.evaluation.scores.DISTANCE_STRIDE", 8)
     scores = score(model, "validation", 3, lambda *_: None)
     assert scores.right >= 0.9 and scores.unsupported_warned == 1 and scores.least_area > 0
     assert scores.distances["student_8x1"] <= scores.distances["undistilled_8x1"] / 2

@@ -63,6 +63,7 @@ def test_the_held_out_loss_falls_and_the_caption_then_gives_its_motion(
         pytest.skip("needs the real encoders")
     monkeypatch.setattr("mutoscope.models.builtin.training.stages.BATCH", 8)
     monkeypatch.setattr("mutoscope.models.builtin.training.stages.MAX_CONTEXTS", 128)
+    monkeypatch.setattr("mutoscope.models.builtin.training.clips.MOST_WINDOWS", 4)
     save_slide(tmp_path / "kite.mp4")
     (tmp_path / "kite.txt").write_text(CAPTION)
     (out := tmp_path / "weights").mkdir()

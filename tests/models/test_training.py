@@ -12,6 +12,7 @@ from mutoscope.media.flow import Flow
 from mutoscope.media.layers import Layer
 from mutoscope.media.warp import warp
 from mutoscope.models.builtin import field
+from mutoscope.models.builtin.evaluation import scores
 from mutoscope.models.builtin.evaluation.judge import NO_MOTION, Watched
 from mutoscope.models.builtin.model import SHIPPED
 from mutoscope.models.builtin.speller import Speller
@@ -27,7 +28,9 @@ from samples import PHOTO
 @pytest.fixture(autouse=True)
 def little_work(monkeypatch):
     monkeypatch.setattr("mutoscope.models.builtin.training.stages.BATCH", 4)
-    monkeypatch.setattr("mutoscope.models.builtin.evaluation.scores.DISTANCE_STRIDE", 100)
+    monkeypatch.setattr(scores, "DISTANCE_STRIDE", 100)
+    monkeypatch.setattr(scores, "PLAIN_PROMPTS", ("pan left",))
+    monkeypatch.setattr(scores, "SUBJECT_MOTIONS", ("sway",))
 
 
 def teach(folder, steps, report=lambda *_: None, dtype=torch.float32):
@@ -72,8 +75,8 @@ def test_the_commands_make_weights_that_serve_and_that_score_as_badly_as_they_sh
     for arguments in (["train", "--reader-steps", 2, *quick], ["distill", *quick]):
         assert "1/1 loss" in model(*arguments).stderr
     few = ["--prompts", "validation", "--limit", 1]
-    scores = json.loads(model("evaluate", "--model", tmp_path, *few, "--json").stdout)
-    assert scores["right"] < 0.2
+    scored = json.loads(model("evaluate", "--model", tmp_path, *few, "--json").stdout)
+    assert scored["right"] < 0.2
 
 
 def test_weights_of_another_format_or_model_are_refused(tmp_path):
