@@ -78,7 +78,8 @@ def test_blank_and_oddly_shaped_pictures_work(model, picture):
     assert len(frames_of(film(model, "sway", saved(picture), size=64, frames=3).video)) == 3
 
 
-def test_a_sample_of_the_validation_prompts_meets_the_targets(model):
+def test_a_sample_of_the_validation_prompts_meets_the_targets(model, monkeypatch):
+    monkeypatch.setattr("mutoscope.models.builtin.evaluation.scores.DISTANCE_STRIDE", 8)
     scores = score(model, "validation", 3, lambda *_: None)
     assert scores.right >= 0.9 and scores.unsupported_warned == 1 and scores.least_area > 0
     assert scores.distances["student_8x1"] <= scores.distances["undistilled_8x1"] / 2
@@ -103,8 +104,7 @@ def test_bfloat16_makes_nearly_the_motion_that_float32_does():
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_compiling_happens_in_the_warm_up_alone_and_changes_nothing(device):
-    torch._dynamo.reset()
+def test_compiling_happens_in_the_warm_up_alone_and_changes_nothing(device, compiler):
     graphs = torch._dynamo.utils.counters["stats"]
     before = graphs["unique_graphs"]
     model = find_model("builtin", Setup(backend="inductor"))

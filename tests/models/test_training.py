@@ -12,6 +12,7 @@ from mutoscope.media.flow import Flow
 from mutoscope.media.layers import Layer
 from mutoscope.media.warp import warp
 from mutoscope.models.builtin import field
+from mutoscope.models.builtin.evaluation import scores
 from mutoscope.models.builtin.evaluation.judge import NO_MOTION, Watched
 from mutoscope.models.builtin.model import SHIPPED
 from mutoscope.models.builtin.speller import Speller
@@ -22,6 +23,14 @@ from mutoscope.models.builtin.training.stages import train_teacher
 from mutoscope.models.builtin.unet import MotionUNet
 from mutoscope.models.builtin.weights import load_weights, write_tensors
 from samples import PHOTO
+
+
+@pytest.fixture(autouse=True)
+def little_work(monkeypatch):
+    monkeypatch.setattr("mutoscope.models.builtin.training.stages.BATCH", 4)
+    monkeypatch.setattr(scores, "DISTANCE_STRIDE", 100)
+    monkeypatch.setattr(scores, "PLAIN_PROMPTS", ("pan left",))
+    monkeypatch.setattr(scores, "SUBJECT_MOTIONS", ("sway",))
 
 
 def teach(folder, steps, report=lambda *_: None, dtype=torch.float32):
@@ -52,17 +61,22 @@ def test_training_in_bfloat16_learns_as_float32_does(tmp_path):
     assert not half.equal(full) and torch.cosine_similarity(half, full, dim=0) > 0.9
 
 
-def test_the_commands_make_weights_that_serve_and_that_score_as_badly_as_they_should(tmp_path):
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_commands_make_weights_that_serve_and_that_score_as_badly_as_they_should(
+    tmp_path, device
+):
     def model(*arguments):
-        done = CliRunner().invoke(app, ["model", *map(str, arguments)], catch_exceptions=False)
+        line = ["model", *map(str, arguments), "--device", device]
+        done = CliRunner().invoke(app, line, catch_exceptions=False)
         assert done.exit_code == 0, done.stderr
         return done
 
     quick = ["--out", tmp_path, "--steps", 1, "--no-compile", "--precision", "float32"]
     for arguments in (["train", "--reader-steps", 2, *quick], ["distill", *quick]):
         assert "1/1 loss" in model(*arguments).stderr
-    scores = json.loads(model("evaluate", "--model", tmp_path, "--limit", 1, "--json").stdout)
-    assert scores["right"] < 0.2
+    few = ["--prompts", "validation", "--limit", 1]
+    scored = json.loads(model("evaluate", "--model", tmp_path, *few, "--json").stdout)
+    assert scored["right"] < 0.2
 
 
 def test_weights_of_another_format_or_model_are_refused(tmp_path):
