@@ -2,6 +2,7 @@
 
 import asyncio
 import fcntl
+import logging
 import os
 import re
 import time
@@ -23,6 +24,8 @@ from mutoscope.sequences.reading.folder import Folder
 from mutoscope.sequences.remote.shelves import Borrowed, Shelves
 from mutoscope_store.replica import Replica
 from mutoscope_store.surroundings import Surroundings
+
+log = logging.getLogger(__name__)
 
 STEP_WAIT_S = 1.0
 
@@ -80,7 +83,10 @@ class Keeper:
     async def _keep_looking(self) -> None:
         while True:
             await asyncio.sleep(REPORT_EVERY_S)
-            await self._look()
+            try:
+                await self._look()
+            except Exception:
+                log.exception("The store failed to look for new tables.")
             self._folder.tidy()
             self._shelves.tidy()
 

@@ -131,6 +131,20 @@ def test_a_replica_that_is_new_or_was_away_or_is_damaged_catches_up_by_itself(fl
         assert holds(world, twin, 0, 0)
 
 
+def test_a_replica_that_could_not_take_a_first_load_copies_it(fleet, monkeypatch):
+    real = shelves.Borrowed.copy_to
+
+    def copy_to(self, folder):
+        if folder.name.startswith("staged") and world.path(0, 1) in folder.parents:
+            raise OSError("No space left on device")
+        real(self, folder)
+
+    monkeypatch.setattr(shelves.Borrowed, "copy_to", copy_to)
+    with OnBus(fleet, shards=2, replicas=2) as world:
+        twin = loaded(world)
+        wait_for(lambda: holds(world, twin, 0, 1), 10)
+
+
 def test_a_store_that_has_missed_events_for_good_says_so_and_gives_no_short_history(fleet):
     with OnBus(fleet) as world, Store.connect(fleet.url, patience_s=0.2) as store:
         loaded(world)
