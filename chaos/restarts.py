@@ -31,11 +31,13 @@ async def trial() -> Promises:
                 return error
 
         outcomes, whole_s = await asyncio.gather(steadily(send, PER_S, 26), harm(stack))
-        names = [each.code if isinstance(each, Exception) else "served" for each in outcomes]
+        names = [
+            "served" if isinstance(each, mutoscope.Animation) else each.code for each in outcomes
+        ]
         yield Promise(
             "Every job that a gateway took on is served",
             all(names[number] == "served" for number in taken),
-            tally(names[number] for number in taken),
+            tally(getattr(outcomes[number], "message", "served") for number in taken),
         )
         others = [name for number, name in enumerate(names) if number not in taken]
         yield Promise(

@@ -121,6 +121,8 @@ class Router(Service):
         while True:
             await asyncio.sleep(TICK_S)
             now_s = time.monotonic()
+            if not self.link.nats.is_connected:
+                matchmaker.cut_off(now_s)
             self._carry_out(matchmaker.forget_silent(now_s) + matchmaker.expire(now_s))
             if workers != (workers := matchmaker.workers):
                 await self._gauge.report()

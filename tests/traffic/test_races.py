@@ -120,6 +120,18 @@ def test_only_a_router_that_costs_a_timeout_is_avoided_and_that_time_is_excused(
     assert offered(steering, now_s).region == first
 
 
+def test_a_job_outwaits_the_workers_that_a_router_forgot_while_the_bus_was_away():
+    matchmaker, custody, now_s = Matchmaker(), offered(), 0.0
+    matchmaker.cut_off(now_s)
+    offer = Offer(ATTEMPT, "m")
+    while now_s < 60:
+        custody.on_receipt(matchmaker.receive("router", offer, now_s)[0])
+        if not (move := custody.next_move(now_s)):
+            break
+        offer, now_s = move.offer, now_s + move.step.delay_s
+    assert 1.5 < now_s < 2.5 and "No worker is ready" in custody.ending.message
+
+
 def test_a_region_with_idle_workers_is_spilled_to_whatever_its_rate_was():
     def spill(idle):
         survey = Survey(Config())

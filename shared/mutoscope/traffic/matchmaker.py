@@ -1,5 +1,6 @@
 """Pairs waiting jobs with idle workers in one region."""
 
+import math
 from collections import OrderedDict
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ BACKOFF_SHARE = 0.5  # of the wait, what a gateway may add by backing off
 RERUN_WAIT_S = 60.0  # long enough for a lost worker's replacement to warm up
 WORKER_SILENCE_S = 5.0
 NO_WORKER_RETRY_S = 2.0
+REGATHER_S = 2.0  # for every worker to find the bus again, and to report
 MAX_WAITING = 10_000
 RECALL_WAIT_S = 5.0  # for a recalled worker to stop its model
 BACKGROUND_PACE, BACKGROUND_BURST_S = 2, 0.05
@@ -59,15 +61,21 @@ class Matchmaker:
         self._heard: OrderedDict[str, _Heard] = OrderedDict()
         self._tokens: dict[str, str] = {}
         self._assigning: dict[Attempt, Held] = {}
+        self._regathered_s = -math.inf
 
     @property
     def workers(self) -> int:
         return len(self._heard)
 
+    def cut_off(self, now_s: float) -> None:
+        """The bus is away. Until the workers are back too, a refusal says little about them."""
+        self._regathered_s = now_s + REGATHER_S
+
     def receive(self, router: str, offer: Offer, now_s: float) -> tuple[Receipt, list[Action]]:
         """A refusal of the offer itself goes in its receipt."""
         match self.offer(offer, now_s):
             case [Refuse(refused, refusal)] if refused is offer:
+                refusal.unreachable = now_s < self._regathered_s
                 return Receipt(router, refusal, self._max_wait_s != 0), []
             case actions:
                 return Receipt(router, None, self._max_wait_s != 0), actions
