@@ -17,7 +17,7 @@ ACCEPT, DECLINED = Claims.accept, Matchmaker.declined
 
 
 def test_every_promise_holds_for_three_hundred_seeds():
-    verdict = play_all(range(300))
+    verdict = play_all([*range(299), 6302])  # in the last, a whole flood could wait at home
     assert verdict.broken == {}
     assert set(verdict.faults) == {"noise", "crash", "freeze", "cut"}
     assert verdict.outcomes["served"] > verdict.outcomes.total() / 2

@@ -19,7 +19,8 @@ SERVICES = {
 PATROL_S = 0.5
 ANSWERED_S = 150.0
 SETTLED_S = 7.0  # for the last of a storm to be forgotten: a shunned region, a dead worker
-FLOOD_JOBS, FLOODED_S = 6, 1.0  # for each worker
+FLOOD_JOBS = 13  # for each worker: more than can wait for one, or none need spill
+FLOODED_S = 1.0
 
 Kind = TypeVar("Kind", bound=Service)
 
