@@ -21,7 +21,7 @@ from mutoscope.protocol.events import Accepted, Labelled, LabelRequest, Labels, 
 from mutoscope.protocol.jobs import BUS_CALLER
 from mutoscope.protocol.public import JobId, Problem, naming_faults
 from mutoscope_gateway import history
-from mutoscope_gateway.web import responses
+from mutoscope_gateway.web import requests, responses
 from mutoscope_gateway.web.callers import Callers
 from mutoscope_gateway.web.responses import HttpError
 
@@ -59,7 +59,7 @@ class Feed:
 
     async def post_events(self, request: web.Request) -> web.Response:
         self._callers.count_job(await self._callers.identify(request))
-        body = await request.clone(client_max_size=limits.MAX_BATCH_BYTES).read()
+        body = await requests.read_body(request, limits.MAX_BATCH_BYTES)
         accepted = await self._accept(
             request.match_info["table"], body, trace_context(request.headers)
         )
@@ -67,7 +67,7 @@ class Feed:
 
     async def post_labels(self, request: web.Request) -> web.Response:
         key = await self._callers.identify(request)
-        body = await request.read()
+        body = await requests.read_body(request, LABELS_BYTES)
         with naming_faults():
             job_id = msgspec.convert(request.match_info["job_id"], JobId)
             labels = msgspec.json.decode(body, type=Labels)

@@ -14,10 +14,10 @@ from mutoscope.ledger.jobs import Recorder
 from mutoscope.protocol.internal import Stop
 from mutoscope.protocol.jobs import JobRecord
 from mutoscope.protocol.public import AnimateRequest, Problem, Recent
+from mutoscope.traffic.repeats import Ending
 from mutoscope_gateway.entry import Entry, new_record
 from mutoscope_gateway.history import JobHistory
 from mutoscope_gateway.job import Desk, Job, OnProgress
-from mutoscope_gateway.records import Ending
 
 log = logging.getLogger(__name__)
 

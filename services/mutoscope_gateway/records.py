@@ -25,7 +25,6 @@ from mutoscope.bus.link import Link
 from mutoscope.protocol import subjects
 from mutoscope.protocol.public import AnimateRequest, AnimateResult
 from mutoscope.traffic.repeats import BucketAway, Record
-from mutoscope.traffic.repeats import Ending as Ending
 
 log = logging.getLogger(__name__)
 

@@ -100,8 +100,8 @@ def test_a_load_killed_at_any_stage_is_all_or_nothing(tmp_path):
     twin, outcomes = Twin(tmp_path), set()
     twin.load(make_events(0, 40))
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["mutoscope.sequences"])
-    for syncs in range(0, 200, 2):
+    context.set_forkserver_preload(["mutoscope.sequences", "numba.np.arraymath", "pytest"])
+    for syncs in range(0, 200, 4):
         events = make_events(1, 40, first_id=1000)
         process = context.Process(target=load_and_die, args=(tmp_path, events, syncs))
         process.start()

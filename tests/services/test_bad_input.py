@@ -21,6 +21,7 @@ CASES = {
         "too_large",
         "nesting",
     ),
+    "many values": ({"params": {"a": [[]] * 200_000}}, "too_large", "values"),
     "endless number": ({"params": {"seconds": 10**30}}, "invalid", "cannot be sent"),
     "bad base64": ({"image": "not base64!"}, "invalid", "image"),
     "text as a picture": ({"image": b"Dear diary"}, "invalid", "not a JPEG"),

@@ -52,6 +52,11 @@ async def read_job(request: web.Request) -> tuple[AnimateRequest, set[str]]:
     return job, given
 
 
+async def read_body(request: web.Request, most_bytes: int) -> bytes:
+    async with transfer() as step:
+        return await _read_all(request.content.readany, "The body", most_bytes, step)
+
+
 def read_query(request: web.Request, kind: type[T]) -> T:
     with naming_faults():
         query = msgspec.convert(dict(request.query), kind, strict=False)
@@ -106,12 +111,10 @@ def _idempotency_key(header: str) -> str:
 
 async def _read_json(request: web.Request, step: Step) -> tuple[AnimateRequest, set[str]]:
     body = await _read_all(request.content.readany, "The body", MAX_BODY_BYTES, step)
-    # Decoded, a body of tiny values would take many times its size. Pictures have no commas.
-    if body.count(b",") > OTHER_FIELDS_BYTES:
-        raise JobError("too_large", "The body has far too many values beside its pictures.")
+    job = parse_request(body)
     with naming_faults():
         outline: Any = msgspec.json.decode(body, type=_Outline)
-    return parse_request(body), {name for name in FIELDS if getattr(outline, name)}
+    return job, {name for name in FIELDS if getattr(outline, name)}
 
 
 async def _read_form(request: web.Request, step: Step) -> tuple[AnimateRequest, set[str]]:

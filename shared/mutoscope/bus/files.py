@@ -1,5 +1,6 @@
 """Pictures and videos too big for one message, kept a while in a region's object store."""
 
+import io
 import secrets
 from collections.abc import Callable
 
@@ -31,4 +32,6 @@ class Files:
         store = await self._jetstream.object_store(self._bucket)
         if check_size:
             check_size((await store.get_info(name)).size or 0)
-        return (await store.get(name)).data or b""
+        # Left to itself, nats-py copies all that it has so far for each chunk that arrives.
+        await store.get(name, writeinto=(file := io.BytesIO()))
+        return file.getvalue()

@@ -103,6 +103,9 @@ def parse_request(source: bytes | dict[str, Any]) -> AnimateRequest:
     """A checked request, from JSON or from its fields."""
     with naming_faults():
         if isinstance(source, bytes):
+            # Decoded, tiny values would take many times their size. Pictures have no commas.
+            if source.count(b",") > 2 * limits.MAX_PARAMS_BYTES:
+                raise JobError("too_large", "The body has far too many values beside its pictures.")
             request = msgspec.json.decode(source, type=AnimateRequest)
         else:
             request = msgspec.convert(source, AnimateRequest)
