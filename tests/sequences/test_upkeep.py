@@ -3,6 +3,7 @@
 import json
 import shutil
 import time
+from contextlib import nullcontext
 from datetime import UTC, datetime, timedelta
 
 import pyarrow as pa
@@ -232,3 +233,46 @@ def test_the_commands_look_after_a_folder(world, twin, tmp_path):
     assert run("export", tmp_path / "t.parquet")["events"] == len(world.store.table("t").users())
     assert run("restore", tmp_path / "saved", "--replace")["version"] == 2
     assert twin.agrees(world.store.table("t"), CROWD)
+
+
+ODD = [
+    "a.b",
+    "*",
+    ">",
+    'it\'s "so"',
+    "../up",
+    "a/b\\c",
+    "two\nlines",
+    "$1; DROP TABLE rows",
+    "=1+1",
+]
+
+
+def test_odd_users_columns_and_partitions_stay_text_and_odd_tables_are_refused(world, tmp_path):
+    events = [{"u": name, "t": at(0), **dict.fromkeys(ODD, name)} for name in ODD]
+    for name in ODD:
+        with pytest.raises(MutoscopeError, match="no table name"):
+            create_table(world.writable, name, user="u", time="t", types={})
+        with (
+            nullcontext()
+            if name.isprintable()
+            else pytest.raises(MutoscopeError, match="no partition")
+        ):
+            load_events(
+                pa.Table.from_pylist(events),
+                world.writable,
+                "t",
+                user="u",
+                time="t",
+                partition=name,
+            )
+    world.send("t", events)
+    forget(world.writable, "t", ["*"])
+    compact(world.writable, "t")
+    export(world.store.table("t"), tmp_path / "t.parquet")
+    found = pq.read_table(tmp_path / "t.parquet").to_pylist()
+    assert sorted(found, key=lambda e: ODD.index(e["u"])) == [
+        e for e in events for _ in ODD if e["u"] != "*"
+    ]
+    assert world.store.table("t").stats().partitions == [name for name in ODD if name.isprintable()]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["store", "t.parquet"]

@@ -1,7 +1,6 @@
 """A table's files at one moment, and their checked copy to anywhere."""
 
 import os
-import re
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
@@ -19,7 +18,6 @@ from mutoscope.sequences.layout.tail import read_frames
 from mutoscope.sequences.reading.folder import NoTable
 
 PIECE_BYTES = 900_000
-FILE_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)*", re.ASCII)
 
 Opener = Callable[[str], AbstractContextManager[Any]]
 
@@ -88,7 +86,7 @@ class Snapshot:
 
 def copy_files(source: Files, opener: Opener, on_bytes: Callable[[int], object] = bool) -> None:
     for name, (_, checksum) in source.files.items():
-        if not FILE_NAME.fullmatch(name):
+        if not manifests.FILE_NAME.fullmatch(name):
             raise damaged("The list of files", f"{name!r} is no name of a table's file")
         digest = xxh3_64()
         with opener(name) as file:

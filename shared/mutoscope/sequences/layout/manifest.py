@@ -9,6 +9,7 @@ serial that the stream had reached by then. So any past state is the events with
 costs no space. Events that a version drops move to a segment that is read only `until` then.
 """
 
+import re
 import secrets
 import time
 from pathlib import Path
@@ -20,12 +21,15 @@ from mutoscope.errors import MutoscopeError
 from mutoscope.protocol.ids import check_table
 from mutoscope.protocol.sequences import Column, Retention, Schema
 from mutoscope.protocol.tokens import Token
-from mutoscope.sequences.layout.sealed import read_sealed, write_sealed
+from mutoscope.sequences.layout.sealed import damaged, read_sealed, write_sealed
+from mutoscope.sequences.layout.segment import DIRECTORY
 
 NAME = "manifest.json"
 ARRIVAL = ""  # the name of the hidden column of arrivals
 TIME_GROUP, ARRIVAL_GROUP = 0, 1
 SERIAL_STEP = 1_000_000  # a power of ten, which blocks divide out
+OWN_NAME = re.compile(r"(segment|live)-[0-9a-f]{16}")
+FILE_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)*", re.ASCII)
 
 Places = dict[str, tuple[int, int]]
 """Each column's group, which is a value in RocksDB, and its block in that."""
@@ -179,7 +183,54 @@ def table_names(store: Path) -> list[str]:
 
 
 def read_manifest(folder: Path) -> Manifest | None:
-    return read_sealed(folder / NAME, Manifest)
+    if (manifest := read_sealed(folder / NAME, Manifest)) and not _is_sound(manifest):
+        raise damaged(folder / NAME, "it contradicts itself")
+    return manifest
+
+
+def _is_sound(manifest: Manifest) -> bool:
+    """Its names become paths, and its places steer the kernels. A backup may be anyone's."""
+    places: Places = {}
+    earlier: list[Column] = []
+    for columns in (version.columns for version in manifest.versions if version.columns):
+        for old, new in zip(earlier, columns, strict=False):
+            if old.name != new.name or (
+                old.kind != "empty" and (old.is_list != new.is_list or new.kind == "empty")
+            ):
+                return False
+        if (
+            len(columns) < len(earlier)
+            or columns[0].type != "time"
+            or ARRIVAL in (c.name for c in columns)
+        ):
+            return False
+        places, earlier = place(columns, places), columns
+    return (
+        bool(manifest.versions and manifest.versions[0].columns)
+        and places == manifest.places
+        and 1 <= manifest.oldest <= manifest.version
+        and 0 <= manifest.shard[0] < manifest.shard[1]
+        and all(
+            0 <= n < 2**43
+            for n in (manifest.tail, manifest.folded, *(v.serial for v in manifest.versions))
+        )
+        and all(
+            map(OWN_NAME.fullmatch, [manifest.live, *(facts.name for facts in manifest.segments)])
+        )
+        and all(
+            {TIME_GROUP, ARRIVAL_GROUP} <= set(facts.groups)
+            and len(facts.parts) == len(facts.files)
+            and all(
+                0 <= count < 2**32 and bool(count) == bool(file)
+                for count, file in zip(facts.parts, facts.files, strict=True)
+            )
+            and 0 <= facts.values <= 2**31 * facts.events <= 2**41 * sum(facts.parts)
+            and (facts.until or 0) <= manifest.version
+            and {*DIRECTORY, *filter(None, facts.files)} <= facts.checksums.keys()
+            and all(map(FILE_NAME.fullmatch, facts.checksums))
+            for facts in manifest.segments
+        )
+    )
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:

@@ -21,8 +21,11 @@ def chunk_counts(spans: Ints, marks: Ints, users: int, parts: list[int]) -> Ints
     is_ordered = starts[0] >= 0 and (starts < ends).all() and (starts[1:] >= ends[:-1]).all()
     if not is_ordered or ends[-1] > edges[-1]:
         return None
+    is_break = starts[1:] != ends[:-1]
+    if starts[0] % CHUNK or (starts[1:][is_break] % CHUNK).any():
+        return None
     counts = np.full(edges[-1] // CHUNK, CHUNK)
-    lasts = ends[np.append(starts[1:] != ends[:-1], True)] - 1  # of each unbroken stretch
+    lasts = ends[np.append(is_break, True)] - 1  # of each unbroken stretch
     counts[lasts >> CHUNK_BITS] = (lasts & CHUNK - 1) + 1
     return counts
 

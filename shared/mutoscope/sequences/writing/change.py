@@ -10,12 +10,18 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from mutoscope.errors import Damaged
-from mutoscope.sequences.layout.manifest import NAME, new_name, read_manifest, write_manifest
+from mutoscope.sequences.layout.manifest import (
+    NAME,
+    OWN_NAME,
+    new_name,
+    read_manifest,
+    write_manifest,
+)
 from mutoscope.sequences.layout.notes import add_note, read_notes
 from mutoscope.sequences.layout.sealed import make_durable
 from mutoscope.sequences.writing.build import Progress
 
-OURS = re.compile(r"(segment|live)-[0-9a-f]{16}|scratch-\w{8}")
+OURS = re.compile(rf"{OWN_NAME.pattern}|scratch-\w{{8}}")
 
 
 def quietly(stage: str, fraction: float | None) -> None:
