@@ -12,8 +12,15 @@ import atheris
 
 KERNELS = [  # numba cannot compile what has been instrumented
     f"mutoscope.sequences.{name}"
-    for name in ("layout.blocks", "layout.events", "reading.chunks", "reading.gathering")
-    + ("reading.plain", "reading.selection", "reading.soundness")
+    for name in (
+        "layout.blocks",
+        "layout.events",
+        "reading.chunks",
+        "reading.gathering",
+        "reading.plain",
+        "reading.selection",
+        "reading.soundness",
+    )
 ]
 
 with atheris.instrument_imports(include=["mutoscope", "tomllib"], exclude=KERNELS):

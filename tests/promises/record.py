@@ -89,7 +89,7 @@ def record(folder):
 def anonymous(member):
     if member.name.endswith((".log", "data/postgres")):
         return None
-    return member.replace(uid=0, gid=0, uname="", gname="")
+    return member.replace(uid=0, gid=0, uname="", gname="", deep=False)
 
 
 if __name__ == "__main__":

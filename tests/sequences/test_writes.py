@@ -1,5 +1,6 @@
 import json
 import multiprocessing
+import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -94,6 +95,18 @@ def test_readers_carry_on_through_loads_and_compactions_and_write_nothing(tmp_pa
         and Store.open(tmp_path).table("t").stats().events == 450
     )
     assert files(tmp_path) == before
+
+
+def test_opening_a_table_touches_none_of_its_files(tmp_path):
+    """Rewriting one with the same bytes would still look like damage to another reader."""
+
+    def stamps():
+        return {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*") if path.is_file()}
+
+    (twin := Twin(tmp_path)).load(make_events(0, 50))
+    for path in stamps():
+        os.utime(path, ns=(0, 0))
+    assert agrees(twin) and set(stamps().values()) == {0}
 
 
 def test_a_load_killed_at_any_stage_is_all_or_nothing(tmp_path):

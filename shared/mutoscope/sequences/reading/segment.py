@@ -63,7 +63,7 @@ class Segment:
         if (counts := chunk_counts(self.spans, self.marks, len(self.keys), facts.parts)) is None:
             raise damaged(self.folder, "its directory points outside it")
         self._counts = counts
-        for name in facts.checksums.keys() - mapped:  # RocksDB reads on past a damaged log
+        for name in facts.checksums.keys() - mapped:  # RocksDB reads on past a damaged manifest
             if xxh3_64_hexdigest((self.folder / name).read_bytes()) != facts.checksums[name]:
                 raise damaged(self.folder / name)
         self._parts = [self._files[name] if name else pa.py_buffer(b"") for name in facts.files]

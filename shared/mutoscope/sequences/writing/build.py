@@ -158,5 +158,6 @@ def ingest(files: dict[Path, str], database: Path) -> None:
             opened.ingest_external_file(list(map(str, files)), moving)
     except Exception as error:
         raise MutoscopeError(f"Cannot write {database}: {error}") from error
-    for log in database.glob("LOG*"):
-        log.unlink()
+    # The logs hold no event, and even a read-only handle writes the configuration anew.
+    for path in (*database.glob("LOG*"), *database.glob("*.log"), *database.glob("*.json")):
+        path.unlink()

@@ -104,10 +104,11 @@ class _FolderTurn:
         self.manifests = [manifest] if manifest and not replaces else []
         if manifest:
             manifests.check_shard(manifest, (0, 1))
+        self.notes = read_notes(folder)  # first, as a later format must be refused untouched
         if self.manifests:
             settle(folder, self.manifests[0], progress)
         self.identity, self.serial = (manifest.identity, manifest.folded) if manifest else ("", 0)
-        self.notes, self.scratch = read_notes(folder), scratch_folder(folder)
+        self.scratch = scratch_folder(folder)
 
     def commit(self, change: Change | None, compacts: bool = False) -> None:
         (manifest,) = self.manifests
