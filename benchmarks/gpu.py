@@ -21,8 +21,15 @@ import mutoscope
 from benchmarks.report import running_stack, spread
 from benchmarks.rung import job_input
 
-LIMIT_S = 900
-SVD = ("--shape", "1024", "576", "14", "--steps", "4", "--rounds", "3")
+LIMIT_S = 600
+PARTS = {
+    "memory": "pytest -q -m gpu tests/services/test_models.py",
+    "tests": "pytest -q -m gpu -n 4 tests/models tests/media",
+    "svd": "benchmarks.svd --device cuda --wait --shape 1024 576 14 --steps 4 --rounds 3",
+    "model": "benchmarks.model --device cuda --wait --rounds 5",
+    "overlap": "benchmarks.gpu --overlap",
+    "connector": "benchmarks.sequences.feeding --device cuda --wait",
+}
 ROUNDS, SENDERS, JOBS_EACH = 5, 3, 8
 
 
@@ -53,49 +60,58 @@ def compare_overlap() -> None:
     print(f"One worker serves {off} jobs a second, and {on} with overlap.")
 
 
-def run_all(limit_s: float) -> None:
-    until_s, failed = time.monotonic() + limit_s, []
+class Part(subprocess.Popen[bytes]):
+    """A command in a process group of its own, which ends with it."""
 
-    def start(*arguments: str) -> subprocess.Popen:
-        command = [sys.executable, "-m", *arguments]
-        return subprocess.Popen(command, stdin=subprocess.PIPE, process_group=0)
+    def __init__(self, name: str) -> None:
+        self.name = name
+        command = [sys.executable, "-m", *PARTS[name].split()]
+        super().__init__(command, stdin=subprocess.PIPE, process_group=0)
 
-    def finish(part: subprocess.Popen) -> None:
+    def finish(self, limit_s: float) -> bool:
+        """Gives it its turn, and says whether it succeeded."""
+        start_s = time.monotonic()
         try:
-            part.communicate(b"\n", max(until_s - time.monotonic(), 0))
+            self.communicate(b"\n", limit_s)
         except subprocess.TimeoutExpired:
-            os.killpg(part.pid, signal.SIGKILL)
-        if part.wait():
-            failed.append(" ".join(part.args[2:]))
+            self.stop()
+        outcome = "failed, or ran out of time," if self.returncode else "ended"
+        print(f"The part {self.name!r} {outcome} after {time.monotonic() - start_s:.0f} s.\n")
+        return not self.returncode
 
-    # This one fills the GPU, so it runs alone.
-    finish(start("pytest", "-q", "tests/services/test_models.py", "-m", "gpu"))
-    cuda = ("--device", "cuda", "--wait")
-    benchmarks = [
-        start("benchmarks.svd", *cuda, *SVD),
-        start("benchmarks.model", *cuda, "--rounds", "5"),
-        start("benchmarks.gpu", "--overlap"),
-        start("benchmarks.sequences.feeding", *cuda),
-    ]
-    finish(start("pytest", "-q", "-n", "3", "tests/models", "tests/media", "-m", "gpu"))
-    for benchmark in benchmarks:
-        finish(benchmark)
-    if failed:
-        sys.exit(f"Failed, or out of time: {'; '.join(failed)}. What was compiled is cached.")
+    def stop(self) -> None:
+        if self.poll() is None:
+            os.killpg(self.pid, signal.SIGKILL)
+            self.wait()
+
+
+def run_parts(names: list[str], limit_s: float) -> list[str]:
+    """Returns those that failed."""
+    failed = []
+    # The first fills the GPU, so it runs alone.
+    for together in (names[:1], names[1:]) if names[0] == "memory" else (names,):
+        with ExitStack() as exits:
+            parts = [Part(name) for name in together]
+            for part in parts:
+                exits.callback(part.stop)
+            failed += [part.name for part in parts if not part.finish(limit_s)]
+    return failed
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--limit", type=float, default=LIMIT_S, help="in seconds")
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS, help="these parts")
+    parser.add_argument("--limit", type=float, default=LIMIT_S, help="seconds for each part")
     parser.add_argument("--overlap", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if not torch.cuda.is_available():
         sys.exit("Torch sees no CUDA device. `make bench` has the benchmarks for a CPU.")
     if options.overlap:
-        compare_overlap()
-    else:
-        print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}.", flush=True)
-        run_all(options.limit)
+        return compare_overlap()
+    sys.stdout.reconfigure(line_buffering=True)
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}.")
+    if failed := run_parts([name for name in PARTS if name in options.only], options.limit):
+        sys.exit(f"Failed, or out of time: {', '.join(failed)}. What was compiled is cached.")
 
 
 if __name__ == "__main__":

@@ -23,9 +23,25 @@ class RungProcess(subprocess.Popen[str]):
         command = [sys.executable, "-m", "benchmarks.rung", str(number), device]
         super().__init__(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
-    def ask(self, kind: str, job: int) -> dict[str, Any]:
+    def tell(self, kind: str, job: int) -> None:
         print(kind, job, file=self.stdin, flush=True)
+
+    def hear(self) -> dict[str, Any]:
         return json.loads(self.stdout.readline())
+
+    def time(self, job: int) -> dict[str, Any]:
+        self.tell("time", job)
+        return self.hear()
+
+
+def check(rungs: list[RungProcess]) -> list[list[dict[str, Any]]]:
+    """Each rung's quality on each job. Nothing here is timed, so they all work at once."""
+    runs = []
+    for job in range(len(JOBS)):
+        for rung in rungs:
+            rung.tell("check", job)
+        runs.append([rung.hear() for rung in rungs])
+    return [list(each) for each in zip(*runs, strict=True)]
 
 
 def main() -> None:
@@ -45,19 +61,19 @@ def main() -> None:
     names = (*RUNGS, ALL_BFLOAT16) if options.device.startswith("cuda") else RUNGS
     with ExitStack() as stack:
         rungs = [stack.enter_context(RungProcess(n, options.device)) for n in range(len(names))]
-        facts = [json.loads(rung.stdout.readline()) for rung in rungs]
+        facts = [rung.hear() for rung in rungs]
         if options.wait:
             input()
         rounds: list[list[dict[str, float]]] = [[] for _ in rungs]
         for _ in range(options.rounds):
-            runs = [[rung.ask("time", job) for rung in rungs] for job in range(len(JOBS))]
+            runs = [[rung.time(job) for rung in rungs] for job in range(len(JOBS))]
             for number, results in enumerate(zip(*runs, strict=True)):
                 averages = {key: mean(result[key] for result in results) for key in results[0]}
                 rounds[number].append(averages)
-        checks = [[rung.ask("check", job) for job in range(len(JOBS))] for rung in rungs]
+        checks = check(rungs)
 
     stage_ms = [[1000 * median(r[f"{s}_s"] for r in each) for s in STAGES] for each in rounds]
-    psnr_db = [mean(check["psnr_db"] for check in each) for each in checks]
+    psnr_db = [mean(job["psnr_db"] for job in each) for each in checks]
     rows = []
     for number, name in enumerate(names):
         pairs = zip(checks[number], checks[0], strict=True)
@@ -68,7 +84,7 @@ def main() -> None:
             f"{rounds[number][-1]['peak_bytes'] / 1e6:.0f}",
             f"{mean(distance(ours['motion'], plain['motion']) for ours, plain in pairs):.3f}",
             f"{psnr_db[number]:.1f}",
-            f"{mean(check['size_bytes'] for check in checks[number]) / 1000:.0f}",
+            f"{mean(job['size_bytes'] for job in checks[number]) / 1000:.0f}",
         ])  # fmt: skip
     cores = options.cores or torch.get_num_threads()
     print(f"{options.device}, {cores} threads. Median (quartiles) of {options.rounds} rounds.")

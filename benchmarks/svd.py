@@ -6,6 +6,7 @@ one folder in a process of its own, and they take turns.
 
 import argparse
 import json
+import select
 import subprocess
 import sys
 import tempfile
@@ -13,7 +14,7 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import diffusers
 import numpy as np
@@ -42,12 +43,20 @@ OURS = {
 COMPILING = ("stock, bfloat16, compiled", "+ torch.compile")
 
 
-def save_pipeline(folder: Path) -> None:
+class Run(NamedTuple):
+    took_s: float
+    step_s: float
+    frame: list
+
+
+def save_pipeline(folder: Path, device: str) -> None:
     torch.manual_seed(0)
     torch.set_default_dtype(torch.bfloat16)
-    unet = diffusers.UNetSpatioTemporalConditionModel(num_attention_heads=(5, 10, 20, 20))
+    with torch.device(device):
+        unet = diffusers.UNetSpatioTemporalConditionModel(num_attention_heads=(5, 10, 20, 20))
     torch.set_default_dtype(torch.float32)
-    pipelines.svd(unet).save_pretrained(folder)
+    pipelines.svd(unet.cpu()).save_pretrained(folder)
+    torch.cuda.empty_cache()
 
 
 def prepare(name: str, options: argparse.Namespace) -> tuple[Any, Callable[[], list]]:
@@ -64,6 +73,7 @@ def prepare(name: str, options: argparse.Namespace) -> tuple[Any, Callable[[], l
         task = Task(picture, "", 0, *shape, read_params(model, {}))
         return model.pipeline, lambda: model.animate(task, Reporter()).frames
     dtype, compile = STOCK[name]
+    diffusers.utils.logging.disable_progress_bar()
     pipeline = diffusers.DiffusionPipeline.from_pretrained(options.folder, dtype=dtype)
     pipeline.to(options.device).set_progress_bar_config(disable=True)
     if compile and prepare_compiler():  # as diffusers' own guide to this pipeline does it
@@ -102,39 +112,62 @@ def serve(options: argparse.Namespace) -> None:
         print(json.dumps([took_s, step_s, frame]), flush=True)
 
 
+def is_ready(system: subprocess.Popen, until_s: float) -> bool:
+    """One that is not ready in time is stopped."""
+    if not select.select([system.stdout], [], [], max(until_s - time.monotonic(), 0))[0]:
+        system.kill()
+        return False
+    return bool(system.stdout.readline())
+
+
 def compare(options: argparse.Namespace) -> None:
+    """A system that fails, or is not ready in time, is left out, and the others are timed."""
     names, pipes = [*STOCK, *OURS], {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    times_s, steps_s, frames = {name: [] for name in names}, {name: [] for name in names}, {}
+    until_s, runs = time.monotonic() + options.patience, {}
     with ExitStack() as exits:
         folder = Path(options.folder or exits.enter_context(tempfile.TemporaryDirectory()))
         if not (folder / "model_index.json").exists():
-            save_pipeline(folder)
+            save_pipeline(folder, options.device)
         command = [sys.executable, "-m", "benchmarks.svd", *sys.argv[1:], "--folder", str(folder)]
         systems = {}
         # Those that compile take minutes, in which the others warm up. All at once would not fit.
         for name in sorted(names, key=lambda name: name not in COMPILING):
             process = subprocess.Popen([*command, "--system", name], text=True, **pipes)
             systems[name] = exits.enter_context(process)
-            if name not in COMPILING:
-                process.stdout.readline()
-        for name in COMPILING:
-            systems[name].stdout.readline()
+            if name not in COMPILING and is_ready(process, until_s):
+                runs[name] = []
+        runs |= {name: [] for name in COMPILING if is_ready(systems[name], until_s)}
         if options.wait:
             input()
         for _ in range(options.rounds):
-            for name, system in systems.items():
-                print(file=system.stdin, flush=True)
-                took_s, step_s, frames[name] = json.loads(system.stdout.readline())
-                times_s[name].append(took_s)
-                steps_s[name].append(step_s)
-    rows = []
-    for name, each in times_s.items():
-        ratios = [stock / ours for stock, ours in zip(times_s[names[0]], each, strict=True)]
-        error = np.abs(np.subtract(frames[name], frames[names[0]])).mean()
-        step = spread(steps_s[name], ".3f")
-        rows.append([name, spread(each, ".2f"), spread(ratios, ".2f"), step, f"{error:.2f}"])
+            for name in list(runs):
+                print(file=systems[name].stdin, flush=True)
+                if line := systems[name].stdout.readline():
+                    runs[name].append(Run(*json.loads(line)))
+                else:
+                    del runs[name]
     print(f"{options.device}, {options.shape}, {options.steps} steps, {options.rounds} rounds.")
-    print_table(["system", "seconds", "times stock", "a step", "mean error, of 255"], rows)
+    if runs:
+        report({name: runs[name] for name in names if name in runs})
+    if missing := [name for name in names if name not in runs]:
+        sys.exit(f"Failed, or not ready in time: {'; '.join(missing)}.")
+
+
+def report(runs: dict[str, list[Run]]) -> None:
+    """Some versions of torch draw other noise in bfloat16, so there are two references."""
+    rows, first = [], next(iter(runs.values()))
+    references = {name: each[-1].frame for name, each in list(runs.items())[:2]}
+    for name, each in runs.items():
+        ratios = [stock.took_s / ours.took_s for stock, ours in zip(first, each, strict=True)]
+        rows.append([
+            name,
+            spread([run.took_s for run in each], ".2f"),
+            spread(ratios, ".2f"),
+            spread([run.step_s for run in each], ".3f"),
+            *(f"{np.abs(np.subtract(each[-1].frame, f)).mean():.2f}" for f in references.values()),
+        ])  # fmt: skip
+    errors = (f"error from {name}, of 255" for name in references)
+    print_table(["system", "seconds", "times the first", "a step", *errors], rows)
 
 
 def main() -> None:
@@ -144,6 +177,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=2, help="at least 2")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--folder", help="keeps the 3 GB of weights between runs")
+    parser.add_argument("--patience", type=float, default=3600, help="seconds to get ready in")
     parser.add_argument("--wait", action="store_true", help="for a line of input, before timing")
     parser.add_argument("--system", help=argparse.SUPPRESS)
     options = parser.parse_args()
