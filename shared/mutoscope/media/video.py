@@ -80,9 +80,9 @@ def write_video(frames: Iterable[Frame], fps: float, encoding: Encoding) -> byte
         with av.open(file.name, "w", encoding.container, {"fflags": "+bitexact", **muxing}) as out:
             rate = Fraction(fps).limit_denominator(1001)
             stream = cast(VideoStream, out.add_stream(encoding.codec, rate, encoding.options))
-            stream.width, stream.height = convert.size
-            stream.pix_fmt = encoding.pixels
             codec = stream.codec_context
+            codec.width, codec.height = convert.size
+            codec.pix_fmt = encoding.pixels
             codec.thread_type, codec.thread_count = "FRAME", THREADS
             if encoding.pixels == "yuv420p":
                 codec.colorspace, codec.color_range = BT709, ColorRange.MPEG
