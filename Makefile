@@ -4,7 +4,8 @@ BIN = .venv/bin
 ROLES = $(BIN)/python -m mutoscope.protocol.roles eu us
 
 .PHONY: demo compose test chaos fuzz lint schemas
-.PHONY: bench bench-model bench-svd bench-traffic bench-gateway bench-sequences bench-gpu
+.PHONY: bench bench-serving bench-model bench-svd bench-traffic bench-gateway bench-sequences
+.PHONY: bench-gpu
 
 demo: .venv/.runtime
 	@infra/ensure nats-server postgresql || true
@@ -44,7 +45,11 @@ schemas: .venv/.runtime
 	$(BIN)/python -m mutoscope.protocol.schemas schemas
 	$(ROLES) > infra/nats/roles.conf
 
-bench: bench-model bench-svd bench-traffic bench-gateway bench-sequences
+bench: bench-serving bench-model bench-svd bench-traffic bench-gateway bench-sequences
+
+bench-serving: .venv/.dev .venv/peers/.installed
+	@infra/ensure nats-server
+	$(BIN)/python -m benchmarks.serving --peers .venv/peers/bin/python --chart docs/serving.svg
 
 bench-model: .venv/.dev
 	@infra/ensure nats-server
@@ -77,10 +82,10 @@ bench-gpu: .venv/.dev
 	$(BIN)/pip install --quiet --editable .
 	@touch $@
 
-.venv/peers/.installed:
+.venv/peers/.installed: Makefile
 	@echo "Installing the peers into an environment of their own."
 	$(PYTHON) -m venv .venv/peers
-	.venv/peers/bin/pip install --quiet pylance pyarrow numba
+	.venv/peers/bin/pip install --quiet pylance pyarrow numba litserve
 	@touch $@
 
 .venv/.dev: .venv/.runtime

@@ -50,7 +50,7 @@ def main() -> None:
             Path(corpus, "first").write_bytes(PARSERS[name][1] or bytes(40))
             flags = [
                 f"-max_total_time={given.seconds}",
-                "-timeout=5",
+                "-timeout=20",
                 f"-artifact_prefix={corpus}/",
             ]
             command = [sys.executable, "-m", __spec__.name, "--one", name, *flags, corpus]

@@ -147,7 +147,10 @@ def manifests(data: bytes) -> None:
 
 
 def frames(data: bytes) -> None:
-    list(tail.frames_in(data, 0, "The tail"))
+    """As it is, and then with its body under sound checksums."""
+    with suppress(MutoscopeError):
+        list(tail.frames_in(data, 0, "The tail"))
+    list(tail.frames_in(tail.headed(data[tail.HEAD.size :]), 0, "The tail"))
 
 
 def _schema() -> object:

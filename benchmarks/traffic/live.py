@@ -13,7 +13,7 @@ from mutoscope.protocol.public import AnimateRequest
 from mutoscope.traffic.config import Config
 from mutoscope.traffic.fleet import Fleet
 from mutoscope.traffic.simulator import Simulator
-from mutoscope.traffic.summary import Summary, summarise
+from mutoscope.traffic.summary import SERVED, Fate, Summary, summarise
 from mutoscope.traffic.workload import Arrival, Workload
 
 MODEL = "sleep:0.4"
@@ -28,14 +28,16 @@ CASES = (  # each region's load, its workers, the share of high jobs, and --max-
 )
 
 
-def ideal_queue(arrivals: list[Arrival], workers: int, job_s: float, wait_s: float) -> float:
-    """The share served by one queue that costs nothing and knows when each worker will be free."""
-    free_s, served = [0.0] * workers, 0
+def ideal_queue(arrivals: list[Arrival], workers: int, job_s: float, wait_s: float) -> Summary:
+    """One queue that costs nothing, and knows when each worker will be free."""
+    free_s, fates = [0.0] * workers, []
     for arrival in arrivals:
         if (start_s := max(free_s[0], arrival.at_s)) - arrival.at_s <= wait_s:
             heapreplace(free_s, start_s + job_s)
-            served += 1
-    return served / len(arrivals)
+            fates.append(Fate(arrival, SERVED, start_s + job_s - arrival.at_s, work_s=job_s))
+        else:
+            fates.append(Fate(arrival, "overloaded", 0.0))
+    return summarise(fates, {"": workers})
 
 
 def workload(loads: dict[str, float], workers: int, job_s: float, **more) -> list[Arrival]:
@@ -94,4 +96,4 @@ def run_case(jobs: int, shares: tuple, workers: int, high: float, max_wait_s: fl
     print(f"Loads {shares}, {workers} workers each, {high:.0%} high, --max-wait {max_wait_s}")
     print(f"  live:      {describe(got)}")
     print(f"  simulated: {describe(summarise(simulated, target.workers))}")
-    print(f"  ideal queue: {ideal:.2%} served", flush=True)
+    print(f"  ideal queue: {ideal.served:.2%} served", flush=True)

@@ -213,6 +213,7 @@ class Job:
         shape, runs = Shape.of(request), entry.workers_lost
         attempts = Attempts(first, model, now_s, request.priority, shape, record.background, runs)
         job = JobInput.of(request, self.id, self._image, seed)
+        job.watched = self._tell is not None
         self.placement = Placement(desk.link, itinerary, attempts, job, entry, self._on_progress)
         inspecting = desk.link.spawn(self._inspect_if_waiting(self.placement))
         try:

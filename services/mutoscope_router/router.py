@@ -140,8 +140,8 @@ class Router(Service):
                         self.link.spawn(self.link.tell(subjects.RECALL, action.worker, None))
 
     async def _assign(self, assign: Assign) -> None:
-        offer = assign.offer
-        assignment = Assignment(offer.attempt, assign.token, offer.shape, offer.background)
+        offer, alone = assign.offer, self._matchmaker.routers == 1
+        assignment = Assignment(offer.attempt, assign.token, offer.shape, offer.background, alone)
         try:
             taken, gone = await self.link.ask(subjects.ASSIGN, assign.worker, assignment), False
         except NatsError:

@@ -9,7 +9,6 @@ import sys
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
 
 from nats.errors import Error as NatsError
 
@@ -42,11 +41,22 @@ FROZEN_S = 30.0
 WORK = seconds("work.duration", "A worker's time on each job.")
 
 
-@dataclass
 class Held:
-    reporter: Reporter
-    is_recalled: bool = False
-    done: asyncio.Event = field(default_factory=asyncio.Event)
+    """An attempt in hand. `tell` is called from the model's thread."""
+
+    def __init__(self, attempt: Attempt, tell: Callable[[Advance], None]) -> None:
+        self.reporter = Reporter(self._on_progress)
+        self.is_recalled = self.is_watched = False
+        self.done = asyncio.Event()
+        self.latest: Advance | None = None
+        self._attempt, self._tell = attempt, tell
+
+    def _on_progress(self, stage: str, fraction: float) -> None:
+        advance = Advance(self._attempt, stage, fraction)
+        if self.is_watched:
+            self._tell(advance)
+        else:
+            self.latest = advance
 
 
 class Worker(Service):
@@ -133,20 +143,26 @@ class Worker(Service):
     async def _on_assignment(self, assignment: Assignment) -> bool:
         attempt, loop = assignment.attempt, asyncio.get_running_loop()
 
-        def on_progress(stage: str, fraction: float) -> None:
-            telling = self.link.tell(
-                subjects.ADVANCE, attempt.gateway, Advance(attempt, stage, fraction)
-            )
-            loop.call_soon_threadsafe(self.link.spawn, telling)
+        def tell(advance: Advance) -> None:
+            loop.call_soon_threadsafe(self.link.spawn, self._advance(advance))
 
-        held = Held(Reporter(on_progress))
+        held = Held(attempt, tell)
         if not self._claims.accept(assignment, held, time.monotonic()):
             return False
-        self.link.spawn(self._work(attempt) if self._held[attempt] is held else self._report())
+        is_new = self._held[attempt] is held
+        if not (is_new and assignment.alone):  # so that other routers know that the claim is spent
+            self.link.spawn(self._report())
+        if is_new:
+            self.link.spawn(self._work(attempt))
         return True
 
+    async def _advance(self, advance: Advance) -> None:
+        await self.link.tell(subjects.ADVANCE, advance.attempt.gateway, advance)
+
     async def _on_probe(self, attempt: Attempt) -> bool:
-        return attempt in self._held
+        if (held := self._held.get(attempt)) and (advance := held.latest):
+            await self._advance(advance)
+        return held is not None
 
     async def _on_drop(self, attempt: Attempt) -> bool:
         if held := self._held.get(attempt):
@@ -201,7 +217,7 @@ class Worker(Service):
         try:
             with tracer.start_as_current_span("run", attributes={"worker": self.link.address}):
                 try:
-                    outcome = await self._run(attempt, held.reporter, free)
+                    outcome = await self._run(attempt, held, free)
                 finally:
                     # Claim first: the caller's next job must not find this worker still busy.
                     await free(bool(outcome and outcome.output))
@@ -214,11 +230,10 @@ class Worker(Service):
             self._held.pop(attempt).done.set()
 
     async def _run(
-        self, attempt: Attempt, reporter: Reporter, on_free: Callable[[], Awaitable[None]]
+        self, attempt: Attempt, held: Held, on_free: Callable[[], Awaitable[None]]
     ) -> Outcome | None:
         """None if the gateway did not grant the start."""
         me = self.link.address
-        await self._report()  # so that other routers, too, know that the claim is spent
         try:
             job = await self.link.ask(
                 subjects.START, attempt.gateway, Start(attempt, me), START_TIMEOUT_S
@@ -227,8 +242,9 @@ class Worker(Service):
             job = None
         if job is None:
             return None
+        held.is_watched = job.watched
         try:
-            output = await self._engine.run(job, reporter, on_free)
+            output = await self._engine.run(job, held.reporter, on_free)
         except JobError as error:
             log.info("Job %r ended as %s.", job.job_id, error.code)
             return Outcome(attempt, me, problem=Problem.of(error))

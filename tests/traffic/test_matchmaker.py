@@ -8,6 +8,7 @@ from mutoscope.traffic.attempts import MAX_RUNS, Attempts
 from mutoscope.traffic.costs import Costs
 from mutoscope.traffic.liveness import SILENCE_S, Liveness, Probed
 from mutoscope.traffic.matchmaker import WORKER_SILENCE_S, Assign, Matchmaker, Recall, Refuse
+from mutoscope.traffic.pool import Held, Pool
 from mutoscope.traffic.steering import Step
 
 PRIORITIES = ("high", "normal", "low")
@@ -209,3 +210,16 @@ def test_no_job_is_refused_while_a_background_job_keeps_a_worker(max_wait_s, eve
                 recalled.append(action.worker)
             else:
                 assert recalled == ["c", "b", "a"]  # the latest to start has the least to lose
+
+
+@given(st.integers(1, 300), st.integers(0, 600), st.randoms(use_true_random=True))
+def test_a_start_behind_any_number_of_equal_jobs_is_predicted_exactly(workers, jobs, rng):
+    pool, free_s = Pool(1.15), [rng.random() for _ in range(workers)]
+    for worker, at_s in enumerate(free_s):
+        pool.busy.put(str(worker), 5.0)
+        pool.busy.put(str(worker), at_s)
+    for job in range(jobs):
+        pool.add(Held(offer(job), 2, 1.0, 9, 9))
+        free_s[free_s.index(min(free_s))] += 1
+    assert pool.start_s(2, 0, 1) == pytest.approx(min(free_s))
+    assert pool.latest_start_s(0, 1) >= min(free_s) - 1e-9

@@ -28,7 +28,7 @@ def test_with_no_wait_it_agrees_with_erlangs_loss_formula():
 def test_at_ninety_percent_it_serves_as_many_as_an_ideal_queue():
     fates, workers = simulated.fates([0.9], 8, jobs=10_000)
     ideal = ideal_queue(sorted(fate.arrival for fate in fates), 8, JOB_S, 2 * JOB_S)
-    assert summarise(fates, workers).served >= ideal - 0.005
+    assert summarise(fates, workers).served >= ideal.served - 0.005
 
 
 def test_overload_stays_quick_and_spares_high_jobs():

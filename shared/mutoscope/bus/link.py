@@ -17,10 +17,9 @@ from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
 from nats.errors import Error as NatsError
 from nats.errors import NoRespondersError
-from opentelemetry import context
 
 from mutoscope.bus.connection import room_bytes
-from mutoscope.bus.tracing import trace_context, trace_headers
+from mutoscope.bus.tracing import continue_trace, trace_headers
 from mutoscope.protocol.internal import ChunkRequest
 from mutoscope.protocol.subjects import (
     ALIVE,
@@ -73,7 +72,7 @@ class Link:
         """Handles each message in a task of its own, within the trace that it came with."""
 
         async def traced(message: Msg) -> None:
-            context.attach(trace_context(message.headers))
+            continue_trace(message.headers)
             await handle(message)
 
         async def on_message(message: Msg) -> None:
@@ -172,8 +171,9 @@ class Link:
         return body[request.offset : end]
 
     async def _unpack(self, message: Msg, kind: Any) -> Any:
-        body = bytearray(message.data)
+        body: bytes | bytearray = message.data
         if rest := (message.headers or {}).get(REST_HEADER):
+            body = bytearray(body)
             address, key, size_bytes = rest.split()
             while len(body) < int(size_bytes):
                 chunk = await self.ask(

@@ -1,6 +1,7 @@
 """The life cycle that every service shares: connect, start, answer status, stop on a signal."""
 
 import asyncio
+import gc
 import logging
 import os
 import secrets
@@ -96,6 +97,7 @@ class Service:
         async def serve() -> None:
             await self.link.listen(subjects.STATUS, on_status)
             await self.start()
+            gc.freeze()  # or every full collection would walk the imported modules again
             self.ready = True
             log.info("%s is ready in region %s.", self.link.address, self.region)
             while True:

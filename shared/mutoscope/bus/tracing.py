@@ -3,8 +3,11 @@
 import logging
 import os
 from collections.abc import Mapping
+from contextvars import ContextVar
+from functools import cache, lru_cache
 from importlib import import_module
-from typing import TYPE_CHECKING, Literal
+from random import getrandbits
+from typing import TYPE_CHECKING, Any, Literal
 
 from opentelemetry import context, propagate, trace
 from opentelemetry.context import Context
@@ -17,19 +20,67 @@ tracer = trace.get_tracer("mutoscope")
 MAX_HEADER_CHARACTERS = 600
 
 
+Fields = tuple[tuple[str, str], ...]
+_HEARD = ContextVar[tuple[Context, Fields] | None]("heard", default=None)
+
+
+class _Unrecorded(trace.NoOpTracer):
+    """For when nobody exports spans. They still pass a trace's id on, for the logs."""
+
+    def start_span(
+        self, name: str, context: Context | None = None, *_: Any, **__: Any
+    ) -> trace.Span:
+        if (parent := trace.get_current_span(context)).get_span_context().is_valid:
+            return parent
+        sampled = trace.TraceFlags(trace.TraceFlags.SAMPLED)  # another process may export
+        ids = trace.SpanContext(getrandbits(128) or 1, getrandbits(64) or 1, False, sampled)
+        return trace.NonRecordingSpan(ids)
+
+
+class _UnrecordedProvider(trace.NoOpTracerProvider):
+    def get_tracer(self, *_: Any, **__: Any) -> trace.Tracer:
+        return _Unrecorded()
+
+
 def trace_headers() -> dict[str, str]:
+    current = context.get_current()
+    if not current:
+        return {}
+    if (heard := _HEARD.get()) and heard[0] == current:
+        return dict(heard[1])
     carrier: dict[str, str] = {}
-    if not context.get_current():
-        return carrier
     propagate.inject(carrier)
-    # Callers choose the baggage and the trace state, and headers have only so much room.
-    return {name: value for name, value in carrier.items() if len(value) <= MAX_HEADER_CHARACTERS}
+    return dict(_fields(carrier))
 
 
 def trace_context(headers: Mapping[str, str] | None) -> Context:
-    if not headers:
-        return Context()
-    return propagate.extract({name.lower(): value for name, value in headers.items()})
+    return _extract(_fields(headers)) if headers else Context()
+
+
+def continue_trace(headers: Mapping[str, str] | None) -> None:
+    """For the rest of this task. While no span is added, its messages repeat these headers."""
+    fields = _fields(headers) if headers else ()
+    context.attach(extracted := _extract(fields))
+    _HEARD.set((extracted, fields))
+
+
+def _fields(headers: Mapping[str, str]) -> Fields:
+    # Callers choose the baggage and the trace state, and headers have only so much room.
+    return tuple(
+        (lower, value)
+        for name, value in headers.items()
+        if (lower := name.lower()) in _field_names() and len(value) <= MAX_HEADER_CHARACTERS
+    )
+
+
+@cache
+def _field_names() -> set[str]:
+    return {name.lower() for name in propagate.get_global_textmap().fields}
+
+
+@lru_cache(256)  # a job's messages share their headers
+def _extract(fields: Fields) -> Context:
+    return propagate.extract(dict(fields), Context())
 
 
 def trace_id() -> str:
@@ -56,14 +107,15 @@ def otlp_transport(signal: Literal["TRACES", "METRICS"]) -> str | None:
 
 
 def start_tracing(service: str) -> None:
-    """Spans always get ids, for the logs. They are exported only if the environment asks."""
+    """Spans are recorded and exported only if the environment asks."""
+    if not (transport := otlp_transport("TRACES")):
+        return trace.set_tracer_provider(_UnrecordedProvider())
     from opentelemetry.sdk.trace import TracerProvider
     from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
     provider = TracerProvider(resource=resource(service))
-    if transport := otlp_transport("TRACES"):
-        exporter = import_module(f"{transport}.trace_exporter").OTLPSpanExporter()
-        provider.add_span_processor(BatchSpanProcessor(exporter))
+    exporter = import_module(f"{transport}.trace_exporter").OTLPSpanExporter()
+    provider.add_span_processor(BatchSpanProcessor(exporter))
     trace.set_tracer_provider(provider)
 
 

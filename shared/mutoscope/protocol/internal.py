@@ -121,12 +121,13 @@ class Receipt(Struct):
 
 
 class Assignment(Struct):
-    """A router spends a worker's claim on an attempt."""
+    """A router spends a worker's claim on an attempt. If it is `alone`, no other need hear so."""
 
     attempt: Attempt
     token: str
     shape: Shape | None = None
     background: bool = False
+    alone: bool = False
 
 
 class Start(Struct):
@@ -137,7 +138,10 @@ class Start(Struct):
 
 
 class JobInput(Struct):
-    """All that a worker needs. Getting it is the grant."""
+    """All that a worker needs. Getting it is the grant.
+
+    Progress is sent as it is made if the job is `watched`, and otherwise at each probe.
+    """
 
     job_id: str
     image: bytes
@@ -147,6 +151,7 @@ class JobInput(Struct):
     frames: int
     format: VideoFormat
     params: dict[str, Any]
+    watched: bool = True
 
     @classmethod
     def of(cls, request: AnimateRequest, job_id: str, image: bytes, seed: int) -> "JobInput":

@@ -96,10 +96,10 @@ class Matchmaker:
             pool.background.pop(worker, None)
         if report.token is None:
             pool.idle.pop(worker, None)
-            pool.busy[worker] = now_s - report.busy_s + pool.costs.estimate_s(report.shape)
+            pool.busy.put(worker, now_s - report.busy_s + pool.costs.estimate_s(report.shape))
         elif report.token != self._tokens.get(worker):
             self._tokens[worker] = pool.idle[worker] = report.token
-            pool.busy.pop(worker, None)
+            pool.busy.remove(worker)
             if report.last_job_s is not None:
                 pool.costs.measure(report.shape, report.last_job_s)
                 pool.worked_s += report.last_job_s
@@ -223,7 +223,7 @@ class Matchmaker:
     def _recall(self, held: Held, pool: Pool, now_s: float) -> Recall:
         """Takes the worker that has done the least."""
         worker, _ = pool.background.popitem()
-        pool.busy[worker] = now_s
+        pool.busy.put(worker, now_s)
         held.until_s = max(held.until_s, now_s + RECALL_WAIT_S)
         return Recall(held.offer, worker)
 
@@ -259,7 +259,7 @@ class Matchmaker:
         while pool.idle and pool.waiting:
             worker, token = pool.idle.popitem(last=False)
             held = pool.take_next()
-            pool.busy[worker] = now_s + held.cost_s
+            pool.busy.put(worker, now_s + held.cost_s)
             if held.offer.background:
                 pool.background[worker] = None
             self._assigning[held.offer.attempt] = held
@@ -303,7 +303,7 @@ class Matchmaker:
         pool = self._heard.pop(worker).pool
         self._tokens.pop(worker, None)
         pool.idle.pop(worker, None)
-        pool.busy.pop(worker, None)
+        pool.busy.remove(worker)
         pool.background.pop(worker, None)
         stranded = [] if pool.workers else [h for h in pool.waiting.values() if h.offer.can_spill]
         return self._evict(pool, stranded)

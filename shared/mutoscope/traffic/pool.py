@@ -1,8 +1,9 @@
 """The workers and the waiting jobs of one model in one region, and when each job would start."""
 
+from bisect import bisect_left, insort
 from collections import OrderedDict
 from dataclasses import dataclass
-from heapq import heapify, heapreplace
+from heapq import heapreplace
 
 from mutoscope.protocol.internal import Attempt, Offer
 from mutoscope.traffic.bucket import Bucket
@@ -11,6 +12,7 @@ from mutoscope.traffic.pressure import Pressure
 
 RERUN_LANE = 0
 LANES = {"high": 1, "normal": 2, "low": 3}
+MOST_REPLAYED = 100  # jobs ahead: behind more than these, a start is worked out from their mean
 
 
 @dataclass(slots=True)
@@ -22,18 +24,38 @@ class Held:
     until_s: float
 
 
+class Busy:
+    """When each busy worker should be free. `free_s` has those times in order."""
+
+    def __init__(self) -> None:
+        self.free_s: list[float] = []
+        self._of: dict[str, float] = {}
+
+    def __len__(self) -> int:
+        return len(self.free_s)
+
+    def put(self, worker: str, free_s: float) -> None:
+        self.remove(worker)
+        self._of[worker] = free_s
+        insort(self.free_s, free_s)
+
+    def remove(self, worker: str) -> None:
+        if (free_s := self._of.pop(worker, None)) is not None:
+            del self.free_s[bisect_left(self.free_s, free_s)]
+
+
 class Pool:
     def __init__(self, overload: float) -> None:
         self.costs = Costs()
         self.pressure = Pressure(overload)
         self.idle: OrderedDict[str, str] = OrderedDict()  # worker -> token, longest idle first
-        self.busy: dict[str, float] = {}  # worker -> when it should be free
+        self.busy = Busy()
         self.background: dict[str, None] = {}  # the busy ones that may be recalled, oldest first
         self.waiting: dict[Attempt, Held] = {}
-        self.waiting_s = 0.0
         self.worked_s = 0.0
         self.vacancies = Bucket()
         self._lanes: list[OrderedDict[Attempt, Held]] = [OrderedDict() for _ in range(4)]
+        self._work_s = [0.0] * 4  # that waits in each lane
 
     @property
     def workers(self) -> int:
@@ -42,14 +64,14 @@ class Pool:
     def add(self, held: Held, *, first: bool = False) -> None:
         attempt, lane = held.offer.attempt, self._lanes[held.lane]
         self.waiting[attempt] = lane[attempt] = held
-        self.waiting_s += held.cost_s
+        self._work_s[held.lane] += held.cost_s
         if first:
             lane.move_to_end(attempt, last=False)
 
     def remove(self, attempt: Attempt) -> Held | None:
         if held := self.waiting.pop(attempt, None):
-            del self._lanes[held.lane][attempt]
-            self.waiting_s = self.waiting_s - held.cost_s if self.waiting else 0.0
+            del (lane := self._lanes[held.lane])[attempt]
+            self._work_s[held.lane] = self._work_s[held.lane] - held.cost_s if lane else 0.0
         return held
 
     def take_next(self) -> Held:
@@ -62,11 +84,15 @@ class Pool:
 
     def latest_start_s(self, now_s: float, routers: int) -> float:
         """A quick bound on `start_s`, for any lane."""
-        return max(max(self.busy.values()), now_s) + routers * self.waiting_s / len(self.busy)
+        return max(self.busy.free_s[-1], now_s) + routers * sum(self._work_s) / len(self.busy)
 
     def start_s(self, lane: int, now_s: float, routers: int) -> float:
         """When a job at the end of this lane would start, while every worker is busy."""
-        free_s = self._free_s(now_s)
+        if (count := sum(map(len, self._lanes[: lane + 1]))) > MOST_REPLAYED:
+            turns, worker = divmod(routers * count, len(self.busy))
+            mean_s = sum(self._work_s[: lane + 1]) / count
+            return max(self.busy.free_s[worker], now_s) + turns * mean_s
+        free_s = self._free_s(now_s, count + 1)
         for ahead in self._lanes[: lane + 1]:
             for held in ahead.values():
                 heapreplace(free_s, free_s[0] + routers * held.cost_s)
@@ -74,7 +100,7 @@ class Pool:
 
     def crowded_out(self, lane: int, now_s: float, routers: int) -> list[Held]:
         """The jobs behind this lane that can no longer start in time."""
-        free_s, late = self._free_s(now_s), []
+        free_s, late = self._free_s(now_s, len(self.waiting)), []
         for each in self._lanes:
             for held in each.values():
                 if held.lane > lane and free_s[0] > held.until_s:
@@ -83,7 +109,6 @@ class Pool:
                     heapreplace(free_s, free_s[0] + routers * held.cost_s)
         return late
 
-    def _free_s(self, now_s: float) -> list[float]:
-        free_s = [each if each > now_s else now_s for each in self.busy.values()]
-        heapify(free_s)
-        return free_s
+    def _free_s(self, now_s: float, jobs: int) -> list[float]:
+        """A heap of the workers that so many jobs could go to."""
+        return [each if each > now_s else now_s for each in self.busy.free_s[:jobs]]

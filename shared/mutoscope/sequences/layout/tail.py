@@ -80,7 +80,10 @@ def recast(values: Ints, kind: str, wanted: str) -> Ints:
 
 
 def framed(frame: Frame) -> bytes:
-    body = msgspec.msgpack.encode(frame)
+    return headed(msgspec.msgpack.encode(frame))
+
+
+def headed(body: bytes) -> bytes:
     size_check = xxh32_intdigest(len(body).to_bytes(4, "little"))
     return HEAD.pack(len(body), size_check, xxh3_64_intdigest(body)) + body
 
@@ -96,7 +99,10 @@ def frames_in(data: bytes, after: int, label: object) -> Iterator[tuple[Frame, i
             return
         if xxh3_64_intdigest(body := view[at + HEAD.size : end]) != check:
             raise damaged(label)
-        frame = msgspec.msgpack.decode(body, type=Frame)
+        try:
+            frame = msgspec.msgpack.decode(body, type=Frame)
+        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+            raise damaged(label, error) from error
         if frame.after != after:
             raise damaged(label, f"the records after {after} are missing")
         yield frame, (at := end)

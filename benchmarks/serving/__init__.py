@@ -1,0 +1,1 @@
+"""Serving, beside LitServe and an ideal queue."""
