@@ -26,7 +26,7 @@ from mutoscope.load.sender import send_all
 from mutoscope.load.target import Target
 from mutoscope.protocol.public import AnimateRequest
 from mutoscope.stack.stack_file import StackFile
-from mutoscope.traffic.summary import summarise
+from mutoscope.traffic.simulation.summary import summarise
 
 WORKERS, WAITING, JOBS_A_ROUND = 8, 1000, 200
 REQUEST = AnimateRequest(prompt="", image=Target("sleep:0", {}, [], 0).picture())

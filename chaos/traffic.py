@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Iterable
 from typing import TypeVar
 
 from mutoscope.load.target import Target
-from mutoscope.traffic.workload import Workload
+from mutoscope.traffic.simulation.workload import Workload
 
 PICTURE = Target("sleep:0", {}, [], 0).picture()
 

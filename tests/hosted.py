@@ -14,7 +14,7 @@ from mutoscope.live.inlet import Inlet
 from mutoscope.protocol import subjects
 from mutoscope.protocol.stream import Entry
 from mutoscope.sequences import Store
-from mutoscope.sequences.targets import open_target
+from mutoscope.sequences.operations.targets import open_target
 from mutoscope.sequences.writing.appender import Appender
 from mutoscope.sequences.writing.change import quietly
 from mutoscope.sequences.writing.settling import settle_folder

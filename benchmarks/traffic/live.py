@@ -11,10 +11,10 @@ from mutoscope.load.sender import send_all
 from mutoscope.load.target import Target
 from mutoscope.protocol.public import AnimateRequest
 from mutoscope.traffic.config import Config
-from mutoscope.traffic.fleet import Fleet
-from mutoscope.traffic.simulator import Simulator
-from mutoscope.traffic.summary import Summary, summarise
-from mutoscope.traffic.workload import Arrival, Workload
+from mutoscope.traffic.simulation.fleet import Fleet
+from mutoscope.traffic.simulation.simulator import Simulator
+from mutoscope.traffic.simulation.summary import Summary, summarise
+from mutoscope.traffic.simulation.workload import Arrival, Workload
 
 MODEL = "sleep:0.4"
 UNEVEN = (1.25, 0.8, 0.5)  # each region's load: 85% overall

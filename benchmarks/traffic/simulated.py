@@ -9,12 +9,12 @@ from statistics import fmean
 import numpy as np
 
 from mutoscope.load.traces import Columns, read_trace
-from mutoscope.traffic import sizing
-from mutoscope.traffic.fleet import MECHANISMS, Fleet
-from mutoscope.traffic.probing import probe
-from mutoscope.traffic.simulator import Simulator
-from mutoscope.traffic.summary import SERVED, Fate, Summary, summarise
-from mutoscope.traffic.workload import Workload
+from mutoscope.traffic.simulation import sizing
+from mutoscope.traffic.simulation.fleet import MECHANISMS, Fleet
+from mutoscope.traffic.simulation.probing import probe
+from mutoscope.traffic.simulation.simulator import Simulator
+from mutoscope.traffic.simulation.summary import SERVED, Fate, Summary, summarise
+from mutoscope.traffic.simulation.workload import Workload
 
 JOB_S, JOBS = 5.0, 30_000
 SIX = (1.3, 1.15, 0.9, 0.75, 0.6, 0.4)  # each region's load: 85% overall

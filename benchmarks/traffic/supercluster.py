@@ -25,7 +25,7 @@ from mutoscope.load.sender import Sender
 from mutoscope.load.target import Target
 from mutoscope.protocol.public import AnimateRequest
 from mutoscope.traffic.config import parse_config
-from mutoscope.traffic.summary import Fate, summarise
+from mutoscope.traffic.simulation.summary import Fate, summarise
 
 REGIONS = HOME, NEAR, FAR = tuple(GATEWAY_PORTS)
 FLEET = dict.fromkeys(REGIONS, WORKERS)

@@ -18,10 +18,10 @@ from mutoscope.live.stores import ROLL_CALL_S
 from mutoscope.protocol import subjects
 from mutoscope.protocol.public import StoreStatus
 from mutoscope.protocol.stream import Borrow, Done, Stage, StoreReport
-from mutoscope.sequences.copying import Snapshot
 from mutoscope.sequences.layout.manifest import table_folder, table_names
 from mutoscope.sequences.reading.folder import Folder
 from mutoscope.sequences.remote.shelves import Borrowed, Shelves
+from mutoscope.sequences.writing.copying import Snapshot
 from mutoscope_store.replica import Replica
 from mutoscope_store.surroundings import Surroundings
 

@@ -5,7 +5,7 @@ from typer.testing import CliRunner
 
 from mutoscope.cli import app
 from mutoscope.errors import MutoscopeError
-from mutoscope.traffic import sizing
+from mutoscope.traffic.simulation import sizing
 
 
 def run(line, *more):

@@ -59,7 +59,6 @@ def test_a_stack_goes_on_from_the_data_folder_and_the_ledger(stored, postgres):
     with (
         Stack(stored / "data", "--workers", "0", MUTOSCOPE_POSTGRES_URL=postgres.url) as stack,
         Store.connect(stack.facts["reader_nats_url"]) as store,
-        mutoscope.connect_blocking(stack.facts["nats_url"]) as client,
     ):
         assert stack.key == facts["api_key"] and is_whole(store, stored)
         assert store.table("t").scan(["unread"]).text("action").tolist() == ["in the stream"]

@@ -26,7 +26,7 @@ from mutoscope.sequences import (
     restore,
     retain,
 )
-from mutoscope.sequences.resharding import reshard
+from mutoscope.sequences.operations.resharding import reshard
 from mutoscope.sequences.writing.appender import Appender
 from mutoscope.sequences.writing.repeats import WINDOW_S
 

@@ -62,7 +62,7 @@ def load(
     """
     from mutoscope.cli.summary import check_chart, show_summary
     from mutoscope.load.sender import send_all
-    from mutoscope.traffic.summary import summarise
+    from mutoscope.traffic.simulation.summary import summarise
 
     recipe = Recipe(
         load=load, rate=rate, demand=demand, pattern=pattern, peak=peak, spike=spike, jobs=jobs,

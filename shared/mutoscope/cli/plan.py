@@ -14,8 +14,8 @@ from mutoscope.load.target import Target
 from mutoscope.protocol.subjects import DEFAULT_REGION
 
 if TYPE_CHECKING:
-    from mutoscope.traffic.sizing import Plan
-    from mutoscope.traffic.trace import Trace
+    from mutoscope.traffic.simulation.sizing import Plan
+    from mutoscope.traffic.simulation.trace import Trace
 
 REPLAYED_JOBS = 30_000
 
@@ -50,7 +50,7 @@ def plan(
     json: options.Json = False,
 ) -> None:
     """Work out the GPUs that each region needs, with and without the loss of one region."""
-    from mutoscope.traffic import sizing
+    from mutoscope.traffic.simulation import sizing
 
     if bool(trace) == bool(rate):
         raise MutoscopeError("Give past traffic as --trace FILE, or a forecast as --rate R.")

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING
 
 from mutoscope.cli.traffic_options import by_region, job_times
 from mutoscope.errors import MutoscopeError
-from mutoscope.traffic.workload import Arrival, Pattern, Workload
+from mutoscope.traffic.simulation.workload import Arrival, Pattern, Workload
 
 if TYPE_CHECKING:
-    from mutoscope.traffic.trace import Trace
+    from mutoscope.traffic.simulation.trace import Trace
 
 USUAL_LOAD = 0.9
 PEAKS = {"steady": 1.0, "ramp": 2.0, "spike": 5.0}

@@ -13,8 +13,8 @@ from mutoscope.cli.output import Show, print_json, print_table, progress_bar
 from mutoscope.cli.recipe import Recipe, Sources
 from mutoscope.errors import MutoscopeError
 from mutoscope.protocol.subjects import DEFAULT_REGION, check_region
-from mutoscope.traffic.fleet import MECHANISMS, Fleet
-from mutoscope.traffic.workload import Arrival
+from mutoscope.traffic.simulation.fleet import MECHANISMS, Fleet
+from mutoscope.traffic.simulation.workload import Arrival
 
 USUAL_JOB_S, USUAL_S = 5.0, 3600.0
 MAX_WORKERS = 100_000
@@ -66,9 +66,9 @@ def simulate(
 ) -> None:
     """Simulate a fleet with the services' own decisions. Default: an hour of 5-second jobs."""
     from mutoscope.cli.summary import check_chart, show_summary
-    from mutoscope.traffic.probing import probe
-    from mutoscope.traffic.simulator import Simulator
-    from mutoscope.traffic.summary import summarise
+    from mutoscope.traffic.simulation.probing import probe
+    from mutoscope.traffic.simulation.simulator import Simulator
+    from mutoscope.traffic.simulation.summary import summarise
 
     if faults:
         return _check_promises(range(seed, seed + faults), json)

@@ -6,7 +6,7 @@ from mutoscope.cli.options import check_writable
 from mutoscope.cli.output import print_json, print_table
 from mutoscope.errors import MutoscopeError
 from mutoscope.load.chart import draw_chart
-from mutoscope.traffic.summary import Figures, Summary
+from mutoscope.traffic.simulation.summary import Figures, Summary
 
 SUFFIXES = (".png", ".svg", ".pdf")
 

@@ -11,7 +11,7 @@ from mutoscope.cli.options import text as text
 from mutoscope.errors import MutoscopeError
 from mutoscope.protocol.limits import MAX_TIMEOUT_S
 from mutoscope.protocol.subjects import check_region
-from mutoscope.traffic.workload import Pattern
+from mutoscope.traffic.simulation.workload import Pattern
 
 MAX_REGIONS = 200
 

@@ -84,7 +84,7 @@ def compact(
 ) -> None:
     """Fold live events, apply the retention, merge the segments and erase forgotten users."""
     from mutoscope.ledger.forgetting import delete_users, erase_deleted
-    from mutoscope.sequences import changes
+    from mutoscope.sequences.operations import changes
 
     with progress_bar() as show:
         before, after = changes.compact(where := store_to_change(store, data), table, progress=show)
@@ -173,7 +173,7 @@ def reshard(
     json: options.Json = False,
 ) -> None:
     """Rebuild a stopped store as another number of shards. Versions and tokens are kept."""
-    from mutoscope.sequences.resharding import reshard as rebuild
+    from mutoscope.sequences.operations.resharding import reshard as rebuild
     from mutoscope.stack.stores import resharding
 
     with progress_bar() as show:

@@ -12,8 +12,8 @@ import pyarrow.parquet as pq
 from mutoscope.bus.background import Background
 from mutoscope.errors import MutoscopeError
 from mutoscope.ledger.database import CONNECT_TIMEOUT_S, FAULTS
-from mutoscope.sequences.arrow import TYPES
 from mutoscope.sequences.files.source import ParquetSource, Source
+from mutoscope.sequences.layout.arrow import TYPES
 
 SCHEMES = ("postgresql://", "postgres://")
 FETCH_ROWS = 20_000

@@ -3,7 +3,7 @@
 import math
 from pathlib import Path
 
-from mutoscope.traffic.summary import Summary
+from mutoscope.traffic.simulation.summary import Summary
 
 
 def draw_chart(summary: Summary, path: Path) -> None:

@@ -16,8 +16,8 @@ from mutoscope.bus.connection import fits_as_json, open_connection
 from mutoscope.errors import JobError, MutoscopeError
 from mutoscope.protocol import subjects
 from mutoscope.protocol.public import AnimateRequest, Problem
-from mutoscope.traffic.summary import SERVED, Fate
-from mutoscope.traffic.workload import Arrival
+from mutoscope.traffic.simulation.summary import SERVED, Fate
+from mutoscope.traffic.simulation.workload import Arrival
 
 MAX_IN_FLIGHT, MAX_IN_FLIGHT_BYTES = 10_000, 1_000_000_000
 LATE_REPLY_S = 2.0

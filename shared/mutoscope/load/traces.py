@@ -14,7 +14,7 @@ from mutoscope.sequences.files.reader import Reader
 from mutoscope.sequences.files.source import ReadOptions
 from mutoscope.sequences.layout.ids import MISSING, Ints
 from mutoscope.sequences.names import find_name
-from mutoscope.traffic.trace import Trace
+from mutoscope.traffic.simulation.trace import Trace
 
 
 def _spellings(*names: str) -> tuple[str, ...]:

@@ -1,9 +1,15 @@
 """User histories, stored once and scanned as of any time. See docs/sequences.md."""
 
-from mutoscope.sequences.backups import backup, restore
-from mutoscope.sequences.changes import compact, create_table, forget, load_events, retain
-from mutoscope.sequences.exporting import export
 from mutoscope.sequences.history import History
+from mutoscope.sequences.operations.backups import backup, restore
+from mutoscope.sequences.operations.changes import (
+    compact,
+    create_table,
+    forget,
+    load_events,
+    retain,
+)
+from mutoscope.sequences.operations.exporting import export
 from mutoscope.sequences.store import Store
 from mutoscope.sequences.table import Table
 from mutoscope.sequences.vocabulary import Vocabulary

@@ -11,8 +11,8 @@ import pyarrow as pa
 
 from mutoscope.errors import MutoscopeError
 from mutoscope.protocol.ids import folded
-from mutoscope.sequences.engine import connect_duckdb, literal, quoted
 from mutoscope.sequences.files.source import BATCH_ROWS, LIST_BATCH_ROWS, Source
+from mutoscope.sequences.files.sql import connect_duckdb, literal, quoted
 
 
 class JsonSource(Source):

@@ -13,8 +13,8 @@ from mutoscope.bus.link import Link
 from mutoscope.errors import MutoscopeError
 from mutoscope.protocol import subjects
 from mutoscope.protocol.stream import Borrow, Done, Piece, Shelf
-from mutoscope.sequences.copying import Snapshot, copy_files, into
 from mutoscope.sequences.layout.sealed import make_durable
+from mutoscope.sequences.writing.copying import Snapshot, copy_files, into
 
 PIECE_TIMEOUT_S, IDLE_S = 10.0, 3600.0
 

@@ -25,13 +25,13 @@ from mutoscope.protocol import subjects
 from mutoscope.protocol.ids import check_table
 from mutoscope.protocol.stream import Listing, Note, Order, Padding, Stage, Standing
 from mutoscope.protocol.tokens import Token
-from mutoscope.sequences.copying import Files, Snapshot
 from mutoscope.sequences.layout import manifest as manifests
 from mutoscope.sequences.layout import notes
 from mutoscope.sequences.layout.manifest import Change, Manifest
 from mutoscope.sequences.layout.sealed import unseal
 from mutoscope.sequences.remote.shelves import Borrowed, Shelves, ask_store
 from mutoscope.sequences.writing.build import Progress
+from mutoscope.sequences.writing.copying import Files, Snapshot
 from mutoscope.sequences.writing.target import Turn, check_won
 
 T = TypeVar("T")

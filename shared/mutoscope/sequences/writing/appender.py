@@ -13,9 +13,9 @@ from mutoscope.errors import Damaged
 from mutoscope.protocol.ids import user_id
 from mutoscope.protocol.sequences import Column
 from mutoscope.protocol.stream import Batch, Entry, Note, Order
-from mutoscope.sequences.arrow import arrow_type
 from mutoscope.sequences.files.clock import Clock
 from mutoscope.sequences.files.values import Field
+from mutoscope.sequences.layout.arrow import arrow_type
 from mutoscope.sequences.layout.ids import among, ints_of, shards_of, streams, user_keys
 from mutoscope.sequences.layout.manifest import ARRIVAL, SERIAL_STEP, read_manifest
 from mutoscope.sequences.layout.notes import add_note, hidden_keys, read_notes

@@ -7,13 +7,13 @@ from typing import Protocol
 
 from mutoscope.errors import Damaged, MutoscopeError
 from mutoscope.protocol.stream import Note
-from mutoscope.sequences.copying import Files, Snapshot
 from mutoscope.sequences.layout import manifest as manifests
 from mutoscope.sequences.layout.manifest import Change, Manifest
 from mutoscope.sequences.layout.notes import add_note, read_notes
 from mutoscope.sequences.reading.folder import NoTable
 from mutoscope.sequences.writing.build import Progress
 from mutoscope.sequences.writing.change import adopt, changing, scratch_folder
+from mutoscope.sequences.writing.copying import Files, Snapshot
 from mutoscope.sequences.writing.settling import settle
 
 

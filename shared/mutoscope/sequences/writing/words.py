@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from mutoscope.errors import MutoscopeError
-from mutoscope.sequences.engine import connect_duckdb, literal
+from mutoscope.sequences.files.sql import connect_duckdb, literal
 from mutoscope.sequences.layout.ids import Ints
 from mutoscope.sequences.layout.segment import WORDS
 

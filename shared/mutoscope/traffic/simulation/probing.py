@@ -5,9 +5,9 @@ from heapq import heappop, heappush
 from itertools import count
 from random import Random
 
-from mutoscope.traffic.fleet import Fleet
-from mutoscope.traffic.summary import SERVED, Fate
-from mutoscope.traffic.workload import Arrival
+from mutoscope.traffic.simulation.fleet import Fleet
+from mutoscope.traffic.simulation.summary import SERVED, Fate
+from mutoscope.traffic.simulation.workload import Arrival
 
 RETRIES = 10
 PAUSE_JOB_TIMES = 0.02

@@ -13,11 +13,11 @@ from msgspec import Struct
 
 from mutoscope.errors import MutoscopeError
 from mutoscope.traffic.config import Config
-from mutoscope.traffic.fleet import Fleet
-from mutoscope.traffic.simulator import Simulator
-from mutoscope.traffic.summary import SERVED
-from mutoscope.traffic.trace import Trace
-from mutoscope.traffic.workload import Workload
+from mutoscope.traffic.simulation.fleet import Fleet
+from mutoscope.traffic.simulation.simulator import Simulator
+from mutoscope.traffic.simulation.summary import SERVED
+from mutoscope.traffic.simulation.trace import Trace
+from mutoscope.traffic.simulation.workload import Workload
 
 MAX_BUSY_WORKERS = 5000
 JOBS, JOBS_PER_FAILURE, JOBS_PER_WORKER = 20_000, 30, 60

@@ -15,12 +15,12 @@ from msgspec.structs import replace
 
 from mutoscope.protocol.internal import Attempt, Load, Offer, Refusal, Report, Routes, Shape
 from mutoscope.traffic.attempts import Attempts
-from mutoscope.traffic.fleet import OFF_BY_CONFIG, Fleet
 from mutoscope.traffic.matchmaker import Action, Assign, Matchmaker, Refuse
+from mutoscope.traffic.simulation.fleet import OFF_BY_CONFIG, Fleet
+from mutoscope.traffic.simulation.summary import SERVED, Fate
+from mutoscope.traffic.simulation.workload import Arrival
 from mutoscope.traffic.steering import Itinerary, Steering, Step
-from mutoscope.traffic.summary import SERVED, Fate
 from mutoscope.traffic.survey import Survey, Table
-from mutoscope.traffic.workload import Arrival
 
 MODEL = "model"
 TABLES_A_JOB = 5

@@ -8,7 +8,7 @@ from msgspec import Struct
 from msgspec.structs import asdict
 from numpy.typing import NDArray
 
-from mutoscope.traffic.workload import Arrival
+from mutoscope.traffic.simulation.workload import Arrival
 
 SERVED = "served"
 TIMELINE_POINTS = 60

@@ -9,9 +9,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from mutoscope.protocol.sequences import Column
-from mutoscope.sequences.arrow import TYPES, arrow_type
 from mutoscope.sequences.files.addresses import Address, is_remote, resolve
 from mutoscope.sequences.history import History
+from mutoscope.sequences.layout.arrow import TYPES, arrow_type
 from mutoscope.sequences.layout.ids import MISSING, Ints, streams
 from mutoscope.sequences.table import Table
 from mutoscope.sequences.writing.build import Progress

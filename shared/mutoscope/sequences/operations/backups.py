@@ -19,14 +19,14 @@ from pyarrow import fs
 from mutoscope.errors import MutoscopeError
 from mutoscope.protocol.ids import new_identity
 from mutoscope.protocol.stream import Note
-from mutoscope.sequences.copying import Files, copy_files, into
 from mutoscope.sequences.files.addresses import Address, is_remote, resolve, shown
 from mutoscope.sequences.layout import manifest as manifests
 from mutoscope.sequences.layout.notes import merged
 from mutoscope.sequences.layout.sealed import damaged, seal, unseal, write_sealed
-from mutoscope.sequences.targets import open_target
+from mutoscope.sequences.operations.targets import open_target
 from mutoscope.sequences.writing.build import Progress
 from mutoscope.sequences.writing.change import quietly, scratch_folder
+from mutoscope.sequences.writing.copying import Files, copy_files, into
 from mutoscope.sequences.writing.rebuilding import rebuild
 
 INDEX, FORGOTTEN = "backup.json", "forgotten.json"

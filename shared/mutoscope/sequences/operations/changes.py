@@ -10,13 +10,13 @@ from mutoscope.errors import MutoscopeError
 from mutoscope.protocol.sequences import Retention
 from mutoscope.protocol.stream import Note
 from mutoscope.sequences.asking import as_users
-from mutoscope.sequences.backups import tell_backups
 from mutoscope.sequences.files.addresses import Address
 from mutoscope.sequences.files.finding import Paths, open_sources
 from mutoscope.sequences.files.reader import Reader
 from mutoscope.sequences.files.source import ReadOptions
 from mutoscope.sequences.layout.ids import Ints, ints_of
-from mutoscope.sequences.targets import open_target
+from mutoscope.sequences.operations.backups import tell_backups
+from mutoscope.sequences.operations.targets import open_target
 from mutoscope.sequences.writing.build import Progress
 from mutoscope.sequences.writing.change import quietly, scratch_folder
 from mutoscope.sequences.writing.loading import Loaded, load

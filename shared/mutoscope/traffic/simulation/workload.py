@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 from mutoscope.protocol.public import Priority
 
 if TYPE_CHECKING:
-    from mutoscope.traffic.trace import Trace
+    from mutoscope.traffic.simulation.trace import Trace
 
 Pattern = Literal["steady", "ramp", "spike"]
 

@@ -1,0 +1,1 @@
+"""What the `events` commands do to a whole table, whether it is in a folder or served."""
