@@ -82,7 +82,7 @@ def is_sound(block: int, room_bytes: int) -> bool:
     codes, most = carray(pointer(block + HEADER_BYTES + 8 * colours), count, np.uint8), np.uint8(0)
     for i in range(count if colours else 0):
         most = max(most, codes[i])
-    return not colours or most < colours
+    return not colours or bool(most < colours)
 
 
 @kernel
