@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+import mutoscope.cli.run  # noqa: F401
 import mutoscope_gateway  # noqa: F401
 import mutoscope_store  # noqa: F401
 from chaos import events

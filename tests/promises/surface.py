@@ -7,7 +7,7 @@ from pathlib import Path
 
 import typer
 
-from mutoscope.cli import app
+from mutoscope.cli import app, load_command
 from mutoscope.protocol.schemas import documents
 
 SNAPSHOT = Path(__file__).with_name("surface.txt")
@@ -61,7 +61,8 @@ def commands(command, name="mutoscope"):
         if each.envvar:
             yield f"{name} {each.opts[0]} reads {each.envvar}"
     for word, child in getattr(command, "commands", {}).items():
-        yield from commands(child, f"{name} {word}")
+        loaded = load_command(word) if name == "mutoscope" else child
+        yield from commands(loaded, f"{name} {word}")
 
 
 def leaves(value, path):

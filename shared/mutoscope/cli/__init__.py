@@ -1,46 +1,64 @@
-"""The `mutoscope` command. Each command imports its heavy libraries only when it runs."""
+"""The `mutoscope` command. A command's module is imported only when that command is chosen."""
 
 import gc
 import sys
+from importlib import import_module
+from typing import Any
 
 import typer
+from typer.core import TyperCommand, TyperGroup
 
-from mutoscope.cli import (
-    animate,
-    drain,
-    events,
-    jobs,
-    keys,
-    load,
-    model,
-    plan,
-    rollout,
-    serve,
-    simulate,
-    status,
-)
 from mutoscope.errors import JobError, MutoscopeError
 
-app = typer.Typer(
-    help="Animates photos on a fleet of GPUs, and feeds training with user histories.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-)
-app.command()(serve.up)
-app.command()(serve.run)
-app.command()(animate.animate)
-app.command()(status.status)
-app.command()(jobs.jobs)
-app.command()(drain.drain)
-app.command()(rollout.rollout)
-app.command()(load.load)
-app.command()(simulate.simulate)
-app.command()(plan.plan)
-app.add_typer(events.app, name="events")
-app.add_typer(keys.app, name="keys")
-app.add_typer(model.app, name="model")
+# Each has a module of its name here, with a function of that name or an `app` of subcommands.
+COMMANDS = {
+    "up": "Run a whole stack in the foreground.",
+    "run": "Run one service.",
+    "animate": "Turn a photo and a prompt into a video.",
+    "status": "Show the regions, the routing table and every process.",
+    "jobs": "List the ledger's jobs, the latest first.",
+    "drain": "Send no more jobs to a region or a worker.",
+    "rollout": "Have a model's workers load it afresh, one after another.",
+    "load": "Load-test a running fleet.",
+    "simulate": "Simulate a fleet with the services' own decisions.",
+    "plan": "Work out the GPUs that each region needs.",
+    "events": "Load, read and look after users' histories.",
+    "keys": "Make and revoke the keys of HTTP callers.",
+    "model": "Make, score and export the built-in model, and time any.",
+}
+PLAIN: dict[str, Any] = {
+    "add_completion": False,
+    "pretty_exceptions_enable": False,
+    "rich_markup_mode": None,
+}
+
+
+def load_command(name: str) -> Any:
+    module, holder = import_module(f"{__name__}.{name}"), typer.Typer(**PLAIN)
+    if hasattr(module, "app"):
+        holder.add_typer(module.app, name=name, help=COMMANDS[name], no_args_is_help=True)
+    else:
+        holder.command(name)(getattr(module, name))
+    return typer.main.get_group(holder).commands[name]
+
+
+class _LazyGroup(TyperGroup):
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(**settings)
+        for name, summary in COMMANDS.items():
+            self.add_command(TyperCommand(name, short_help=summary))
+
+    def resolve_command(self, ctx: Any, args: list[str]) -> tuple[str | None, Any, list[str]]:
+        name, _, rest = super().resolve_command(ctx, args)
+        return name, name and load_command(name), rest
+
+
+app = typer.Typer(cls=_LazyGroup, no_args_is_help=True, **PLAIN)
+
+
+@app.callback()
+def _mutoscope() -> None:
+    """Animates photos on a fleet of GPUs, and feeds training with user histories."""
 
 
 def main() -> None:

@@ -12,7 +12,7 @@ import typer
 from mutoscope.bus.tracing import start_tracing
 from mutoscope.cli import options
 from mutoscope.cli.output import Show, print_json, printable, progress_bar, warn
-from mutoscope.cli.setup import parse_param, takes_setup
+from mutoscope.cli.setup import parse_param, read_setup
 from mutoscope.client import Animation, connect
 from mutoscope.client.animation import FORMATS, picture_bytes
 from mutoscope.client.asynchronous import Options, make_request
@@ -22,7 +22,7 @@ from mutoscope.protocol.public import Priority, Problem, VideoFormat
 from mutoscope.protocol.setup import Setup
 
 
-@takes_setup
+@options.flags_of(setup=read_setup)
 def animate(
     image: Annotated[Path, typer.Argument(metavar="IMAGE", help="A photo, or a folder.")],
     prompt: Annotated[str, typer.Argument(metavar="PROMPT", help='Such as "slow zoom in".')],

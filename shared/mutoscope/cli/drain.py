@@ -13,8 +13,8 @@ from mutoscope.bus.connection import check_role, open_connection
 from mutoscope.bus.link import Link
 from mutoscope.bus.roll_call import roll_call
 from mutoscope.cli import options
+from mutoscope.cli.options import number
 from mutoscope.cli.output import Show, print_json, progress_bar, warn
-from mutoscope.cli.traffic_options import number
 from mutoscope.errors import MutoscopeError
 from mutoscope.protocol import subjects
 from mutoscope.protocol.public import ServiceStatus
@@ -32,8 +32,9 @@ def drain(
     json: options.Json = False,
 ) -> None:
     """Send no more jobs to a region or a worker, and wait until it has finished those it has."""
+    url = options.nats_url(data, admin=True)
     with progress_bar() as show:
-        state = asyncio.run(_drain(options.admin_nats_url(data), name, not undo, timeout, show))
+        state = asyncio.run(_drain(url, name, not undo, timeout, show))
     if json:
         print_json({"name": name, "state": state})
     else:

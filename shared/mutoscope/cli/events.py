@@ -19,7 +19,7 @@ from mutoscope.cli.tables import (
 )
 from mutoscope.errors import MutoscopeError
 
-app = typer.Typer(help="Load, read and look after users' histories.", no_args_is_help=True)
+app = typer.Typer()
 
 Types = Annotated[
     list[str] | None, text("COL=TYPE", "integer, float, boolean, time, text or 'list of' one.")

@@ -11,6 +11,7 @@ from mutoscope.cli.ledger import Data, in_ledger, utc
 from mutoscope.cli.options import text
 from mutoscope.cli.output import harmless, print_json, print_table
 from mutoscope.errors import MutoscopeError
+from mutoscope.ledger import jobs as table
 from mutoscope.protocol.jobs import JobFilter, JobRecord, Status
 
 SHOWN_CHARACTERS = 48
@@ -37,8 +38,6 @@ def jobs(
     json: options.Json = False,
 ) -> None:
     """List the ledger's jobs, the latest first."""
-    from mutoscope.ledger import jobs as table
-
     wanted = JobFilter(
         caller=caller, job_id=job_id, status=status, model=model, region=region, limit=limit,
         background=background, after=_moment(after, "--after"), before=_moment(before, "--before"),

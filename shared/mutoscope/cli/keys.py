@@ -7,11 +7,12 @@ import typer
 
 from mutoscope.cli import options
 from mutoscope.cli.ledger import Data, in_ledger, utc
+from mutoscope.cli.options import number
 from mutoscope.cli.output import print_json, print_table
-from mutoscope.cli.traffic_options import number
+from mutoscope.ledger import keys
 from mutoscope.protocol.public import Priority
 
-app = typer.Typer(help="Make and revoke the keys of HTTP callers.", no_args_is_help=True)
+app = typer.Typer()
 
 Name = Annotated[str, typer.Argument(metavar="NAME", help="The caller that the key stands for.")]
 
@@ -27,8 +28,6 @@ def create(
     json: options.Json = False,
 ) -> None:
     """Make a key, and print it. Only its hash is stored."""
-    from mutoscope.ledger import keys
-
     secret = in_ledger(data, lambda ledger: keys.create(ledger, keys.Key(name, rate, priority)))
     if json:
         print_json({"name": name, "api_key": secret, "rate_per_s": rate, "priority": priority})
@@ -40,8 +39,6 @@ def create(
 @app.command("list")
 def list_keys(data: Data = None, json: options.Json = False) -> None:
     """Show every key's name and limits."""
-    from mutoscope.ledger import keys
-
     found = in_ledger(data, keys.listed)
     if json:
         print_json({"keys": found})
@@ -64,8 +61,6 @@ def list_keys(data: Data = None, json: options.Json = False) -> None:
 @app.command()
 def revoke(name: Name, data: Data = None, json: options.Json = False) -> None:
     """End a key, within two seconds. Its jobs run on, and a new key of that name sees them."""
-    from mutoscope.ledger import keys
-
     in_ledger(data, lambda ledger: keys.revoke(ledger, name))
     if json:
         print_json({"name": name, "revoked": True})

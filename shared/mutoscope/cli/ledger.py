@@ -6,15 +6,13 @@ from collections.abc import Awaitable, Callable
 from contextlib import closing
 from datetime import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, TypeVar
+from typing import Annotated, TypeVar
 
 import typer
 
 from mutoscope.errors import MutoscopeError
+from mutoscope.ledger.database import Database, LedgerDown
 from mutoscope.stack.stack_file import POSTGRES_URL, StackFile
-
-if TYPE_CHECKING:
-    from mutoscope.ledger.database import Database
 
 T = TypeVar("T")
 
@@ -24,9 +22,7 @@ Data = Annotated[
 ]
 
 
-def in_ledger(data: Path | None, work: "Callable[[Database], Awaitable[T]]") -> T:
-    from mutoscope.ledger.database import Database, LedgerDown
-
+def in_ledger(data: Path | None, work: Callable[[Database], Awaitable[T]]) -> T:
     url = StackFile.read(data).postgres_url if data else os.environ.get(POSTGRES_URL)
     if not url and data:
         raise MutoscopeError(f"The stack in {data} runs without PostgreSQL, and has no ledger.")

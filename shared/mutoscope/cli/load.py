@@ -7,52 +7,38 @@ from typing import Annotated
 import typer
 
 from mutoscope.cli import options
-from mutoscope.cli import traffic_options as traffic
+from mutoscope.cli.options import flags_of, text
 from mutoscope.cli.output import progress_bar, warn
-from mutoscope.cli.recipe import Recipe, Sources
 from mutoscope.cli.setup import parse_param
+from mutoscope.cli.summary import check_chart, show_summary
+from mutoscope.cli.traffic_options import Chart, Recipe, Sources
 from mutoscope.client import connect_blocking
 from mutoscope.client.animation import picture_bytes
 from mutoscope.errors import MutoscopeError
+from mutoscope.load.sender import send_all
 from mutoscope.load.target import Target
 from mutoscope.protocol.limits import MAX_TIMEOUT_S
 from mutoscope.protocol.public import parse_request
+from mutoscope.traffic.simulation.summary import summarise
 
 USUAL_S, LONGEST_S = 30.0, 86_400.0
 LAG_S = 0.25
 
 
+@flags_of(recipe=Recipe, sources=Sources)
 def load(
     data: options.Data = None,
-    load: traffic.Load = None,
-    rate: traffic.Rate = None,
-    demand: traffic.Demand = None,
-    pattern: traffic.Shape = "steady",
-    peak: traffic.Peak = None,
-    spike: traffic.Spike = None,
-    jobs: traffic.Jobs = None,
-    duration: traffic.Duration = None,
-    high: traffic.High = 0,
-    low: traffic.Low = 0,
-    trace: traffic.TraceFile = None,
-    speed: traffic.Speed = 1,
-    busiest: traffic.Busiest = False,
-    durations: traffic.Durations = None,
-    job_time: traffic.JobTime = None,
-    time_column: traffic.TimeColumn = None,
-    seconds_column: traffic.SecondsColumn = None,
-    region_column: traffic.RegionColumn = None,
-    time_format: traffic.TimeFormat = None,
-    decimal: traffic.Decimal = None,
-    model: Annotated[str | None, traffic.text("SPEC", "Needed if workers serve several.")] = None,
-    image: Annotated[Path | None, traffic.text("FILE", "Default: an example photo.")] = None,
-    prompt: Annotated[str, traffic.text("TEXT", "Of every job.")] = "slow zoom in",
-    size: Annotated[int, traffic.text("PX", "The longer side.")] = 512,
-    frames: Annotated[int, traffic.text("N", "At 24 a second.")] = 48,
-    param: Annotated[list[str] | None, traffic.text("K=V", "A model's parameter.")] = None,
+    *,
+    recipe: Recipe,
+    sources: Sources,
+    model: Annotated[str | None, text("SPEC", "Needed if workers serve several.")] = None,
+    image: Annotated[Path | None, text("FILE", "Default: an example photo.")] = None,
+    prompt: Annotated[str, text("TEXT", "Of every job.")] = "slow zoom in",
+    size: Annotated[int, text("PX", "The longer side.")] = 512,
+    frames: Annotated[int, text("N", "At 24 a second.")] = 48,
+    param: Annotated[list[str] | None, text("K=V", "A model's parameter.")] = None,
     pin: Annotated[bool, typer.Option("--pin", help="Keep every job in its region.")] = False,
-    seed: traffic.Seed = 0,
-    chart: traffic.Chart = None,
+    chart: Chart = None,
     json: options.Json = False,
 ) -> None:
     """Load-test a running fleet, for 30 s unless --jobs or --duration says otherwise.
@@ -60,21 +46,9 @@ def load(
     Jobs arrive at random, whatever became of earlier ones, and none is sent twice. Ctrl-C stops
     the test, and reports the jobs that have ended.
     """
-    from mutoscope.cli.summary import check_chart, show_summary
-    from mutoscope.load.sender import send_all
-    from mutoscope.traffic.simulation.summary import summarise
-
-    recipe = Recipe(
-        load=load, rate=rate, demand=demand, pattern=pattern, peak=peak, spike=spike, jobs=jobs,
-        duration=duration, high=high, low=low, busiest=busiest, seed=seed,
-    )  # fmt: skip
     if chart:
         check_chart(chart)
-    past, seconds = Sources(
-        trace=trace, durations=durations, job_time=job_time, time_column=time_column,
-        seconds_column=seconds_column, region_column=region_column, time_format=time_format,
-        decimal=decimal,
-    ).read(speed)  # fmt: skip
+    past, seconds = sources.read(recipe.speed)
     url = options.nats_url(data)
     with connect_blocking(url) as client:
         target = Target.of(client.status(), model)

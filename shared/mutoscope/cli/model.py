@@ -4,6 +4,7 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
+from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -13,7 +14,7 @@ import typer
 from mutoscope.bus.tracing import start_logging
 from mutoscope.cli import options
 from mutoscope.cli.output import print_json, print_table, progress_bar
-from mutoscope.cli.setup import parse_param, takes_setup
+from mutoscope.cli.setup import parse_param, read_setup
 from mutoscope.errors import MutoscopeError
 from mutoscope.protocol.setup import Precision, Setup
 
@@ -21,9 +22,7 @@ if TYPE_CHECKING:
     from mutoscope.models.builtin.model import BuiltinModel
     from mutoscope.models.builtin.training.loop import Report, Run
 
-app = typer.Typer(
-    help="Make, score and export the built-in model, and time any.", no_args_is_help=True
-)
+app = typer.Typer()
 
 LOG_EVERY_S = 30.0
 
@@ -33,18 +32,46 @@ class PromptSet(StrEnum):
     validation = "validation"
 
 
-Out = Annotated[
-    Path, typer.Option("-o", "--out", metavar="DIR", help="For the weights and the checkpoints.")
-]
 Steps = Annotated[int, typer.Option(metavar="N", min=1, help="Optimiser steps.")]
-Seed = Annotated[int, typer.Option(metavar="N", min=0, max=2**31, help="Fixes every batch.")]
-Dtype = Annotated[Precision, typer.Option(help="auto: whichever measures faster.")]
-Every = Annotated[int, typer.Option(metavar="N", min=1, help="Steps between checkpoints.")]
+
+
+@dataclass(frozen=True)
+class Training:
+    """The flags that `train` and `distill` share."""
+
+    out: Annotated[
+        Path,
+        typer.Option("-o", "--out", metavar="DIR", help="For the weights and the checkpoints."),
+    ] = Path("weights")
+    seed: Annotated[int, typer.Option(metavar="N", min=0, max=2**31, help="Fixes every batch.")] = 0
+    precision: Annotated[Precision, typer.Option(help="auto: whichever measures faster.")] = "auto"
+    checkpoint_every: Annotated[
+        int, typer.Option(metavar="N", min=1, help="Steps between checkpoints.")
+    ] = 200
+    device: options.Device = None
+    compile: options.Compile = True
+
+    @contextmanager
+    def run(self) -> Iterator["Run"]:
+        import torch
+
+        from mutoscope.diffusion.acceleration import choose_device
+        from mutoscope.models.builtin.training.loop import Run
+
+        self.out.mkdir(parents=True, exist_ok=True)
+        dtype = None if self.precision == "auto" else getattr(torch, self.precision)
+        with _reporting() as report:
+            start_logging("model")
+            device = choose_device(self.device)
+            yield Run(
+                self.out, device, report, self.seed, dtype, self.compile, self.checkpoint_every
+            )
 
 
 @app.command()
+@options.flags_of(training=Training)
 def train(
-    out: Out = Path("weights"),
+    training: Training,
     steps: Annotated[
         int | None, typer.Option(metavar="N", min=1, help="Default: 9000, or 500 with --clips.")
     ] = None,
@@ -58,17 +85,12 @@ def train(
     base: Annotated[
         str, options.text("SPEC", "With --clips: the weights to start from.")
     ] = "builtin",
-    seed: Seed = 0,
-    precision: Dtype = "auto",
-    checkpoint_every: Every = 200,
-    device: options.Device = None,
-    compile: options.Compile = True,
 ) -> None:
     """Train the prompt reader, then the teacher. The same command resumes a stopped run."""
     from mutoscope.models.builtin.training.stages import train_reader, train_teacher
     from mutoscope.models.builtin.training.tuning import learn_clips
 
-    with _training(out, seed, precision, checkpoint_every, device, compile) as run:
+    with training.run() as run:
         if clips:
             losses = learn_clips(run, clips, _builtin(base).folder, steps or 500)
         else:
@@ -79,24 +101,19 @@ def train(
             f"The loss on {losses.windows} held-out stretches: {losses.before:.4f} before, "
             f"{losses.after:.4f} after, and {losses.still:.4f} for no motion at all."
         )
+    out = training.out
     print(f"The reader and the teacher are in {out}. Next: mutoscope model distill --out {out}")
 
 
 @app.command()
-def distill(
-    out: Out = Path("weights"),
-    steps: Steps = 3000,
-    seed: Seed = 0,
-    precision: Dtype = "auto",
-    checkpoint_every: Every = 200,
-    device: options.Device = None,
-    compile: options.Compile = True,
-) -> None:
+@options.flags_of(training=Training)
+def distill(training: Training, steps: Steps = 3000) -> None:
     """Distil the teacher in --out into a student. The same command resumes a stopped run."""
     from mutoscope.models.builtin.training.stages import distill_student
 
-    with _training(out, seed, precision, checkpoint_every, device, compile) as run:
+    with training.run() as run:
         distill_student(run, steps)
+    out = training.out
     print(f"The student is in {out}. Next: mutoscope model evaluate --model {out}")
 
 
@@ -148,7 +165,7 @@ def export(
 
 
 @app.command()
-@takes_setup
+@options.flags_of(setup=read_setup)
 def bench(
     model: Annotated[str, options.text("SPEC", options.MODEL_HELP)] = "builtin",
     image: Annotated[Path | None, options.text("FILE", "Default: an example photo.")] = None,
@@ -189,22 +206,6 @@ def _builtin(spec: str) -> "BuiltinModel":
     if not isinstance(found := find_model(spec, Setup(compile=False)), BuiltinModel):
         raise MutoscopeError("This takes only builtin, or a folder of built-in weights.")
     return found
-
-
-@contextmanager
-def _training(
-    out: Path, seed: int, precision: Precision, every: int, device: str | None, compile: bool
-) -> Iterator["Run"]:
-    import torch
-
-    from mutoscope.diffusion.acceleration import choose_device
-    from mutoscope.models.builtin.training.loop import Run
-
-    out.mkdir(parents=True, exist_ok=True)
-    dtype = None if precision == "auto" else getattr(torch, precision)
-    with _reporting() as report:
-        start_logging("model")
-        yield Run(out, choose_device(device), report, seed, dtype, compile, every)
 
 
 @contextmanager

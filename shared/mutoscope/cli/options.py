@@ -1,16 +1,20 @@
 """Flags that several commands share."""
 
+import inspect
 import math
 import os
+from collections.abc import Callable
+from functools import wraps
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from mutoscope.bus.connection import default_url
 from mutoscope.errors import JobError, MutoscopeError
 from mutoscope.stack.stack_file import StackFile
 from mutoscope.traffic.config import Config, parse_config
+
+Command = Callable[..., None]
 
 MODEL_HELP = (
     "builtin, a folder of built-in weights, diffusers:ID_OR_FOLDER, package.module:Class or "
@@ -22,10 +26,43 @@ def text(metavar: str, help: str) -> Any:
     return typer.Option(metavar=metavar, help=help)
 
 
-def finite(value: float | None) -> float | None:
+def number(
+    metavar: str, help: str, least: float = 1e-6, most: float = 1e9, envvar: str | None = None
+) -> Any:
+    return typer.Option(
+        metavar=metavar, help=help, min=least, max=most, callback=_finite, envvar=envvar
+    )
+
+
+def _finite(value: float | None) -> float | None:
     if value is not None and not math.isfinite(value):
         raise typer.BadParameter("give a finite number.")
     return value
+
+
+def flags_of(**groups: Callable[..., object]) -> Callable[[Command], Command]:
+    """Each of these parameters becomes its group's flags, and gets what the group makes of them."""
+    flags = {name: inspect.signature(group).parameters for name, group in groups.items()}
+
+    def decorate(command: Command) -> Command:
+        @wraps(command)
+        def wrapped(**given: Any) -> None:
+            made = {
+                name: group(**{flag: given.pop(flag) for flag in flags[name]})
+                for name, group in groups.items()
+            }
+            command(**given, **made)
+
+        parameters = [
+            each.replace(kind=each.KEYWORD_ONLY)
+            for name, own in inspect.signature(command).parameters.items()
+            for each in (flags[name].values() if name in flags else [own])
+        ]
+        wrapped.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        wrapped.__annotations__ = {each.name: each.annotation for each in parameters}
+        return wrapped
+
+    return decorate
 
 
 Data = Annotated[
@@ -41,7 +78,7 @@ MaxWait = Annotated[
     typer.Option(
         metavar="SECONDS",
         min=0,
-        callback=finite,
+        callback=_finite,
         envvar="MUTOSCOPE_MAX_WAIT",
         help="How long a job may wait for a worker. Default: two job times. 0: nothing waits.",
     ),
@@ -76,12 +113,13 @@ def read_config(path: Path | None) -> Config:
         raise MutoscopeError(f"{path} is not UTF-8 text.") from error
 
 
-def nats_url(data: Path | None) -> str:
-    return StackFile.read(data).nats_url if data else default_url()
+def nats_url(data: Path | None, admin: bool = False) -> str:
+    from mutoscope.bus.connection import default_url  # nats-py takes long to import
 
-
-def admin_nats_url(data: Path | None) -> str:
-    return StackFile.read(data).admin_nats_url if data else default_url()
+    if not data:
+        return default_url()
+    stack = StackFile.read(data)
+    return stack.admin_nats_url if admin else stack.nats_url
 
 
 def check_writable(path: Path) -> None:

@@ -1,67 +1,54 @@
 """`mutoscope plan`."""
 
+from dataclasses import replace
 from pathlib import Path
 from random import Random
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from mutoscope.cli import options
-from mutoscope.cli import traffic_options as traffic
+from mutoscope.cli.options import flags_of, number, text
 from mutoscope.cli.output import print_json, print_table, progress_bar
-from mutoscope.cli.recipe import Sources
+from mutoscope.cli.traffic_options import MAX_REGIONS, Seed, Sources, by_region
 from mutoscope.client import connect_blocking
 from mutoscope.errors import MutoscopeError
 from mutoscope.load.target import Target
 from mutoscope.protocol.subjects import DEFAULT_REGION
-
-if TYPE_CHECKING:
-    from mutoscope.traffic.simulation.sizing import Plan
-    from mutoscope.traffic.simulation.trace import Trace
+from mutoscope.traffic.simulation import sizing
+from mutoscope.traffic.simulation.trace import Trace
 
 REPLAYED_JOBS = 30_000
 
 
+@flags_of(sources=Sources)
 def plan(
-    trace: traffic.TraceFile = None,
+    sources: Sources,
     rate: Annotated[
-        str | None, traffic.text("R", "A forecast of the peak, in jobs a second: 4, or eu=3,us=1.")
+        str | None, text("R", "A forecast of the peak, in jobs a second: 4, or eu=3,us=1.")
     ] = None,
     demand: Annotated[
-        str | None, traffic.text("A=3,B=1", "How regions share traffic that names none.")
+        str | None, text("A=3,B=1", "How regions share traffic that names none.")
     ] = None,
-    growth: Annotated[float, traffic.number("X", "Multiplies the traffic.", most=10_000)] = 1,
+    growth: Annotated[float, number("X", "Multiplies the traffic.", most=10_000)] = 1,
     window: Annotated[
-        float, traffic.number("SECONDS", "A trace's peak is its busiest stretch of this length.")
+        float, number("SECONDS", "A trace's peak is its busiest stretch of this length.")
     ] = 900,
-    job_time: traffic.JobTime = None,
-    durations: traffic.Durations = None,
-    data: Annotated[Path | None, traffic.text("DIR", "Take the job time from this stack.")] = None,
-    model: Annotated[str | None, traffic.text("SPEC", "With --data, if it has several.")] = None,
-    success: Annotated[float, traffic.number("SHARE", "The share to serve.", 0.5, 0.9999)] = 0.999,
-    latency: Annotated[float | None, traffic.number("SECONDS", "At the --percentile.")] = None,
-    percentile: Annotated[float, traffic.number("P", "Of latency.", 50, 99.9)] = 95,
-    time_column: traffic.TimeColumn = None,
-    seconds_column: traffic.SecondsColumn = None,
-    region_column: traffic.RegionColumn = None,
-    time_format: traffic.TimeFormat = None,
-    decimal: traffic.Decimal = None,
+    data: Annotated[Path | None, text("DIR", "Take the job time from this stack.")] = None,
+    model: Annotated[str | None, text("SPEC", "With --data, if it has several.")] = None,
+    success: Annotated[float, number("SHARE", "The share to serve.", 0.5, 0.9999)] = 0.999,
+    latency: Annotated[float | None, number("SECONDS", "At the --percentile.")] = None,
+    percentile: Annotated[float, number("P", "Of latency.", 50, 99.9)] = 95,
     max_wait: options.MaxWait = None,
     config: options.ConfigFile = None,
-    seed: traffic.Seed = 0,
+    seed: Seed = 0,
     json: options.Json = False,
 ) -> None:
     """Work out the GPUs that each region needs, with and without the loss of one region."""
-    from mutoscope.traffic.simulation import sizing
-
-    if bool(trace) == bool(rate):
+    if bool(sources.trace) == bool(rate):
         raise MutoscopeError("Give past traffic as --trace FILE, or a forecast as --rate R.")
-    if data and not (job_time or durations):
+    if data and not (sources.job_time or sources.durations):
         with connect_blocking(options.nats_url(data)) as client:
-            job_time = str(Target.of(client.status(), model).job_s)
-    past, seconds = Sources(
-        trace=trace, durations=durations, job_time=job_time, time_column=time_column,
-        seconds_column=seconds_column, region_column=region_column, time_format=time_format,
-        decimal=decimal,
-    ).read()  # fmt: skip
+            sources = replace(sources, job_time=str(Target.of(client.status(), model).job_s))
+    past, seconds = sources.read()
     if not seconds:
         raise MutoscopeError("Say how long jobs take, with --job-time, --durations or --data.")
     replayed = past and past.busiest(jobs=max(int(REPLAYED_JOBS / growth), 1))
@@ -87,23 +74,20 @@ def plan(
 
 
 def _rates(
-    past: "Trace | None", rate: str | None, demand: str | None, window_s: float
+    past: Trace | None, rate: str | None, demand: str | None, window_s: float
 ) -> dict[str, float]:
-    if past:
-        rates = past.peak_rates(window_s)
-    else:
-        rates = traffic.by_region(rate or "", "--rate", [DEFAULT_REGION])
+    rates = past.peak_rates(window_s) if past else by_region(rate or "", "--rate", [DEFAULT_REGION])
     if set(rates) - {"", DEFAULT_REGION}:
         if demand:
             raise MutoscopeError("This traffic names its regions, so --demand has no use.")
-        if len(rates) > traffic.MAX_REGIONS:
-            raise MutoscopeError(f"A plan covers at most {traffic.MAX_REGIONS} regions.")
+        if len(rates) > MAX_REGIONS:
+            raise MutoscopeError(f"A plan covers at most {MAX_REGIONS} regions.")
         return rates
-    shares = traffic.by_region(demand, "--demand") if demand else {DEFAULT_REGION: 1.0}
+    shares = by_region(demand, "--demand") if demand else {DEFAULT_REGION: 1.0}
     return {r: sum(rates.values()) * share / sum(shares.values()) for r, share in shares.items()}
 
 
-def _print(plan: "Plan", percentile: float) -> None:
+def _print(plan: sizing.Plan, percentile: float) -> None:
     fleets = [plan.all_regions, *filter(None, [plan.one_region_lost])]
     rows: list[list[object]] = [
         [region, f"{rate:.3g}", f"{plan.busy_gpus[region]:.1f}", *(f.gpus[region] for f in fleets)]

@@ -11,8 +11,8 @@ from mutoscope.bus.link import Link
 from mutoscope.bus.roll_call import roll_call
 from mutoscope.cli import options
 from mutoscope.cli.drain import as_operator, refusals_without
+from mutoscope.cli.options import number
 from mutoscope.cli.output import Show, print_json, progress_bar
-from mutoscope.cli.traffic_options import number
 from mutoscope.errors import MutoscopeError
 from mutoscope.protocol import subjects
 from mutoscope.protocol.public import ServiceStatus
@@ -30,8 +30,9 @@ def rollout(
     json: options.Json = False,
 ) -> None:
     """Have a model's workers load its weights and its code afresh, one after another."""
+    url = options.nats_url(data, admin=True)
     with progress_bar() as show:
-        count = asyncio.run(_roll(options.admin_nats_url(data), model, force, timeout, show))
+        count = asyncio.run(_roll(url, model, force, timeout, show))
     if json:
         print_json({"model": model, "workers": count})
     else:

@@ -1,10 +1,7 @@
 """The flags that say how a model runs, for `up`, `run`, `animate --local` and `model bench`."""
 
-import inspect
 import math
 import re
-from collections.abc import Callable
-from functools import wraps
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -52,22 +49,6 @@ def read_setup(
 
 Ranks = Annotated[int, _flag("RANKS", "Processes, and GPUs, that share each job.", min=1, max=12)]
 Form = Annotated[Parallel, _flag("PARALLEL", "How ranks share the built-in model.")]
-
-
-def takes_setup(command: Callable[..., None]) -> Callable[..., None]:
-    """Gives a command the flags of `read_setup`, in place of its parameter `setup`."""
-    flags = inspect.signature(read_setup).parameters
-    own = [each for name, each in inspect.signature(command).parameters.items() if name != "setup"]
-
-    @wraps(command)
-    def wrapped(**given: Any) -> None:
-        setup = read_setup(**{name: given.pop(name) for name in flags})
-        command(**given, setup=setup)
-
-    parameters = [each.replace(kind=each.KEYWORD_ONLY) for each in (*own, *flags.values())]
-    wrapped.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    wrapped.__annotations__ = {each.name: each.annotation for each in parameters}
-    return wrapped
 
 
 def as_flags(setup: Setup) -> list[str]:

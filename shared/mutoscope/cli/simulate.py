@@ -8,45 +8,33 @@ from typing import Annotated
 import typer
 
 from mutoscope.cli import options
-from mutoscope.cli import traffic_options as traffic
+from mutoscope.cli.options import flags_of, text
 from mutoscope.cli.output import Show, print_json, print_table, progress_bar
-from mutoscope.cli.recipe import Recipe, Sources
+from mutoscope.cli.summary import check_chart, show_summary
+from mutoscope.cli.traffic_options import MAX_REGIONS, Chart, Recipe, Sources, by_region
 from mutoscope.errors import MutoscopeError
 from mutoscope.protocol.subjects import DEFAULT_REGION, check_region
 from mutoscope.traffic.simulation.fleet import MECHANISMS, Fleet
+from mutoscope.traffic.simulation.probing import probe
+from mutoscope.traffic.simulation.simulator import Simulator
+from mutoscope.traffic.simulation.summary import summarise
 from mutoscope.traffic.simulation.workload import Arrival
 
 USUAL_JOB_S, USUAL_S = 5.0, 3600.0
 MAX_WORKERS = 100_000
 
 
+@flags_of(recipe=Recipe, sources=Sources)
 def simulate(
-    regions: Annotated[str | None, traffic.text("A,B", "Their names, or how many.")] = None,
-    workers: Annotated[str, traffic.text("N", "In each region, or as eu=8,us=4.")] = "8",
-    job_time: traffic.JobTime = None,
-    load: traffic.Load = None,
-    rate: traffic.Rate = None,
-    demand: traffic.Demand = None,
-    pattern: traffic.Shape = "steady",
-    peak: traffic.Peak = None,
-    spike: traffic.Spike = None,
-    jobs: traffic.Jobs = None,
-    duration: traffic.Duration = None,
-    high: traffic.High = 0,
-    low: traffic.Low = 0,
-    trace: traffic.TraceFile = None,
-    speed: traffic.Speed = 1,
-    busiest: traffic.Busiest = False,
-    durations: traffic.Durations = None,
-    time_column: traffic.TimeColumn = None,
-    seconds_column: traffic.SecondsColumn = None,
-    region_column: traffic.RegionColumn = None,
-    time_format: traffic.TimeFormat = None,
-    decimal: traffic.Decimal = None,
+    regions: Annotated[str | None, text("A,B", "Their names, or how many.")] = None,
+    workers: Annotated[str, text("N", "In each region, or as eu=8,us=4.")] = "8",
+    *,
+    recipe: Recipe,
+    sources: Sources,
     max_wait: options.MaxWait = None,
     config: options.ConfigFile = None,
     without: Annotated[
-        list[str] | None, traffic.text("A,B", f"Switch off: {', '.join(MECHANISMS)}.")
+        list[str] | None, text("A,B", f"Switch off: {', '.join(MECHANISMS)}.")
     ] = None,
     baseline: Annotated[
         bool, typer.Option("--baseline", help="Probe for a free worker instead, with retries.")
@@ -60,29 +48,15 @@ def simulate(
             "Each seed draws its own fleet and jobs. One run alone tells its story.",
         ),
     ] = None,
-    seed: traffic.Seed = 0,
-    chart: traffic.Chart = None,
+    chart: Chart = None,
     json: options.Json = False,
 ) -> None:
     """Simulate a fleet with the services' own decisions. Default: an hour of 5-second jobs."""
-    from mutoscope.cli.summary import check_chart, show_summary
-    from mutoscope.traffic.simulation.probing import probe
-    from mutoscope.traffic.simulation.simulator import Simulator
-    from mutoscope.traffic.simulation.summary import summarise
-
     if faults:
-        return _check_promises(range(seed, seed + faults), json)
-    recipe = Recipe(
-        load=load, rate=rate, demand=demand, pattern=pattern, peak=peak, spike=spike, jobs=jobs,
-        duration=duration, high=high, low=low, busiest=busiest, seed=seed,
-    )  # fmt: skip
+        return _check_promises(range(recipe.seed, recipe.seed + faults), json)
     if chart:
         check_chart(chart)
-    past, seconds = Sources(
-        trace=trace, durations=durations, job_time=job_time, time_column=time_column,
-        seconds_column=seconds_column, region_column=region_column, time_format=time_format,
-        decimal=decimal,
-    ).read(speed)  # fmt: skip
+    past, seconds = sources.read(recipe.speed)
     seconds = seconds or [USUAL_JOB_S]
     names = _names(regions) if regions else sorted({*(past.regions or ())}) if past else []
     fleet = Fleet(
@@ -96,9 +70,10 @@ def simulate(
     arrivals = recipe.arrivals(fleet.workers, list(fleet.workers), past, seconds, usual_s)
     with progress_bar() as show:
         if baseline:
-            fates = probe(fleet, _shown(arrivals, show), seed)
+            fates = probe(fleet, _shown(arrivals, show), recipe.seed)
         else:
-            fates = Simulator(fleet, seed).run(_shown(arrivals, show), foreseeable=bool(job_time))
+            simulator = Simulator(fleet, recipe.seed)
+            fates = simulator.run(_shown(arrivals, show), foreseeable=bool(sources.job_time))
     show_summary(summarise(fates, fleet.workers), json, chart)
 
 
@@ -137,22 +112,22 @@ def _check_promises(seeds: range, json: bool) -> None:
 def _names(spelt: str) -> list[str]:
     names = [name.strip() for name in spelt.split(",")]
     count = int(spelt) if spelt.isdecimal() and len(spelt) < 10 else None
-    if not 0 < (len(names) if count is None else count) <= traffic.MAX_REGIONS:
-        raise MutoscopeError(f"--regions takes from 1 to {traffic.MAX_REGIONS} regions.")
+    if not 0 < (len(names) if count is None else count) <= MAX_REGIONS:
+        raise MutoscopeError(f"--regions takes from 1 to {MAX_REGIONS} regions.")
     if count:
-        return [f"r{number + 1:0{len(str(count))}}" for number in range(count)]
+        return [f"r{n + 1:0{len(str(count))}}" for n in range(count)]
     return list(dict.fromkeys(map(check_region, names)))
 
 
 def _workers(spelt: str, names: list[str]) -> dict[str, int]:
-    given = traffic.by_region(spelt, "--workers", names or [DEFAULT_REGION])
+    given = by_region(spelt, "--workers", names or [DEFAULT_REGION])
     if sum(given.values()) > MAX_WORKERS or any(count % 1 for count in given.values()):
         raise MutoscopeError(f"--workers takes whole numbers, up to {MAX_WORKERS:,} in all.")
     return dict.fromkeys(names, 0) | {region: int(count) for region, count in given.items()}
 
 
 def _shown(arrivals: list[Arrival], show: Show) -> Iterator[Arrival]:
-    for number, arrival in enumerate(arrivals):
-        if number % 2000 == 0:
-            show("simulate", number / len(arrivals))
+    for done, arrival in enumerate(arrivals):
+        if done % 2000 == 0:
+            show("simulate", done / len(arrivals))
         yield arrival

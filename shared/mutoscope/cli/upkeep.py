@@ -15,6 +15,7 @@ from mutoscope.cli.options import text
 from mutoscope.cli.output import print_json, progress_bar, warn
 from mutoscope.cli.tables import Data, StoreFolder, TableName, Version, open_store, store_to_change
 from mutoscope.errors import MutoscopeError
+from mutoscope.protocol.limits import MAX_SHARDS
 from mutoscope.protocol.sequences import Retention
 from mutoscope.stack.stack_file import POSTGRES_URL, StackFile
 
@@ -166,7 +167,7 @@ def export(
 def reshard(
     data: Annotated[Path | None, text("DIR", "A stopped stack's folder.")] = None,
     shards: Annotated[
-        int | None, typer.Option(metavar="N", min=1, max=1024, help="With --data: how many.")
+        int | None, typer.Option(metavar="N", min=1, max=MAX_SHARDS, help="With --data: how many.")
     ] = None,
     store: Annotated[list[Path] | None, text("DIR", "Or a folder of each old shard.")] = None,
     to: Annotated[list[Path] | None, text("DIR", "With --store: one for each new shard.")] = None,

@@ -14,3 +14,4 @@ MAX_BACKGROUND_JOBS = 10_000  # unfinished, for each key but the operator's
 MAX_BATCH_EVENTS, MAX_BATCH_VALUES, MAX_BATCH_BYTES = 10_000, 1_000_000, 8_000_000
 MAX_SCAN_USERS, MAX_SCAN_VALUES = 1_000_000, 2**27  # in one call to a service
 MAX_SPELLINGS = 8  # of one column's name, in a batch
+MAX_SHARDS = 1024

@@ -7,20 +7,23 @@ import signal
 import sys
 import time
 from contextlib import closing, suppress
-from dataclasses import dataclass
 from itertools import cycle
-from pathlib import Path
 from urllib.parse import urlsplit
 
-from mutoscope.client import connect
+import msgspec
+from nats.aio.client import Client as Nats
+from nats.aio.msg import Msg
+
+from mutoscope.bus.connection import open_connection
 from mutoscope.errors import MutoscopeError
 from mutoscope.ledger.database import Database, LaterLedger, LedgerDown
+from mutoscope.protocol import subjects
 from mutoscope.protocol.public import ServiceStatus
 from mutoscope.protocol.roles import authorization
 from mutoscope.stack import nats_server, postgres, stack_file
 from mutoscope.stack.children import POLL_S, Child, doomed_group
 from mutoscope.stack.credentials import Credentials
-from mutoscope.stack.stores import store_folder
+from mutoscope.stack.lineup import Lineup
 
 log = logging.getLogger(__name__)
 
@@ -30,28 +33,12 @@ LINGER_S = 10.0  # for the last processes of one that was killed to go
 HTTP_PORT = "MUTOSCOPE_HTTP_PORT"
 
 
-@dataclass(frozen=True)
-class Plan:
-    folder: Path
-    regions: list[str]
-    workers: int  # of each model, in each region
-    models: dict[str, list[str]]  # the flags of each one's workers, by its name
-    gpus: list[list[str]]  # in sets for one worker each
-    ranks: int
-    shards: int
-    replicas: int
-    port: int | None
-    http_port: int | None
-    ledger: bool
-    settings: dict[str, str]  # MUTOSCOPE_* variables for every service
-
-
 class Stack:
-    def __init__(self, plan: Plan, group: int) -> None:
-        self._plan = plan
+    def __init__(self, lineup: Lineup, group: int) -> None:
+        self._lineup = lineup
         self._group = group
-        self._port = nats_server.choose_port(plan.port)
-        self._credentials = Credentials.of(plan.folder)
+        self._port = nats_server.choose_port(lineup.port)
+        self._credentials = Credentials.of(lineup.folder)
         self._postgres_url: str | None = None
         self._http_url = ""
         self._servers: list[Child] = []
@@ -65,26 +52,26 @@ class Stack:
             with suppress(asyncio.CancelledError):
                 await serving
         finally:
-            (self._plan.folder / stack_file.NAME).unlink(missing_ok=True)
+            (self._lineup.folder / stack_file.NAME).unlink(missing_ok=True)
             # The servers go last, so that callers still get their answers, and jobs their records.
             for children in (self._services, self._servers):
                 await asyncio.gather(*(child.stop(GRACE_S) for child in children))
 
     async def _serve(self) -> None:
-        plan, credentials = self._plan, self._credentials
-        command = nats_server.nats_command(plan.folder, self._port, authorization(plan.regions))
+        lineup, credentials = self._lineup, self._credentials
+        command = nats_server.nats_command(lineup.folder, self._port, authorization(lineup.regions))
         environment = os.environ | credentials.nats_environment
         self._servers.append(Child("nats", None, command, environment, self._group))
-        if plan.ledger:
+        if lineup.ledger:
             await self._open_ledger()
-        await self._until_ready()
-        self._start_services()
-        self._keep_ports(await self._until_ready())
+        async with await self._connect() as nats:
+            self._start_services()
+            self._keep_ports(await self._until_ready(nats))
         self._describe()
         log.info(
             "The stack is ready. Its console is at %s, and its key in %s. Ctrl-C stops it.",
             self._http_url,
-            plan.folder / stack_file.NAME,
+            lineup.folder / stack_file.NAME,
         )
         children = self._servers + self._services
         await asyncio.gather(*(child.keep_alive(self._describe) for child in children))
@@ -96,7 +83,7 @@ class Stack:
         if not (programs := postgres.installations()):
             log.warning(postgres.NOT_INSTALLED)
             return
-        folder = self._plan.folder
+        folder = self._lineup.folder
         cluster, port = postgres.Cluster(folder, programs, self._group), nats_server.choose_port(0)
         self._postgres_url = cluster.url(port)
         options = cluster.as_owner | {"stderr": (folder / postgres.LOG).open("a")}
@@ -121,42 +108,27 @@ class Stack:
                         raise MutoscopeError(error.message) from error
 
     def _start_services(self) -> None:
-        plan = self._plan
+        lineup = self._lineup
         # Workers on one machine share its cores, and more threads than cores slows them all.
-        threads = max(
-            1, _cores() // max(1, plan.workers * len(plan.regions) * len(plan.models) * plan.ranks)
-        )
-        shared = {"OMP_NUM_THREADS": str(threads), **os.environ, **plan.settings}
+        threads = max(1, _cores() // max(1, lineup.all_ranks))
+        shared = {"OMP_NUM_THREADS": str(threads), **os.environ, **lineup.settings}
         shared.pop(stack_file.POSTGRES_URL, None)
         shared["MUTOSCOPE_NATS_URL"] = self._url("service")
-        stores = [
-            (
-                "store",
-                f"--store={store_folder(plan.folder, n, plan.shards, r)}",
-                f"--shard={n}/{plan.shards}",
-            )
-            for n in range(plan.shards)
-            for r in range(plan.replicas)
-        ]
         for_gateways = {
             stack_file.OPERATOR_KEY: self._credentials.api_key,
             stack_file.POSTGRES_URL: self._postgres_url or "",
         }
-        gpus = cycle(plan.gpus)
-        for region in plan.regions:
-            once = [("aggregator",), *stores, ("connector",)] if region == plan.regions[0] else []
-            workers = [("worker", *flags) for flags in plan.models.values()] * plan.workers
-            gateway = ("gateway", f"--model={next(iter(plan.models))}")
-            for service, *flags in (gateway, ("router",), *workers, *once):
-                environment = shared | {"MUTOSCOPE_REGION": region, HTTP_PORT: "0"}
-                if service == "gateway":
-                    environment |= for_gateways
-                if service == "worker" and plan.gpus:
-                    environment["CUDA_VISIBLE_DEVICES"] = ",".join(next(gpus))
-                if not self._services:
-                    environment[HTTP_PORT] = "" if plan.http_port is None else str(plan.http_port)
-                command = [sys.executable, "-m", "mutoscope", "run", service, *flags]
-                self._services.append(Child(service, region, command, environment, self._group))
+        gpus = cycle(lineup.gpus)
+        for service, region, flags in lineup.services():
+            environment = shared | {"MUTOSCOPE_REGION": region, HTTP_PORT: "0"}
+            if service == "gateway":
+                environment |= for_gateways
+            if service == "worker" and lineup.gpus:
+                environment["CUDA_VISIBLE_DEVICES"] = ",".join(next(gpus))
+            if not self._services:
+                environment[HTTP_PORT] = "" if lineup.http_port is None else str(lineup.http_port)
+            command = [sys.executable, "-m", "mutoscope", "run", service, *flags]
+            self._services.append(Child(service, region, command, environment, self._group))
 
     def _keep_ports(self, found: list[ServiceStatus]) -> None:
         """A gateway that is restarted listens where it did before."""
@@ -167,27 +139,44 @@ class Stack:
                 child.environment[HTTP_PORT] = str(urlsplit(urls[child.pid]).port)
 
     def _could_not_start(self, child: Child) -> MutoscopeError:
-        where = "above" if child.region else f"in {self._plan.folder / child.service}.log"
+        where = "above" if child.region else f"in {self._lineup.folder / child.service}.log"
         return MutoscopeError(f"The {child.service} could not start: see {where}.")
 
-    async def _until_ready(self) -> list[ServiceStatus]:
+    async def _pause(self) -> None:
+        await asyncio.sleep(POLL_S)
+        for child in self._servers + self._services:
+            if not child.is_alive:
+                raise self._could_not_start(child)
+
+    async def _connect(self) -> Nats:
         while True:
-            await asyncio.sleep(POLL_S)
-            for child in self._servers + self._services:
-                if not child.is_alive:
-                    raise self._could_not_start(child)
             with suppress(MutoscopeError):
-                async with connect(self._url("client")) as client:
-                    found = await client.status() if self._services else []
-                ready = {process.pid for process in found if process.state != "starting"}
-                if all(child.pid in ready for child in self._services) and self._routes(found):
-                    return found
+                return await open_connection(self._url("client"), "mutoscope-launcher")
+            await self._pause()
+
+    async def _until_ready(self, nats: Nats) -> list[ServiceStatus]:
+        """Unlike a roll call, this knows who must answer, and so waits no longer than they take."""
+        found: dict[str, ServiceStatus] = {}
+
+        async def hear(message: Msg) -> None:
+            if message.data:
+                process = msgspec.json.decode(message.data, type=ServiceStatus)
+                found[process.id] = process
+
+        await nats.subscribe(inbox := nats.new_inbox(), cb=hear)
+        while True:
+            await nats.publish(subjects.STATUS, reply=inbox)
+            await self._pause()
+            processes = list(found.values())
+            ready = {process.pid for process in processes if process.state != "starting"}
+            if all(child.pid in ready for child in self._services) and self._routes(processes):
+                return processes
 
     def _routes(self, found: list[ServiceStatus]) -> bool:
         """Whether the routing table has every worker, if there are regions to choose from."""
         routed = sum(row.workers for process in found for row in process.regions)
         workers = sum(child.service == "worker" for child in self._services)
-        return len(self._plan.regions) == 1 or routed >= workers
+        return len(self._lineup.regions) == 1 or routed >= workers
 
     def _url(self, role: str) -> str:
         return self._credentials.nats_url(role, self._port)
@@ -203,16 +192,16 @@ class Stack:
             postgres_url=self._postgres_url,
             processes=[stack_file.ProcessEntry(c.service, c.region, c.pid) for c in children],
         )
-        stack_file.write_private(self._plan.folder / stack_file.NAME, described)
+        stack_file.write_private(self._lineup.folder / stack_file.NAME, described)
 
 
-def launch(plan: Plan) -> None:
+def launch(lineup: Lineup) -> None:
     nats_server.find_nats_server()
-    plan.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    description = plan.folder / stack_file.NAME
-    with stack_file.alone_in(plan.folder), doomed_group(description) as group:
+    lineup.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    description = lineup.folder / stack_file.NAME
+    with stack_file.alone_in(lineup.folder), doomed_group(description) as group:
         description.unlink(missing_ok=True)
-        asyncio.run(Stack(plan, group).run())
+        asyncio.run(Stack(lineup, group).run())
 
 
 def _cores() -> int:

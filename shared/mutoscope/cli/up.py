@@ -1,0 +1,117 @@
+"""`mutoscope up`."""
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+import typer
+
+from mutoscope.bus.tracing import start_logging
+from mutoscope.cli import options
+from mutoscope.cli.options import flags_of
+from mutoscope.cli.service_options import (
+    BACKLOG_MB,
+    KEEP_S,
+    Backlog,
+    Flight,
+    HttpPort,
+    Keep,
+    Record,
+    name_and_spec,
+)
+from mutoscope.cli.setup import Form, Ranks, as_flags, read_setup
+from mutoscope.errors import MutoscopeError
+from mutoscope.protocol.ids import check_table
+from mutoscope.protocol.setup import Setup
+from mutoscope.protocol.subjects import DEFAULT_REGION, check_region
+from mutoscope.stack.gpus import visible_gpus
+from mutoscope.stack.lineup import Lineup
+from mutoscope.stack.stores import choose_layout
+
+MAX_PROCESSES = 256
+
+
+@flags_of(setup=read_setup)
+def up(
+    data: Annotated[Path, typer.Option(metavar="DIR", help="Where the stack keeps its files.")],
+    regions: Annotated[str, typer.Option(metavar="A,B", help="The regions.")] = DEFAULT_REGION,
+    workers: Annotated[
+        int | None,
+        typer.Option(
+            metavar="N",
+            min=0,
+            help="Of each model, in each region. Default: one for each GPU, or 1.",
+        ),
+    ] = None,
+    model: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="[NAME=]SPEC",
+            help=f"{options.MODEL_HELP} Repeatable. The first is the default.",
+        ),
+    ] = None,
+    max_wait: options.MaxWait = None,
+    port: Annotated[
+        int | None,
+        typer.Option(
+            metavar="P", min=0, max=65535, help="For NATS. Default: 4222 if free. 0: any, HTTP too."
+        ),
+    ] = None,
+    http_port: HttpPort = None,
+    ledger: Annotated[bool, typer.Option(help="Record jobs in PostgreSQL.")] = True,
+    keep: Keep = KEEP_S,
+    device: options.Device = None,
+    ranks: Ranks = 1,
+    parallel: Form = "context",
+    shards: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="Of the store. Default: as before, or 1.")
+    ] = None,
+    replicas: Annotated[
+        int | None,
+        typer.Option(metavar="N", min=1, help="Of each shard. Default: as before, or 1."),
+    ] = None,
+    record: Record = None,
+    backlog: Backlog = BACKLOG_MB,
+    flight: Flight = True,
+    config: options.ConfigFile = None,
+    *,
+    setup: Setup,
+) -> None:
+    """Run a whole stack in the foreground, on its own nats-server and PostgreSQL."""
+    from mutoscope.models.spec import find_model
+    from mutoscope.stack.launcher import launch
+
+    setup = msgspec.structs.replace(setup, ranks=ranks, parallel=parallel)
+    models = {}
+    for given in model or [os.environ.get("MUTOSCOPE_MODEL") or "builtin"]:
+        name, spec = name_and_spec(given)
+        find_model(spec, setup)
+        models[name] = [f"--model={given}", *as_flags(setup)]
+    options.read_config(config)
+    names = list(dict.fromkeys(check_region(name.strip()) for name in regions.split(",")))
+    found = visible_gpus() if device in (None, "cuda") else []
+    gpus = [found[start : start + ranks] for start in range(0, len(found) - ranks + 1, ranks)]
+    if workers is None:
+        workers = max(len(gpus) // (len(names) * len(models)), 1)
+    shards, replicas = choose_layout(data, shards, replicas)
+    if len(names) * (workers * len(models) * ranks + 2) + shards * replicas > MAX_PROCESSES:
+        raise MutoscopeError(f"One stack runs at most {MAX_PROCESSES} processes. Ask for fewer.")
+    flags = {
+        "MAX_WAIT": max_wait,
+        "DEVICE": device,
+        "FLIGHT": flight,
+        "KEEP": keep,
+        "RECORD": record and check_table(record),
+        "BACKLOG": backlog,
+        "CONFIG": config and config.absolute(),
+    }
+    settings = {f"MUTOSCOPE_{k}": str(v) for k, v in flags.items() if v is not None}
+    start_logging("up")
+    http_port = 0 if port == 0 and http_port is None else http_port
+    lineup = Lineup(
+        folder=data.absolute(), regions=names, workers=workers, models=models, gpus=gpus,
+        ranks=ranks, shards=shards, replicas=replicas, port=port, http_port=http_port,
+        ledger=ledger, settings=settings,
+    )  # fmt: skip
+    launch(lineup)
