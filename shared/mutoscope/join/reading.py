@@ -17,10 +17,10 @@ from mutoscope.protocol.ids import folded
 from mutoscope.protocol.sequences import Schema
 from mutoscope.protocol.tokens import PREFIX, Token, read_token
 from mutoscope.sequences import Table
+from mutoscope.sequences.files.cells import plain
 from mutoscope.sequences.files.finding import Paths, open_sources
 from mutoscope.sequences.files.reader import Reader
 from mutoscope.sequences.files.source import ReadOptions, Source
-from mutoscope.sequences.files.values import plain
 from mutoscope.sequences.layout.ids import MISSING, Ints, Values
 from mutoscope.sequences.names import find_name
 

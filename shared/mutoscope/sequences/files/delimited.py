@@ -7,13 +7,12 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 
-import duckdb
 import pyarrow as pa
 
 from mutoscope.errors import MutoscopeError
 from mutoscope.protocol.ids import folded
 from mutoscope.sequences.files.source import BATCH_ROWS, ReadOptions, Source
-from mutoscope.sequences.files.sql import connect_duckdb, literal, quoted
+from mutoscope.sequences.files.sql import literal, querying, quoted
 
 DELIMITERS = (",", "\t", ";", "|", "::", " ")
 SPELT_DELIMITERS = {"\\t": "\t", "tab": "\t", "space": " "}
@@ -56,16 +55,12 @@ class DelimitedSource(Source):
             "escape = '\"', new_line = '\\n', compression = 'none', hive_partitioning = false, "
             "store_rejects = true)"
         )
-        with connect_duckdb(self._copy.parent) as duck:
-            try:
-                yield from duck.sql(query).to_arrow_reader(BATCH_ROWS)
-                rejected = duck.execute(
-                    "SELECT line_byte_position, min(error_type::VARCHAR), min(csv_line[:4000]) "
-                    "FROM reject_errors GROUP BY ALL ORDER BY ALL"
-                ).fetchall()
-            except (duckdb.Error, OSError) as error:
-                raise MutoscopeError(f"{self.label}: {str(error).splitlines()[0]}") from error
-        self._rejected = rejected
+        with querying(self._copy, self.label) as duck:
+            yield from duck.sql(query).to_arrow_reader(BATCH_ROWS)
+            self._rejected = duck.execute(
+                "SELECT line_byte_position, min(error_type::VARCHAR), min(csv_line[:4000]) "
+                "FROM reject_errors GROUP BY ALL ORDER BY ALL"
+            ).fetchall()
 
     def rejects(self) -> tuple[int, str]:
         # A row of nothing but separators is empty, however many it has.

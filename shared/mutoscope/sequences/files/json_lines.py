@@ -5,14 +5,13 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 
-import duckdb
 import numpy as np
 import pyarrow as pa
 
 from mutoscope.errors import MutoscopeError
 from mutoscope.protocol.ids import folded
 from mutoscope.sequences.files.source import BATCH_ROWS, LIST_BATCH_ROWS, Source
-from mutoscope.sequences.files.sql import connect_duckdb, literal, quoted
+from mutoscope.sequences.files.sql import literal, querying, quoted
 
 
 class JsonSource(Source):
@@ -71,9 +70,5 @@ class JsonSource(Source):
             return f"{self.label}, line {next(islice(lines, row, None))}"
 
     def _run(self, query: str, rows: int) -> Iterator[pa.RecordBatch]:
-        with connect_duckdb(self._copy.parent) as duck:
-            try:
-                yield from duck.sql(query).to_arrow_reader(rows)
-            except (duckdb.Error, OSError) as error:
-                cause = str(error).splitlines()[0].replace(str(self._copy), self.label)
-                raise MutoscopeError(f"{self.label}: {cause}") from error
+        with querying(self._copy, self.label) as duck:
+            yield from duck.sql(query).to_arrow_reader(rows)

@@ -12,10 +12,10 @@ import pyarrow as pa
 from mutoscope.errors import MutoscopeError
 from mutoscope.protocol.ids import folded
 from mutoscope.protocol.sequences import Column, Kind
-from mutoscope.sequences.files import values
+from mutoscope.sequences.files.cells import Flags, flags, plain
 from mutoscope.sequences.files.clock import Clock
 from mutoscope.sequences.files.source import ReadOptions, Source
-from mutoscope.sequences.files.values import Field, Flags
+from mutoscope.sequences.files.values import PATTERNS, Field, convert_users
 from mutoscope.sequences.layout.ids import MISSING, Ints, Lists, Values, streams, take
 from mutoscope.sequences.names import find_name
 
@@ -56,7 +56,7 @@ class _File:
         self.fields: dict[int, Field] = {}
         self._times = {self.time}
         for i, name in enumerate(names):
-            fits = {"time"} if source.names[i] in source.typed else set(values.PATTERNS)
+            fits = {"time"} if source.names[i] in source.typed else set(PATTERNS)
             clock = Clock(options.time_format if i == self.time else None)
             self.fields[i] = Field(clock, fits, all_integers="whole" in fits)
             if options.decimal:
@@ -185,7 +185,7 @@ class Reader:
         words: dict[str | None, pa.RecordBatch | None] = {}
         faults: dict[int, Flags] = {}
         if file.user is not None:
-            users, faults[file.user], words[None] = values.convert_users(batch[file.user])
+            users, faults[file.user], words[None] = convert_users(batch[file.user])
         columns: dict[str, Values] = {}
         indices = {self._key(file, index): index for index in file.fields}
         for key, column in self._columns.items():
@@ -201,9 +201,9 @@ class Reader:
                 columns[column.name] = Lists(nothing, nothing[:0]) if column.is_list else nothing
         faulty = reduce(np.logical_or, faults.values())
         if faulty.any():
-            is_empty = reduce(np.logical_and, (values.flags(c.is_null()) for c in batch.columns))
+            is_empty = reduce(np.logical_and, (flags(c.is_null()) for c in batch.columns))
             if len(bad := np.flatnonzero(faulty & ~is_empty)):
-                index = next(index for index, flags in faults.items() if flags[bad[0]])
+                index = next(index for index, rows in faults.items() if rows[bad[0]])
                 message = "" if self.skipped else self._explain(file, batch, start, bad[0], index)
                 self._reject(len(bad), message)
             good = np.flatnonzero(~faulty)
@@ -216,14 +216,14 @@ class Reader:
 
     def _explain(self, file: _File, batch: pa.RecordBatch, start: int, row: int, index: int) -> str:
         place = file.source.place(start + int(row))
-        text = values.plain(batch[index][row : row + 1]).cast(pa.large_string())[0].as_py()
+        text = plain(batch[index][row : row + 1]).cast(pa.large_string())[0].as_py()
         if not text:
             return f"{place}: its {file.names[index]} is missing."
         column, field = self._columns[self._key(file, index)], file.fields[index]
         cause = field.cause(text, column)
         if (
             index == file.time
-            and field.clock.read(values.plain(batch[index][row : row + 1]))[0] != MISSING
+            and field.clock.read(plain(batch[index][row : row + 1]))[0] != MISSING
         ):
             cause = CUT_SHORT
         return f"{place}: {msgspec.json.encode(text[:80]).decode()} {cause}."

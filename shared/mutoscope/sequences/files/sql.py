@@ -1,12 +1,20 @@
 """DuckDB, set up to stay offline and within its memory."""
 
 import glob
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-import duckdb
+from mutoscope.errors import MutoscopeError
+
+if TYPE_CHECKING:
+    from duckdb import DuckDBPyConnection
 
 
-def connect_duckdb(scratch: Path) -> duckdb.DuckDBPyConnection:
+def connect_duckdb(scratch: Path) -> "DuckDBPyConnection":
+    import duckdb  # stores, connectors and trainers seldom need it
+
     settings = {
         "memory_limit": "512MB",
         "threads": "2",
@@ -17,6 +25,19 @@ def connect_duckdb(scratch: Path) -> duckdb.DuckDBPyConnection:
     connection = duckdb.connect(config={**settings})
     connection.execute("SET enable_progress_bar = false; SET TimeZone = 'UTC'")
     return connection
+
+
+@contextmanager
+def querying(copy: Path, label: str) -> Iterator["DuckDBPyConnection"]:
+    """For queries on the copy of a user's file. Their errors name that file, by its label."""
+    import duckdb
+
+    with connect_duckdb(copy.parent) as connection:
+        try:
+            yield connection
+        except (duckdb.Error, OSError) as error:
+            cause = str(error).splitlines()[0].replace(str(copy), label)
+            raise MutoscopeError(f"{label}: {cause}") from error
 
 
 def literal(path: Path) -> str:

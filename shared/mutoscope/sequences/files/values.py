@@ -1,6 +1,5 @@
 """Works out what a file's column holds, and turns it into stored values."""
 
-import json
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -10,7 +9,18 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from mutoscope.protocol.sequences import Column, Kind
-from mutoscope.sequences.files.clock import Clock, is_moment
+from mutoscope.sequences.files.cells import (
+    Flags,
+    are_whole,
+    flags,
+    is_list,
+    meant,
+    native_kind,
+    parsed_lists,
+    plain,
+    without_nan,
+)
+from mutoscope.sequences.files.clock import Clock
 from mutoscope.sequences.layout.ids import (
     MISSING,
     Ints,
@@ -21,28 +31,6 @@ from mutoscope.sequences.layout.ids import (
     user_ids,
 )
 
-Flags = NDArray[np.bool_]
-
-NO_VALUE = pa.array(
-    [
-        "",
-        "null",
-        "none",
-        "na",
-        "n/a",
-        "#n/a",
-        "nan",
-        "nat",
-        "<na>",
-        "\\n",
-        "-",
-        "#div/0!",
-        "#value!",
-        "#ref!",
-        "#num!",
-        "#name?",
-    ]
-)
 WHOLE = "0|[1-9][0-9]{0,17}"  # a longer one is an id, and one with a leading zero is a code
 GAPS = "' \xa0\u202f"  # between thousands
 PATTERNS = {
@@ -61,63 +49,6 @@ class Converted(NamedTuple):
     values: Values
     bad: Flags
     words: pa.RecordBatch | None = None
-
-
-def flags(mask: pa.Array) -> Flags:
-    return mask.fill_null(False).to_numpy(zero_copy_only=False)
-
-
-def is_list(kind: pa.DataType) -> bool:
-    return "list" in type(kind).__name__.lower()
-
-
-def native_kind(kind: pa.DataType) -> Kind | None:
-    if pa.types.is_integer(kind) and kind != pa.uint64():
-        return "integer"
-    if pa.types.is_floating(kind) or (pa.types.is_decimal(kind) and kind.scale):
-        return "float"
-    return "boolean" if pa.types.is_boolean(kind) else "time" if is_moment(kind) else None
-
-
-def plain(values: pa.Array) -> pa.Array:
-    """Numbers, booleans and times as they are, and all else as text."""
-    if pa.types.is_dictionary(values.type):
-        values = values.dictionary_decode()
-    if native_kind(values.type):
-        return values.cast(pa.float64()) if pa.types.is_decimal(values.type) else values
-    if not pa.types.is_nested(values.type) and not isinstance(values.type, pa.BaseExtensionType):
-        try:
-            return values.cast(pa.large_string())
-        except pa.ArrowException:
-            pass  # bytes that are no text, for one
-    return pa.array(
-        [None if v is None else _spelt(v) for v in values.to_pylist()], pa.large_string()
-    )
-
-
-def _spelt(value: object) -> str:
-    if isinstance(value, dict | list):
-        return json.dumps(value, default=_spelt, ensure_ascii=False, separators=(",", ":"))
-    return value.hex() if isinstance(value, bytes) else str(value)
-
-
-def _are_whole(floats: pa.Array) -> bool:
-    numbers = floats.to_numpy(zero_copy_only=False)
-    return bool(
-        (np.isnan(numbers) | ((numbers == np.floor(numbers)) & (abs(numbers) <= 2**53))).all()
-    )
-
-
-def _without_nan(floats: pa.Array) -> pa.Array:
-    """And as integers if they are whole, so that their text has no point or exponent."""
-    floats = pc.if_else(floats.is_null(nan_is_null=True), None, floats)
-    return floats.cast(pa.int64(), safe=False) if _are_whole(floats) else floats
-
-
-def _meant(texts: pa.Array) -> pa.Array:
-    """Without the words that exports put for no value."""
-    texts = pc.utf8_trim_whitespace(texts)
-    return pc.if_else(pc.is_in(pc.utf8_lower(texts), NO_VALUE), None, texts)
 
 
 @dataclass
@@ -165,12 +96,12 @@ class Field:
         self.is_list = is_list(values.type)
         values = plain(values.flatten() if self.is_list else values)
         self.native = native_kind(values.type)
-        if self.native == "float" and not _are_whole(values):
+        if self.native == "float" and not are_whole(values):
             self.fits.discard("whole")
         if reads_times:
             self.clock.survey(values)
         elif not self.native and (self.fits or not self.has_values):
-            self._survey_texts(_meant(values.unique()).drop_null())
+            self._survey_texts(meant(values.unique()).drop_null())
 
     def _survey_texts(self, texts: pa.Array) -> None:
         def fitting(pattern: str) -> Flags:
@@ -193,7 +124,7 @@ class Field:
             return self._scalars(plain(values), column.kind)
         bad = np.zeros(len(values), bool)
         if not is_list(values.type):
-            values, bad = _parsed_lists(plain(values))
+            values, bad = parsed_lists(plain(values))
         lengths = values.value_lengths().cast(pa.int64()).fill_null(MISSING).to_numpy()
         items, bad_items, words = self._scalars(plain(values.flatten()), column.kind)
         bad[np.repeat(np.arange(len(values)), lengths.clip(min=0))[bad_items]] = True
@@ -208,7 +139,7 @@ class Field:
     def _scalars(self, values: pa.Array, kind: Kind) -> Converted:
         native = native_kind(values.type)
         if kind == "time":
-            values = values if native else _meant(values)
+            values = values if native else meant(values)
             moments = self.clock.read(values)
             return Converted(
                 moments, (moments == MISSING) & ~flags(values.is_null(nan_is_null=True))
@@ -220,14 +151,14 @@ class Field:
             floats = values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
             return Converted(float_bits(floats), np.zeros(len(values), bool))
         if native == "float":
-            values = _without_nan(values)
+            values = without_nan(values)
         encoded = values.cast(pa.large_string()).dictionary_encode()
         texts, slots = encoded.dictionary, encoded.indices.fill_null(-1).to_numpy()
         if kind == "text":
             known, bad = text_ids(texts.to_pylist()), np.zeros(len(texts), bool)
         else:
-            known = self._parsed(meant := _meant(texts), kind)
-            bad = (known == MISSING) & flags(meant.is_valid())
+            known = self._parsed(given := meant(texts), kind)
+            bad = (known == MISSING) & flags(given.is_valid())
         words = pa.record_batch({"id": known, "text": texts}) if kind == "text" else None
         return Converted(np.append(known, MISSING)[slots], np.append(bad, False)[slots], words)
 
@@ -263,23 +194,9 @@ def convert_users(values: pa.Array) -> Converted:
     if native_kind(values.type) == "integer":
         return Converted(values.cast(pa.int64()).fill_null(0).to_numpy(), flags(values.is_null()))
     if native_kind(values.type) == "float":  # what pandas makes of integers with a gap
-        values = _without_nan(values)
+        values = without_nan(values)
     encoded = values.cast(pa.large_string()).dictionary_encode()
     names, slots = encoded.dictionary, encoded.indices.fill_null(-1).to_numpy()
     ids, is_blank = user_ids(names), flags(pc.equal(names, ""))
     words = pa.record_batch({"id": ids, "text": names}).filter(pc.invert(is_integer(names)))
     return Converted(np.append(ids, 0)[slots], np.append(is_blank, True)[slots], words)
-
-
-def _parsed_lists(texts: pa.Array) -> tuple[pa.Array, Flags]:
-    """Lists written as JSON in a text column."""
-    lists: list[list[str | None] | None] = [None] * len(texts)
-    bad = np.zeros(len(texts), bool)
-    for row, text in enumerate(_meant(texts.cast(pa.large_string())).to_pylist()):
-        try:
-            if text and not isinstance(items := json.loads(text), list):
-                raise ValueError
-            lists[row] = text and [None if item is None else _spelt(item) for item in items]
-        except (ValueError, RecursionError):
-            bad[row] = True
-    return pa.array(lists, pa.list_(pa.large_string())), bad

@@ -108,7 +108,7 @@ class BulkService(Service):
         if not self.is_quick(call.request):
             return await asyncio.wrap_future(self._threads.submit(reply, self._record))
         # Two turns of the loop later, the reply has left.
-        soon = asyncio.get_running_loop().call_soon
+        soon: Callable[..., object] = asyncio.get_running_loop().call_soon
         return reply(partial(soon, soon, self._record))
 
     def _handle_with_ticket(self, call: Call) -> Arrays:
