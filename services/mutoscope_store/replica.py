@@ -31,11 +31,15 @@ class Gap(MutoscopeError):
     """The folder lacks something that the stream cannot give."""
 
 
+def _without_table() -> Standing:
+    return Standing("", 0, 0, 0, 0, 0, 0)
+
+
 class Replica:
     """`trouble` is why it is stuck, and `unfit` why it must answer no read."""
 
     def __init__(self, name: str, around: Surroundings) -> None:
-        self.standing = Standing("", 0, 0, 0, 0, 0, 0)
+        self.standing = _without_table()
         self.trouble: str | None = None
         self.unfit: str | None = None
         self.behind = 0
@@ -77,7 +81,7 @@ class Replica:
         around, is_nudged, self._is_nudged = self._around, self._is_nudged, False
         state = await self._obtained()
         if state is None:
-            self.standing = Standing("", 0, 0, 0, 0, 0, 0)
+            self.standing = _without_table()
             return
         manifest = state.manifest
         try:
@@ -108,7 +112,7 @@ class Replica:
             self._around.has_news.set()
             return await self._state()
         if state is None:
-            self.standing = Standing("", 0, 0, 0, 0, 0, 0)
+            self.standing = _without_table()
         raise (Damaged if state else Gap)(
             f"The bus lists a table {self._name} that this store lacks. If no replica has it, "
             "load it anew, or run `mutoscope events restore --replace`."

@@ -8,6 +8,7 @@ from msgspec import Meta, Struct
 from mutoscope.protocol.public import AnimateResult, Name, Priority, Problem, VideoFormat
 
 Status = Literal["waiting", "running", "succeeded", "failed", "cancelled"]
+OPEN_STATUSES: tuple[Status, ...] = ("waiting", "running")
 Moment = Annotated[datetime, Meta(tz=True)]
 
 BUS_CALLER = "bus"  # clients of the bus trust each other, and share one space of ids
@@ -61,7 +62,7 @@ class JobRecord(Struct, kw_only=True):
 
     @property
     def is_open(self) -> bool:
-        return self.status in ("waiting", "running")
+        return self.status in OPEN_STATUSES
 
     def close(self, ending: AnimateResult | Problem, now: datetime) -> None:
         self.finished_at = now

@@ -8,6 +8,7 @@ from mutoscope.errors import JobError
 from mutoscope.protocol import internal, public, sequences, stream
 
 DEFAULT_REGION = "local"
+REGION_NAME = r"^[A-Za-z0-9_-]{1,64}\Z"
 CLIENT_INBOX = "_INBOX."
 READER_INBOX = "_INBOX.sequences"  # the one part of it where a client cannot listen
 SERVICE_INBOX = "_MUTOSCOPE"
@@ -18,7 +19,7 @@ TABLES_BUCKET, TURNS_BUCKET = "mutoscope-tables", "mutoscope-turns"
 
 
 def check_region(name: str) -> str:
-    if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", name):
+    if not re.match(REGION_NAME, name):
         raise JobError(
             "invalid", f"{name!r} is no region name: use up to 64 letters, digits, - and _."
         )

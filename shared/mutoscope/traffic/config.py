@@ -9,11 +9,12 @@ import msgspec
 from msgspec import Meta, Struct
 
 from mutoscope.errors import MutoscopeError
+from mutoscope.protocol.subjects import REGION_NAME
 
 Share = Annotated[float, Meta(ge=0, le=1)]
 Positive = Annotated[float, Meta(gt=0)]
 Milliseconds = Annotated[float, Meta(ge=0, le=60_000)]
-Region = Annotated[str, Meta(pattern=r"^[A-Za-z0-9_-]{1,64}\Z")]
+Region = Annotated[str, Meta(pattern=REGION_NAME)]
 
 
 class Ring(Struct, frozen=True, forbid_unknown_fields=True):

@@ -14,7 +14,7 @@ SILENT_INTERVALS = 3
 DELAY_JOB_TIMES = 0.05
 COST_JOBS, COST_TABLES = 2000, 120  # a cost is taken over at least this much of both
 
-Table = dict[str, dict[str, Route]]
+RoutingTable = dict[str, dict[str, Route]]
 """For each home, the route of each model."""
 
 
@@ -58,7 +58,7 @@ class Survey:
             self._costs[model, load.region].worked_s += supply.worked_s / load.routers
         return before is None or _outline(before) != _outline(load)
 
-    def table(self, now_s: float) -> Table:
+    def table(self, now_s: float) -> RoutingTable:
         """Also renews `regions`."""
         since_s = now_s - SILENT_INTERVALS * self._config.interval_s
         self._latest = {name: each for name, each in self._latest.items() if each[0] >= since_s}
@@ -71,7 +71,7 @@ class Survey:
                 demand[model][load.region] += wanted.jobs_per_s
             for model, workers in load.supply.items():
                 supply[model][load.region] = workers  # each router of a region sees them all
-        table: Table = {home: {} for home in sorted(drains)}
+        table: RoutingTable = {home: {} for home in sorted(drains)}
         drained = {region for region, drain in drains.items() if drain.on}
         self.regions = []
         for model in sorted(supply):
@@ -83,7 +83,7 @@ class Survey:
 
     def _route(
         self,
-        table: Table,
+        table: RoutingTable,
         model: str,
         demand: dict[str, float],
         supply: dict[str, Supply],

@@ -20,7 +20,7 @@ from mutoscope.traffic.simulation.fleet import OFF_BY_CONFIG, Fleet
 from mutoscope.traffic.simulation.summary import SERVED, Fate
 from mutoscope.traffic.simulation.workload import Arrival
 from mutoscope.traffic.steering import Itinerary, Steering, Step
-from mutoscope.traffic.survey import Survey, Table
+from mutoscope.traffic.survey import RoutingTable, Survey
 
 MODEL = "model"
 TABLES_A_JOB = 5
@@ -38,7 +38,7 @@ class _Job:
 
 class Simulator:
     def __init__(self, fleet: Fleet, seed: int = 0) -> None:
-        self.on_table: Callable[[float, Table], None] = lambda *_: None
+        self.on_table: Callable[[float, RoutingTable], None] = lambda *_: None
         self.refused = 0
         config = fleet.config
         for name in sorted(fleet.without & OFF_BY_CONFIG.keys()):
