@@ -54,3 +54,9 @@ def test_every_reference_in_the_asyncapi_document_resolves():
         target = json.loads(text)
         for key in reference.split("/"):
             target = target[key]
+
+
+def test_the_asyncapi_document_names_what_a_client_needs_beside_its_subjects():
+    text = documents()["asyncapi.json"]
+    needed = ["mutoscope-files-{region}", "Mutoscope-Progress-To", "Mutoscope-Back-Off", "_INBOX."]
+    assert [name for name in needed if name not in text] == []

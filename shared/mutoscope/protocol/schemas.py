@@ -32,6 +32,14 @@ PARAMETERS = {
     "table": "The name of a table.",
     "everywhere": "Always `all`.",
 }
+INTRODUCTION = (
+    "A client uses the channels that carry JSON, with the user and password in its NATS URL, and "
+    f"is answered only under `{subjects.CLIENT_INBOX}`. A file that does not fit in the server's "
+    "`max_payload` goes by name, as `image_ref` or `video_ref`, through the JetStream object store "
+    f"`{subjects.files_bucket('{region}')}`. A client may open that store, and may not ask about "
+    f"the JetStream account. After a refusal with the header {public.BACK_OFF_HEADER}, wait for "
+    "`retry_after_s`, with jitter."
+)
 
 
 def documents() -> dict[str, str]:
@@ -105,7 +113,7 @@ def _asyncapi() -> dict[str, Any]:
         operation(each.name, address, each.purpose, MSGPACK, each.sent, *answers)
     return {
         "asyncapi": "3.0.0",
-        "info": {"title": "Mutoscope", "version": "1"},
+        "info": {"title": "Mutoscope", "version": "1", "description": INTRODUCTION},
         "channels": channels,
         "operations": operations,
         "components": {"schemas": schemas},
