@@ -1,11 +1,13 @@
 """Trains a small SASRec-style model on a MovieLens file, fed by the store.
 
     python examples/next_item.py ml-latest-small/ratings.csv    # or ratings.dat, or u.data
+    python examples/next_item.py data    # a running stack's table `ratings`, live events and all
 
 Each user's last rating is held out. It is ranked among all items that the user has not yet seen.
 """
 
 import argparse
+import json
 import sys
 import tempfile
 from itertools import count, islice
@@ -48,11 +50,14 @@ class NextItem(nn.Module):
         return states @ self.items.weight.T + self.bias
 
 
-def load(file: Path, store: str) -> Table:
-    """Only the newer MovieLens files have a header, and --names allows for either."""
+def open_store(source: Path, spare: str) -> Store:
+    """A stack's own store, or a file loaded into the folder `spare`."""
+    if source.is_dir():
+        return Store.connect(json.loads((source / "stack.json").read_text())["reader_nats_url"])
+    # Only the newer MovieLens files have a header, and `names` allows for either.
     names = ["userId", "movieId", "rating", "timestamp"]
-    load_events(file, store, "ratings", user="userId", time="timestamp", names=names)
-    return Store.open(store).table("ratings")
+    load_events(source, spare, "ratings", user="userId", time="timestamp", names=names)
+    return Store.open(spare)
 
 
 def quality(scores: Tensor, seen: Tensor, wanted: Tensor) -> Tensor:
@@ -62,9 +67,8 @@ def quality(scores: Tensor, seen: Tensor, wanted: Tensor) -> Tensor:
     return torch.stack([rank <= TOP, (rank <= TOP) / (rank + 1).log2()], dim=1)
 
 
-def main(file: Path, steps: int, length: int, store: str) -> None:
+def main(table: Table, steps: int, length: int) -> None:
     torch.manual_seed(0)
-    table = load(file, store)
     movies, users = table.vocabulary("movieId"), table.users()
     lengths = np.diff(table.scan(users, columns=[]).offsets)
     users, lengths = users[lengths > 2], lengths[lengths > 2]
@@ -113,12 +117,12 @@ def main(file: Path, steps: int, length: int, store: str) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("file", type=Path, help="ratings.csv, ratings.dat or u.data")
+    parser.add_argument("source", type=Path, help="a MovieLens file, or a stack's folder")
     parser.add_argument("--steps", type=int, default=600)
     parser.add_argument("--length", type=int, default=30, help="events that the model sees")
     given = parser.parse_args()
     try:
-        with tempfile.TemporaryDirectory() as folder:
-            main(given.file, given.steps, given.length, folder)
-    except MutoscopeError as error:
+        with tempfile.TemporaryDirectory() as folder, open_store(given.source, folder) as store:
+            main(store.table("ratings"), given.steps, given.length)
+    except (MutoscopeError, OSError) as error:
         sys.exit(f"Error: {error}")
