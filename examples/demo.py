@@ -2,6 +2,7 @@
 
 import random
 import shlex
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -11,6 +12,7 @@ from itertools import pairwise
 from pathlib import Path
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 from mutoscope import MutoscopeError
 from mutoscope.join import JoinedDataset
@@ -41,7 +43,13 @@ def animate(*where: str) -> None:
             sys.exit(1)
 
 
-def write_clicks() -> None:
+def write_samples(folder: Path) -> None:
+    """The files that the manual's examples use."""
+    (folder / "photos").mkdir(parents=True, exist_ok=True)
+    shutil.copy(EXAMPLE_PHOTOS / "cat.jpg", folder)
+    for name in ("coffee.jpg", "rocket.jpg"):
+        shutil.copy(EXAMPLE_PHOTOS / name, folder / "photos")
+
     rng, start = random.Random(0), datetime(2025, 3, 1)
     lines = ["user,item,action,time"]
     for minute in range(20_000):
@@ -49,11 +57,20 @@ def write_clicks() -> None:
         item = f"{rng.choice(['red', 'blue', 'green'])}-{rng.choice(['shoe', 'hat', 'bag'])}"
         action = "buy" if rng.random() < 0.05 else "view"
         lines.append(f"{user},{item},{action},{start + timedelta(minutes=minute)}")
-    Path("out/clicks.csv").write_text("\n".join(lines) + "\n")
+    (folder / "clicks.csv").write_text("\n".join(lines) + "\n")
+
+    times = [start + timedelta(minutes=20 * n) for n in range(1000)]
+    users, labels = rng.choices(["ann", "bo", "cy"], k=1000), rng.choices([0, 1], k=1000)
+    pq.write_table(
+        pa.table({"user": users, "time": times, "label": labels}), folder / "rows.parquet"
+    )
+
+    seconds = sorted(rng.randrange(3600) for _ in range(1000))
+    jobs = [f"{start + timedelta(seconds=at)},{rng.uniform(10, 30):.1f}" for at in seconds]
+    (folder / "jobs.csv").write_text("\n".join(["time,seconds", *jobs]) + "\n")
 
 
 def feed_training(store: Store, *where: str) -> None:
-    write_clicks()
     for arguments in (
         "load out/clicks.csv --user user --time time",
         "scan ann --before 2025-03-14 --where action=buy --last 3",
@@ -72,6 +89,7 @@ def feed_training(store: Store, *where: str) -> None:
 
 
 def main() -> None:
+    write_samples(Path("out"))
     try:
         find_nats_server()
     except MutoscopeError:
@@ -101,4 +119,4 @@ def main() -> None:
 
 if __name__ == "__main__":
     main()
-    print("\nThe videos are in out/.")
+    print("\nThe videos are in out/, with sample files for the README's examples.")
