@@ -15,7 +15,7 @@ compose:
 	docker compose up --build --detach --wait
 
 # Where Python writes no bytecode, each of the many processes would compile the source again.
-test: .venv/.dev
+test: .venv/.dev examples/node/node_modules
 	@infra/ensure nats-server postgresql chromium curl jq docker-compose prometheus
 	@$(BIN)/python -m compileall -q shared services
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
@@ -75,6 +75,12 @@ bench-gpu: .venv/.dev
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet $(TORCH)
 	$(BIN)/pip install --quiet --editable .
+	@touch $@
+
+examples/node/node_modules: examples/node/package-lock.json
+	@infra/ensure npm
+	@echo "Installing the NATS client for the Node.js example."
+	npm ci --prefix examples/node --no-audit --no-fund --loglevel error
 	@touch $@
 
 .venv/peers/.installed:
