@@ -224,6 +224,6 @@ def check_scraping(fleet, scraping, targets):
     assert values('mutoscope_jobs_total{outcome="succeeded", region="us", model="builtin"}') == [1]
     wait_for(lambda: values("region_model:mutoscope_workers:sum") == [1, 1])
     wait_for(lambda: values('region_model:mutoscope_workers_wanted:max{region="us"} > 0'))
-    text = rules + (ROOT / "docs/monitoring.md").read_text()
+    text = rules + (ROOT / "docs/operating.md").read_text()
     for name in set(re.findall(r"(?<![:\w])mutoscope_\w+", text)):
         wait_for(lambda name=name: values(f"{name} or {name}_count"), 10)

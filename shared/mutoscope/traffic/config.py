@@ -1,4 +1,4 @@
-"""The one configuration file for traffic. docs/regions.md explains each key."""
+"""The one configuration file for traffic. docs/traffic.md explains each key."""
 
 import math
 import tomllib
