@@ -62,6 +62,8 @@ class Http:
 
 
 class Stack(Http):
+    model = "stand_ins:Scripted"
+
     def __init__(self, folder, *flags, **extra):
         self.folder, self._flags, self._extra = folder, flags, extra
         self._log = folder.with_name(f"{folder.name}.log")
@@ -84,7 +86,7 @@ class Stack(Http):
         return self._log.read_text()
 
     def start(self, *flags):
-        arguments = ["up", "--data", self.folder, "--port", "0", "--model", "stand_ins:Scripted"]
+        arguments = ["up", "--data", self.folder, "--port", "0", "--model", self.model]
         with self._log.open("a") as log:
             self.launcher = subprocess.Popen(
                 [*MUTOSCOPE, *arguments, *self._flags, *flags],
