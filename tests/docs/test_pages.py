@@ -37,10 +37,14 @@ def arguments(line):
     return list(takewhile(lambda word: word not in ("|", "&", "&&", ">"), words))
 
 
+def subcommand(group, name):
+    return group.resolve_command(typer.Context(group), [name])[1]
+
+
 def complaint(words):
     command = MUTOSCOPE
     while words and words[0] in getattr(command, "commands", {}):
-        command, words = command.commands[words[0]], words[1:]
+        command, words = subcommand(command, words[0]), words[1:]
     if hasattr(command, "commands"):
         return f"no command {words[:1]}"
     try:
@@ -54,7 +58,8 @@ def complaint(words):
 
 def flags(command):
     own = {flag for each in command.params for flag in each.opts + each.secondary_opts}
-    return own.union(*map(flags, getattr(command, "commands", {}).values()))
+    names = getattr(command, "commands", {})
+    return own.union(*(flags(subcommand(command, name)) for name in names))
 
 
 @each_page
@@ -95,12 +100,17 @@ def test_a_wrong_command_would_be_noticed(line):
     assert complaint(arguments(line))
 
 
-@each_page
-def test_every_flag_and_make_target_exists(page):
+@pytest.fixture(scope="module")
+def known():
+    """The flags of the command, the benchmarks and the trials, and the Makefile's targets."""
     scripts = [*ROOT.glob("benchmarks/**/*.py"), *ROOT.glob("chaos/*.py")]
-    known = flags(MUTOSCOPE) | {"--help"}
-    known |= {flag for path in scripts for flag in re.findall(r'"(--[\w-]+)"', path.read_text())}
-    known |= set(re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.M))
+    others = [flag for path in scripts for flag in re.findall(r'"(--[\w-]+)"', path.read_text())]
+    targets = re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.M)
+    return {"--help", *flags(MUTOSCOPE), *others, *targets}
+
+
+@each_page
+def test_every_flag_and_make_target_exists(page, known):
     named = re.findall(r"`(--[\w-]+)", prose(page))
     named += re.findall(r"(?:`|```sh\n)make ([\w-]+)", page.read_text())
     assert set(named) - known == set()
