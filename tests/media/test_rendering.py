@@ -56,6 +56,18 @@ def test_the_fast_renderers_show_what_the_plain_one_does(layered, device):
         assert difference(shown, plain) < 2 < difference(shown[:, 1:], plain[:, :-1])
 
 
+@pytest.mark.parametrize("centre", [(80, 80), (0, 159), (-99, -99)])
+def test_drawing_a_subject_only_within_its_box_changes_nothing(centre):
+    subject = cv2.circle(np.zeros((160, 160), np.float32), centre, 40, 1, -1)
+    back = Layer(Image.open(PHOTO).resize((160, 160)), Flow(rough(0, 0.02), 3))
+    front = Layer(back.picture.rotate(90), Flow(rough(1, 0.03), 3))
+    boxed, whole = (
+        np.stack([f.to_ndarray() for f in warp([back, front._replace(matte=matte)], 126, 98)])
+        for matte in (subject, subject + 1e-9)  # the second box is the whole frame
+    )
+    assert np.abs(boxed.astype(int) - whole).max() <= 1 and (boxed != whole).mean() < 1e-3
+
+
 @given(st.floats(0, np.pi), st.integers(18, 40))
 @settings(max_examples=15)
 def test_straight_lines_run_on_into_a_hole(angle, gap):

@@ -36,18 +36,16 @@ def fill(picture: Pixels, hole: NDArray[np.bool_]) -> Pixels:
     angle = np.arctan2(sine, cosine) / 2 + np.pi / 2
     ways = np.array([1, -1], np.float32)[:, None]
     across, down = ways * np.cos(angle), ways * np.sin(angle)
-    far = np.zeros_like(across)
+    far, centres = np.zeros_like(across), np.array([rows, columns], np.float32) + 0.5
     for _ in range(STEPS):  # no known pixel is nearer than the depth, so a step of it is safe
-        y = (rows + 0.5 + far * down).clip(0, height - 1).astype(np.int32)
-        x = (columns + 0.5 + far * across).clip(0, width - 1).astype(np.int32)
-        far += 1.5 * (left := depth[y, x])
+        y = (centres[0] + far * down).clip(0, height - 1).astype(np.int32)
+        x = (centres[1] + far * across).clip(0, width - 1).astype(np.int32)
+        far += 1.5 * (left := depth.take(reached := y * width + x))
     far[left > 0] = np.inf
-    nearer = far.argmin(0), np.arange(len(rows))
+    nearest = picture.reshape(-1, 3).take(np.where(far[1] < far[0], *reached[::-1]), axis=0)
     clarity = (np.hypot(cosine, sine) / (energy + 1)).clip(0, 0.8) / 0.8
-    trust = (clarity**2 * (2 - far[nearer] / reach).clip(0, 1))[:, None]
-    filled[rows, columns] = (
-        trust * picture[y[nearer], x[nearer]] + (1 - trust) * filled[rows, columns]
-    )
+    trust = (clarity**2 * (2 - far.min(0) / reach).clip(0, 1))[:, None]
+    filled[rows, columns] = trust * nearest + (1 - trust) * filled[rows, columns]
     return np.asarray(filled)
 
 

@@ -4,7 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from fractions import Fraction
 from itertools import chain
-from tempfile import NamedTemporaryFile
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import cast
 
 import av
@@ -32,6 +33,10 @@ BT709, SRGB_TRANSFER = 1, 13
 THREADS = 4
 # A clip is one shot with no fades, so x264 need not look for cuts, or weigh frames and areas.
 ONE_SHOT = "weightp=0:scenecut=0:b-adapt=0:aq-mode=0"
+# With a fixed quantiser it need not search each frame a second time, to measure its complexity.
+# Every fourth frame is the others' reference, and colour is cheap, so those get more of the bits.
+QUICK = "partitions=none:b-pyramid=0:pbratio=1.5:chroma-qp-offset=-4"
+H264 = {"preset": "superfast", "qp": "20", "x264-params": f"{ONE_SHOT}:{QUICK}"}
 EXACT = Interpolation.BILINEAR | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
 
 
@@ -44,9 +49,7 @@ class Encoding:
 
 
 ENCODINGS: dict[VideoFormat, Encoding] = {
-    "mp4": Encoding(
-        "mp4", "libx264", "yuv420p", {"preset": "superfast", "crf": "21", "x264-params": ONE_SHOT}
-    ),
+    "mp4": Encoding("mp4", "libx264", "yuv420p", H264),
     "webm": Encoding(
         "webm",
         "libvpx-vp9",
@@ -72,12 +75,14 @@ def write_video(frames: Iterable[Frame], fps: float, encoding: Encoding) -> byte
         raise ValueError("the model made no frames")
     convert = _Converter(first, encoding.pixels)
     # A player can start an MP4 before all of it has come only if its index is at the front, and
-    # FFmpeg can move the index only within a real file.
-    with NamedTemporaryFile() as file:
+    # FFmpeg can move the index only within a real file. It is a new one: ext4 writes a file to disk
+    # on closing if it was truncated, which takes milliseconds.
+    with TemporaryDirectory() as folder:
+        file = Path(folder, "video")
         muxing = {"mp4": {"movflags": "+faststart"}, "webp": {"loop": "0"}}.get(
             encoding.container, {}
         )
-        with av.open(file.name, "w", encoding.container, {"fflags": "+bitexact", **muxing}) as out:
+        with av.open(file, "w", encoding.container, {"fflags": "+bitexact", **muxing}) as out:
             rate = Fraction(fps).limit_denominator(1001)
             stream = cast(VideoStream, out.add_stream(encoding.codec, rate, encoding.options))
             codec = stream.codec_context
@@ -91,7 +96,7 @@ def write_video(frames: Iterable[Frame], fps: float, encoding: Encoding) -> byte
                 frame.pts, frame.time_base = index, 1 / rate
                 out.mux(stream.encode(frame))
             out.mux(stream.encode())
-        return file.read()
+        return file.read_bytes()
 
 
 def _wrap(frame: Frame) -> VideoFrame:

@@ -12,8 +12,9 @@ from mutoscope.media.flow import Floats, Flow, pixel_centres
 from mutoscope.media.layers import Layer
 from mutoscope.media.video import RGB_TO_YUV, yuv_frame
 
-STRIP_PIXELS = 8192
+STRIP_PIXELS = 4096
 EDGE = cv2.BORDER_REPLICATE
+EVERYWHERE = np.s_[:, :]
 
 
 def fit_source(picture: Image.Image, flow: Flow, width: int, height: int) -> Image.Image:
@@ -24,45 +25,78 @@ def fit_source(picture: Image.Image, flow: Flow, width: int, height: int) -> Ima
 
 
 def warp(layers: list[Layer], width: int, height: int) -> Iterator[VideoFrame]:
-    for (planes, _), *above in zip(*(_planes(each, width, height) for each in layers), strict=True):
-        for front, opacity in above:
-            planes = np.asarray(cv2.blendLinear(front, planes, opacity, 1 - opacity))
-        yield yuv_frame(planes if above else planes.copy())  # a still layer repeats its planes
+    bottom, *above = (_Source(layer, width, height) for layer in layers)
+    positions = layers[0].flow.positions
+    behind = np.empty((height * 3 // 2, width), dtype=np.uint8)
+    for number in range(len(positions)):
+        if number == 0 or not np.array_equal(positions[number], positions[number - 1]):
+            bottom.draw(number, _split(behind))
+        planes = behind.copy()
+        for source in above:
+            source.draw_over(number, _split(planes))
+        yield yuv_frame(planes)
 
 
-def _planes(layer: Layer, width: int, height: int) -> Iterator[tuple[Pixels, Floats]]:
-    """For each frame, the layer's 4:2:0 planes and, if it has a matte, their opacity."""
-    picture, flow, matte = layer
-    luma, *chroma = cv2.split(cv2.transform(np.asarray(picture), RGB_TO_YUV))
-    # Bilinear reads are visibly soft, and cubic ones slow. Bilinear reads of a picture that was
-    # doubled once are neither. Chroma is read at half its resolution, and loses nothing.
-    luma = cv2.resize(luma, None, fx=2, fy=2, interpolation=cv2.INTER_CUBIC)
-    half_size = np.array(picture.size, dtype=np.float32)[:, None, None] / 2
-    in_pixels = (flow.positions + 1) * half_size - 0.5
+def _split(planes: Pixels) -> list[Pixels]:
+    """Views of a 4:2:0 frame's Y, U and V."""
+    height, width = len(planes) * 2 // 3, planes.shape[1]
+    return [planes[:height], *planes[height:].reshape(2, -1, width // 2)]
 
-    across, down = flow.axis(pixel_centres(width)).T.copy(), flow.axis(pixel_centres(height))
-    # A chroma sample lies on an even column, halfway between two rows.
-    chroma_across, chroma_down = across[:, ::2].copy(), flow.axis(pixel_centres(height // 2))
-    planes = np.empty((height * 3 // 2, width), dtype=np.uint8)
-    opacity = np.empty(planes.shape if matte is not None else 0, dtype=np.float32)
-    for number, positions in enumerate(in_pixels):
-        if number == 0 or not np.array_equal(positions, in_pixels[number - 1]):
-            x, y = _spread(down, 2 * positions + 0.5, across)
-            cv2.remap(luma, x, y, cv2.INTER_LINEAR, planes[:height], EDGE)
-            x, y = _spread(chroma_down, positions, chroma_across)
-            for plane, out in zip(chroma, planes[height:].reshape(2, -1, width // 2), strict=True):
-                cv2.remap(plane, x, y, cv2.INTER_LINEAR, out, EDGE)
-            if matte is not None:  # it is soft, so half its resolution will do
-                half = cv2.remap(matte, x, y, cv2.INTER_LINEAR, None, EDGE)
-                cv2.resize(half, (width, height), opacity[:height])
-                opacity[height:].reshape(2, -1, width // 2)[:] = half
-        yield planes, opacity
+
+class _Source:
+    """A layer, made ready for reading."""
+
+    def __init__(self, layer: Layer, width: int, height: int) -> None:
+        picture, flow, self._matte = layer
+        luma, *chroma = cv2.split(cv2.transform(np.asarray(picture), RGB_TO_YUV))
+        # Bilinear reads are visibly soft, and cubic ones slow. Bilinear reads of a picture that was
+        # doubled once are neither. Chroma is read at half its resolution, and loses nothing.
+        self._planes = [cv2.resize(luma, None, fx=2, fy=2, interpolation=cv2.INTER_CUBIC), *chroma]
+        half_size = np.array(picture.size, dtype=np.float32)[:, None, None] / 2
+        self._nodes = (flow.positions + 1) * half_size - 0.5
+        self._across = flow.axis(pixel_centres(width)).T.copy()
+        self._down = flow.axis(pixel_centres(height))
+        # A chroma sample lies on an even column, halfway between two rows.
+        self._chroma_across = self._across[:, ::2].copy()
+        self._chroma_down = flow.axis(pixel_centres(height // 2))
+
+    def draw(self, number: int, planes: list[Pixels]) -> None:
+        luma, chroma = self._luma_reads(number, EVERYWHERE), self._chroma_reads(number)
+        for source, (x, y), out in zip(self._planes, (luma, chroma, chroma), planes, strict=True):
+            cv2.remap(source, x, y, cv2.INTER_LINEAR, out, EDGE)
+
+    def draw_over(self, number: int, planes: list[Pixels]) -> None:
+        """Only within the box around its matte, which for most subjects is a small part."""
+        assert self._matte is not None
+        x, y = reads = self._chroma_reads(number)
+        # It is soft, so half its resolution will do.
+        matte = cv2.remap(self._matte, x, y, cv2.INTER_LINEAR, None, EDGE)
+        left, top, width, height = cv2.boundingRect((matte > 0).view(np.uint8))
+        half = np.s_[max(top - 1, 0) : top + height + 1, max(left - 1, 0) : left + width + 1]
+        full = tuple(slice(2 * side.start, 2 * side.stop) for side in half)
+        luma = full, self._luma_reads(number, full), cv2.resize(matte[half], None, fx=2, fy=2)
+        chroma = half, reads[:, *half], matte[half]
+        for source, part, out in zip(self._planes, (luma, chroma, chroma), planes, strict=True):
+            box, (x, y), opacity = part
+            front = cv2.remap(source, x, y, cv2.INTER_LINEAR, None, EDGE)
+            out[box] = cv2.blendLinear(front, out[box], opacity, 1 - opacity)
+
+    def _luma_reads(self, number: int, box: tuple[slice, ...]) -> Floats:
+        return _spread(self._down[box[0]], 2 * self._nodes[number] + 0.5, self._across[:, box[1]])
+
+    def _chroma_reads(self, number: int) -> Floats:
+        return _spread(self._chroma_down, self._nodes[number], self._chroma_across)
 
 
 def _spread(down: Floats, nodes: Floats, across: Floats) -> Floats:
     """down @ nodes @ across, in strips so small that BLAS wakes no threads: those would spin
     between frames, on the cores that the encoder needs.
     """
-    rows = max(STRIP_PIXELS // across.shape[1], 1)
-    strips = np.resize(down, (-(-len(down) // rows), rows, down.shape[1])) @ nodes[:, None]
-    return (strips @ across).reshape(2, -1, across.shape[1])[:, : len(down)]
+    (height, grid), width = down.shape, across.shape[1]
+    rows = max(STRIP_PIXELS // width, 1)
+    end, lines = height - height % rows, nodes @ across
+    reads = np.empty((2, height, width), np.float32)
+    strips = reads[:, :end].reshape(2, -1, rows, width)
+    np.matmul(down[:end].reshape(-1, rows, grid), lines[:, None], out=strips)
+    np.matmul(down[end:], lines, out=reads[:, end:])
+    return reads
