@@ -5,7 +5,7 @@ ROLES = $(BIN)/python -m mutoscope.protocol.roles eu us
 
 .PHONY: demo compose test chaos fuzz lint schemas
 .PHONY: bench bench-serving bench-model bench-svd bench-traffic bench-gateway bench-sequences
-.PHONY: bench-gpu
+.PHONY: bench-startup bench-gpu
 
 demo: .venv/.runtime
 	@infra/ensure nats-server postgresql || true
@@ -46,6 +46,7 @@ schemas: .venv/.runtime
 	$(ROLES) > infra/nats/roles.conf
 
 bench: bench-serving bench-model bench-svd bench-traffic bench-gateway bench-sequences
+bench: bench-startup
 
 bench-serving: .venv/.dev .venv/peers/.installed
 	@infra/ensure nats-server
@@ -71,6 +72,11 @@ bench-gateway: .venv/.dev
 bench-sequences: .venv/.dev .venv/peers/.installed
 	@infra/ensure nats-server iproute2
 	$(BIN)/python -m benchmarks.sequences --peers .venv/peers/bin/python --chart docs/scans.svg
+	$(BIN)/python -m benchmarks.sequences.feeding
+
+bench-startup: .venv/.dev
+	@infra/ensure nats-server postgresql
+	$(BIN)/python -m benchmarks.startup
 
 bench-gpu: .venv/.dev
 	HF_HUB_OFFLINE=1 $(BIN)/python -m benchmarks.gpu

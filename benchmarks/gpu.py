@@ -28,7 +28,7 @@ PARTS = {
     "svd": "benchmarks.svd --device cuda --wait --shape 1024 576 14 --steps 4 --rounds 3",
     "model": "benchmarks.model --device cuda --wait --rounds 5",
     "overlap": "benchmarks.gpu --overlap",
-    "connector": "benchmarks.sequences.feeding --device cuda --wait",
+    "connector": "benchmarks.sequences.feeding --device cuda --wait --cases example 200 2000",
 }
 ROUNDS, SENDERS, JOBS_EACH = 5, 3, 8
 

@@ -23,7 +23,7 @@ from mutoscope import MutoscopeError
 from mutoscope.join import Batch, JoinedDataset
 from mutoscope.sequences import Store, Table, load_events
 
-WIDTH, TOP = 64, 10
+WIDTH, TOP, BATCH, LENGTH = 64, 10, 32, 30
 
 
 class NextItem(nn.Module):
@@ -42,12 +42,17 @@ class NextItem(nn.Module):
     def forward(self, history: Tensor) -> Tensor:
         length = history.shape[1]
         x = self.enter(self.items(history) + self.places.weight[:length])
-        return self.layers(
-            x, nn.Transformer.generate_square_subsequent_mask(length), is_causal=True
-        )
+        mask = nn.Transformer.generate_square_subsequent_mask(length, x.device)
+        return self.layers(x, mask, is_causal=True)
 
     def scores(self, states: Tensor) -> Tensor:
         return states @ self.items.weight.T + self.bias
+
+    def loss(self, window: Tensor) -> Tensor:
+        """Each event of a window is predicted from those before it."""
+        wanted = window[:, 1:]
+        states = self(window[:, :-1])[wanted > 0]
+        return nn.functional.cross_entropy(self.scores(states), wanted[wanted > 0])
 
 
 def open_store(source: Path, spare: str) -> Store:
@@ -84,19 +89,15 @@ def main(table: Table, steps: int, length: int) -> None:
     ends = [np.arange(total - 1, 1, -10) for total in lengths]
     training = dataset(
         np.repeat(users, list(map(len, ends))), np.concatenate(ends),
-        last=length + 1, batch_size=32, shuffle=True,
+        last=length + 1, batch_size=BATCH, shuffle=True,
     )  # fmt: skip
     model = NextItem(len(movies), length)
     optimizer = torch.optim.AdamW(model.parameters(), 5e-3, weight_decay=0.1)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 5e-3, steps, pct_start=0.1)
     batches = (batch for epoch in count() for batch in training.set_epoch(epoch) or training)
     for batch in track(islice(batches, steps), "training", steps, transient=True):
-        window = items(batch)
-        wanted = window[:, 1:]
-        states = model(window[:, :-1])[wanted > 0]
-        loss = nn.functional.cross_entropy(model.scores(states), wanted[wanted > 0])
         optimizer.zero_grad()
-        loss.backward()
+        model.loss(items(batch)).backward()
         optimizer.step()
         schedule.step()
 
@@ -119,7 +120,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("source", type=Path, help="a MovieLens file, or a stack's folder")
     parser.add_argument("--steps", type=int, default=600)
-    parser.add_argument("--length", type=int, default=30, help="events that the model sees")
+    parser.add_argument("--length", type=int, default=LENGTH, help="events that the model sees")
     given = parser.parse_args()
     try:
         with tempfile.TemporaryDirectory() as folder, open_store(given.source, folder) as store:

@@ -8,11 +8,14 @@ import argparse
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from statistics import median
+from typing import Any, NamedTuple
 
 import torch
+from examples.next_item import BATCH, LENGTH, NextItem
 from torch import Tensor
 
 from benchmarks.report import running_stack, spread
@@ -20,73 +23,93 @@ from benchmarks.sequences import data
 from mutoscope.cli.output import print_table
 from mutoscope.diffusion.acceleration import wait_for
 from mutoscope.join import JoinedDataset
-from mutoscope.sequences import Store, load_events
+from mutoscope.sequences import Store, Table, load_events
 
-ITEMS, WARM_UP = 2**16, 5
-
-Step = Callable[[Tensor], Tensor]
+ITEMS, WIDTH, WARM_UP = 10_000, 128, 8  # MovieLens' small set has about as many items
 
 
-def new_model(device: torch.device, width: int) -> Step:
-    layer = torch.nn.TransformerEncoderLayer(width, 4, 4 * width, 0, batch_first=True)
-    model = torch.nn.Sequential(
-        torch.nn.Embedding(ITEMS, width), torch.nn.TransformerEncoder(layer, 2)
-    ).to(device)
-    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+class Retrieval(torch.nn.Module):
+    """For long histories: it picks each row's last item from among the batch's."""
 
-    def step(items: Tensor) -> Tensor:
-        with torch.autocast(device.type, torch.bfloat16):
-            scores = model(items[:, :-1])[:, -1] @ model[0](items[:, -1]).T
-        loss = torch.nn.functional.cross_entropy(scores, torch.arange(len(items), device=device))
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
-        return loss
+    def __init__(self) -> None:
+        super().__init__()
+        layer = torch.nn.TransformerEncoderLayer(WIDTH, 4, 4 * WIDTH, 0, batch_first=True)
+        self.items = torch.nn.Embedding(ITEMS + 1, WIDTH)
+        self.layers = torch.nn.TransformerEncoder(layer, 2)
 
-    return step
+    def loss(self, window: Tensor) -> Tensor:
+        with torch.autocast(window.device.type, torch.bfloat16):
+            scores = self.layers(self.items(window[:, :-1]))[:, -1] @ self.items(window[:, -1]).T
+        return torch.nn.functional.cross_entropy(
+            scores, torch.arange(len(window), device=window.device)
+        )
+
+
+class Case(NamedTuple):
+    model: Callable[[], Any]
+    last: int
+    batch_size: int
+
+
+CASES = {
+    "example": Case(lambda: NextItem(ITEMS, LENGTH), LENGTH + 1, BATCH),
+    "200": Case(Retrieval, 200, data.BATCH),
+    "2000": Case(Retrieval, 2000, data.BATCH),
+}
 
 
 def fed(dataset: JoinedDataset, device: torch.device, last: int) -> Iterator[Tensor]:
     for batch in dataset:
         pinned = batch.pin_memory() if device.type == "cuda" else batch
-        yield pinned.to(device, non_blocking=True).history.padded("item", last) % ITEMS
+        history = pinned.to(device, non_blocking=True).history
+        yield history.padded(history["item"] % ITEMS + 1, last, "right")
 
 
-def step_ms(step: Step, batches: Iterable[Tensor], device: torch.device, reads: bool) -> float:
-    for done, items in enumerate(batches, 1):
-        loss = step(items)
-        if reads:
-            loss.item()
+def train(
+    model: Any, optimizer: torch.optim.Optimizer, windows: Iterable[Tensor]
+) -> tuple[float, float]:
+    """A step's milliseconds, and the share of them that the loop spent in getting its batch."""
+    steps_s = 0.0
+    for done, window in enumerate(windows, 1):
+        began_s = time.perf_counter()
+        optimizer.zero_grad()
+        model.loss(window).backward()
+        optimizer.step()
+        steps_s += time.perf_counter() - began_s
         if done == WARM_UP:
-            wait_for(device)
-            start_s = time.perf_counter()
-    wait_for(device)
-    return 1000 * (time.perf_counter() - start_s) / (done - WARM_UP)
+            wait_for(window.device)
+            start_s, steps_s = time.perf_counter(), 0.0
+    getting_s = time.perf_counter() - start_s - steps_s
+    wait_for(window.device)
+    took_s = time.perf_counter() - start_s
+    return 1000 * took_s / (done - WARM_UP), getting_s / took_s
 
 
-def compare(dataset: JoinedDataset, last: int, options: argparse.Namespace) -> Iterator[list]:
-    device = torch.device(options.device)
-    step, count = new_model(device, options.width), WARM_UP + options.batches
+def compare(table: Table, rows: Path, case: Case, options: argparse.Namespace) -> list:
+    device, wanted = torch.device(options.device), {"columns": ["item"], "last": case.last}
+    dataset = JoinedDataset(table, rows, batch_size=case.batch_size, connector=True, **wanted)
+    model = case.model().to(device)
+    run = partial(train, model, torch.optim.AdamW(model.parameters(), fused=True))
 
-    def batches() -> Iterator[Tensor]:
-        return islice(fed(dataset, device, last), count)
+    def windows() -> Iterator[Tensor]:
+        return islice(fed(dataset, device, case.last), WARM_UP + options.batches)
 
-    resident = list(batches())
-    for loop, reads in (("runs ahead", False), ("reads each loss", True)):
-        rounds = [
-            (step_ms(step, resident, device, reads), step_ms(step, batches(), device, reads))
-            for _ in range(options.rounds)
-        ]
-        waits = [100 * (1 - alone_ms / fed_ms) for alone_ms, fed_ms in rounds]
-        times_ms = (f"{median(each):.1f}" for each in zip(*rounds, strict=True))
-        yield [last, loop, *times_ms, spread(waits, ".1f")]
+    resident = list(windows())
+    rounds = [(run(resident)[0], *run(windows())) for _ in range(options.rounds)]
+    alone_ms, fed_ms, getting = zip(*rounds, strict=True)
+    return [
+        f"{median(alone_ms):.1f}",
+        f"{median(fed_ms):.1f}",
+        spread([100 * (1 - a / b) for a, b in zip(alone_ms, fed_ms, strict=True)], ".1f"),
+        spread([100 * share for share in getting], ".2f"),
+    ]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--last", type=int, nargs="+", default=[2000, 200])
-    for name, default in {"events": 3_000_000, "width": 128, "batches": 40, "rounds": 5}.items():
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=["example"])
+    for name, default in {"events": 3_000_000, "batches": 40, "rounds": 15}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--wait", action="store_true", help="for a line of input, before timing")
     options, rows = parser.parse_args(), []
@@ -101,12 +124,13 @@ def main() -> None:
         ):
             if options.wait:
                 input()
-            for last in options.last:
-                wanted = {"columns": ["item"], "last": last, "connector": True}
-                dataset = JoinedDataset(store.table("t"), folder / "rows.parquet", **wanted)
-                rows += compare(dataset, last, options)
+            for name in options.cases:
+                case = CASES[name]
+                rows.append(
+                    [name, *compare(store.table("t"), folder / "rows.parquet", case, options)]
+                )
     print(f"{options.device}. {options.rounds} rounds of {options.batches} batches.")
-    print_table(["last", "the loop", "ms a step, resident", "fed", "% waiting"], rows)
+    print_table(["", "ms a step, resident", "fed", "% waiting", "% getting batches"], rows)
 
 
 if __name__ == "__main__":

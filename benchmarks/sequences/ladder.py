@@ -143,5 +143,5 @@ class FirstReads(Ours):
     def batches(self, first: int) -> Iterator[Batch]:
         for batch in super().batches(first):
             yield batch
-            for view, _ in self.dataset.table._source._views.values():
-                view.chunks._known.clear()
+            for sight, _ in self.dataset.table._source._watches[self.setting]._pinned.values():
+                sight.view.chunks._known.clear()

@@ -3,9 +3,9 @@
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, Literal
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -32,21 +32,34 @@ class Tensors(Mapping[str, Tensor]):
     item_offsets: dict[str, Tensor]
 
     @classmethod
-    def of(cls, columns: list[Column], values: list[Values], offsets: Ints) -> "Tensors":
-        made = cls({}, torch.from_numpy(offsets), {}, {})
+    def _split(
+        cls, columns: list[Column], values: list[Values], offsets: Ints, edges: list[int]
+    ) -> list["Tensors"]:
+        """One for the rows between each two of `edges`. They are views, and nothing is copied."""
+        made = [
+            cls({}, torch.from_numpy(offsets[start : end + 1] - offsets[start]), {}, {})
+            for start, end in pairwise(edges)
+        ]
+        spans = list(pairwise(offsets[edges].tolist()))
         for column, stored in zip(columns, values, strict=True):
             cells, items = stored if isinstance(stored, Lists) else (stored, stored)
-            if column.has_missing:
-                made.missing[column.name] = torch.from_numpy(cells == MISSING)
-            if isinstance(stored, Lists):
-                made.item_offsets[column.name] = torch.from_numpy(stored.offsets)
+            item_offsets = stored.offsets if isinstance(stored, Lists) else None
             plain = Column("", "integer", has_missing=column.has_missing)
             array = typed(items, plain if column.kind == "time" else column)
-            made.tensors[column.name] = torch.from_numpy(array)
+            for each, (start, end) in zip(made, spans, strict=True):
+                if column.has_missing:
+                    each.missing[column.name] = torch.from_numpy(cells[start:end] == MISSING)
+                if item_offsets is not None:
+                    own = item_offsets[start : end + 1]
+                    each.item_offsets[column.name] = torch.from_numpy(own - own[0])
+                    start, end = own[0], own[-1]
+                each.tensors[column.name] = torch.from_numpy(array[start:end])
         return made
 
     def __getitem__(self, name: str) -> Tensor:
-        return self.tensors[next((k for k in self.tensors if folded(k) == folded(name)), name)]
+        if name not in self.tensors:
+            name = next((each for each in self.tensors if folded(each) == folded(name)), name)
+        return self.tensors[name]
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.tensors)
@@ -125,9 +138,3 @@ class Batch:
         targets = None if self.targets is None else self.targets._map(change)
         rows, history = self.rows._map(change), self.history._map(change)
         return dataclasses.replace(self, rows=rows, history=history, targets=targets)
-
-
-def row_tensors(user: str, users: Ints, columns: list[Column], values: list[Values]) -> Tensors:
-    return Tensors.of(
-        [Column(user, "integer"), *columns], [users, *values], np.arange(len(users) + 1)
-    )

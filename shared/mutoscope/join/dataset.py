@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from datetime import timedelta
+from itertools import accumulate, chain, repeat
 from typing import Any
 
 import msgspec
@@ -17,23 +18,24 @@ from torch.utils.data import IterableDataset
 
 from mutoscope.bus.tracing import tracer
 from mutoscope.errors import MutoscopeError
-from mutoscope.join.batch import Batch, Tensors, row_tensors
+from mutoscope.join.batch import Batch, Tensors
 from mutoscope.join.order import Order
 from mutoscope.join.progress import Progress
 from mutoscope.join.reading import Wanted, read_rows
 from mutoscope.join.rows import RowFile
-from mutoscope.protocol.sequences import Join, Scan
+from mutoscope.protocol.sequences import Column, Join, Scan
 from mutoscope.sequences import Table, asking
 from mutoscope.sequences.arrays import answer_join, part_of
 from mutoscope.sequences.files.finding import Paths
 from mutoscope.sequences.history import unpacked
-from mutoscope.sequences.layout.ids import EARLIEST, LATEST, Ints
+from mutoscope.sequences.layout.ids import EARLIEST, LATEST, Ints, Values
 from mutoscope.sequences.names import find_name
 from mutoscope.sequences.remote.client import Remote
 
 Span = timedelta | np.timedelta64
 STATE_FORMAT = 1
 USERS_A_SCAN = 50_000
+BUNDLE_VALUES, BUNDLE_BATCHES = 2**20, 8
 
 
 class JoinedDataset(IterableDataset[Batch]):
@@ -173,52 +175,66 @@ class JoinedDataset(IterableDataset[Batch]):
         self._columns = {part: table._columns_of(scan) for part, scan in self._scans.items()}
 
     def _batches(self, epoch: int, steps: range) -> Iterator[Batch]:
-        ahead: deque[Future[Batch]] = deque()
+        size, ahead = self._bundle_size, deque[Future[list[Batch]]]()
+        bundles = (steps[start : start + size] for start in range(0, len(steps), size))
         # Waiting for the network needs more threads than joining does.
         threads = self._prefetch if isinstance(self.table._source, Remote) else 1
         pool = ThreadPoolExecutor(max(threads, 1), "prefetch")
+
+        def prefetched() -> Iterator[list[Batch]]:
+            for bundle in bundles:
+                ahead.append(pool.submit(contextvars.copy_context().run, self._join, epoch, bundle))
+                if len(ahead) > self._prefetch:
+                    yield ahead.popleft().result()
+            while ahead:
+                yield ahead.popleft().result()
+
+        joined = prefetched() if self._prefetch else (self._join(epoch, each) for each in bundles)
         try:
-            for done, step in enumerate(steps):
-                for later in steps[
-                    done + len(ahead) : done + self._prefetch + 1 if self._prefetch else 0
-                ]:
-                    ahead.append(
-                        pool.submit(contextvars.copy_context().run, self._join, epoch, later)
-                    )
-                batch = ahead.popleft().result() if ahead else self._join(epoch, step)
+            for batch in chain.from_iterable(joined):
                 self._progress.done += steps.step
                 yield batch
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
 
-    def _join(self, epoch: int, step: int) -> Batch:
-        with tracer.start_as_current_span("batch", attributes={"epoch": epoch, "step": step}):
-            users, values, limits = self._rows.take(self._order.batch(epoch, step, self._rank))
-            times = np.asarray(values[0]) if self._rows.has_time else np.full(len(users), LATEST)
-            since = (
-                np.full(len(users), EARLIEST)
-                if self._lookback_us is None
-                else times - self._lookback_us
-            )
-            parts = {"history": _for(self._scans["history"], users, since, times)}
-            if self._position is not None:
-                parts["history"].position = np.asarray(values[self._position]).tobytes()
-            if limits is not None:
-                own = self._scans["history"]
-                limits[limits[:, 0] < 0] = own.version, own.serial or 0
-                parts["history"].tokens = limits.tobytes()
-            if self._horizon_us is not None:
-                parts["targets"] = _for(
-                    self._scans["targets"], users, times, times + self._horizon_us
-                )
-            source, join = self.table._source, Join(parts)
+    @property
+    def _bundle_size(self) -> int:
+        """A join's fixed cost outweighs short histories, so several batches of those share one."""
+        scan, columns = self._scans["history"], self._columns["history"]
+        if scan.last is None or self._horizon_us or any(column.is_list for column in columns):
+            return 1
+        a_row = max(scan.last, 1) * max(len(columns) + len(scan.where), 1)
+        return max(min(BUNDLE_VALUES // (a_row * self._order.batch_size), BUNDLE_BATCHES), 1)
+
+    def _join(self, epoch: int, steps: range) -> list[Batch]:
+        with tracer.start_as_current_span("batch", attributes={"epoch": epoch, "step": steps[0]}):
+            chosen = [self._order.batch(epoch, step, self._rank) for step in steps]
+            users, values, limits = self._rows.take(np.concatenate(chosen))
+            source, join = self.table._source, self._request(users, values, limits)
             is_away = self._uses_connector and isinstance(source, Remote)
             arrays = source.answer(join) if is_away else answer_join(source, join)  # type: ignore[arg-type]
-            joined = {}
-            for part, columns in self._columns.items():
-                joined[part] = Tensors.of(*unpacked(part_of(arrays, part), columns))
-            rows = row_tensors(self._rows.user, users, self._rows.columns, values)
-            return Batch(rows, joined["history"], joined.get("targets"), epoch, step)
+            edges = [0, *accumulate(map(len, chosen))]
+            parts = {
+                part: Tensors._split(*unpacked(part_of(arrays, part), columns), edges)
+                for part, columns in self._columns.items()
+            }
+            columns = [Column(self._rows.user, "integer"), *self._rows.columns]
+            rows = Tensors._split(columns, [users, *values], np.arange(len(users) + 1), edges)
+            targets = parts.get("targets", [None] * len(steps))
+            return list(map(Batch, rows, parts["history"], targets, repeat(epoch), steps))
+
+    def _request(self, users: Ints, values: list[Values], limits: Ints | None) -> Join:
+        times = np.asarray(values[0]) if self._rows.has_time else np.full(len(users), LATEST)
+        since = times - self._lookback_us if self._lookback_us else np.full(len(users), EARLIEST)
+        parts = {"history": (history := _for(self._scans["history"], users, since, times))}
+        if self._position is not None:
+            history.position = np.asarray(values[self._position]).tobytes()
+        if limits is not None:
+            limits[limits[:, 0] < 0] = history.version, history.serial or 0
+            history.tokens = limits.tobytes()
+        if self._horizon_us:
+            parts["targets"] = _for(self._scans["targets"], users, times, times + self._horizon_us)
+        return Join(parts)
 
 
 def _for(scan: Scan, users: Ints, after: Ints, before: Ints) -> Scan:
