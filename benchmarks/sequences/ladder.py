@@ -144,4 +144,5 @@ class FirstReads(Ours):
         for batch in super().batches(first):
             yield batch
             for sight, _ in self.dataset.table._source._watches[self.setting]._pinned.values():
-                sight.view.chunks._known.clear()
+                for reader in (sight.view.chunks, *sight.view.segments):
+                    reader._known.clear()
