@@ -15,7 +15,7 @@ PARTS = ("empty", "90", "150", "kills", "router")
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
 parser.add_argument("--peers", default=sys.executable, help="the Python that has LitServe")
-parser.add_argument("--setting", choices=PEER_SETTINGS, help="LitServe's. By default, its best.")
+parser.add_argument("--setting", type=int, help="LitServe's HTTP processes. By default, its best.")
 parser.add_argument("--jobs", type=int, default=1500, help="in a round")
 parser.add_argument("--rounds", type=int, default=3)
 parser.add_argument("--chart", metavar="FILE")
@@ -23,12 +23,13 @@ given = parser.parse_args()
 sys.stdout.reconfigure(line_buffering=True)
 
 
-def best_setting() -> str:
+def best_setting() -> int:
     speeds = {}
     for setting in PEER_SETTINGS:
         with litserve(given.peers, 0, setting) as peer:
             speeds[setting] = uvloop.run(empty.highest(peer))[0]
-    print("LitServe, empty jobs a second:", ", ".join(f"{k} {v:,.0f}" for k, v in speeds.items()))
+    tried = ", ".join(f"{speed:,.0f} with {setting}" for setting, speed in speeds.items())
+    print(f"LitServe's empty jobs a second, by its HTTP processes: {tried}")
     return max(speeds, key=speeds.__getitem__)
 
 

@@ -41,8 +41,7 @@ class Animate(litserve.LitAPI):
         return Response(msgspec.json.encode(reply), media_type="application/json")
 
 
-def main(port: str, pids: str, workers: str, seconds: str, wait_s: str, setting: str) -> None:
-    transport, api_servers = setting.split("+")
+def main(port: str, pids: str, workers: str, seconds: str, wait_s: str, api_servers: str) -> None:
     server = litserve.LitServer(
         Animate(float(seconds), Path(pids)),
         accelerator="cpu",
@@ -50,7 +49,6 @@ def main(port: str, pids: str, workers: str, seconds: str, wait_s: str, setting:
         timeout=float(wait_s),
         restart_workers=True,
     )
-    server.transport_config.transport_type = transport  # `fast_queue` fails to, in 0.2.19
     server.app.user_middleware.clear()  # gzip
     server.run("127.0.0.1", port, int(api_servers), "critical", generate_client_file=False)
 

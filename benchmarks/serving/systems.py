@@ -17,7 +17,8 @@ from mutoscope.stack.stack_file import StackFile
 
 WORKERS, JOB_S = 8, 0.4
 WAIT_S = 2 * JOB_S
-PEER_SETTINGS = ("mp+1", "mp+2", "zmq+1", "zmq+2")  # its transport, and its HTTP processes
+# Its HTTP processes. In 0.2.19 `fast_queue` changes nothing, and ZeroMQ, if forced, never answers.
+PEER_SETTINGS = (1, 2, 4)
 
 
 class System(NamedTuple):
@@ -41,7 +42,7 @@ def ours(seconds: float) -> Iterator[System]:
 
 
 @contextmanager
-def litserve(python: str, seconds: float, setting: str) -> Iterator[System]:
+def litserve(python: str, seconds: float, setting: int) -> Iterator[System]:
     with tempfile.TemporaryDirectory() as name:
         (pids := Path(name, "pids")).mkdir()
         port, log = choose_port(0), Path(name, "log")

@@ -48,7 +48,8 @@ class Pool:
     def __init__(self, overload: float) -> None:
         self.costs = Costs()
         self.pressure = Pressure(overload)
-        self.idle: OrderedDict[str, str] = OrderedDict()  # worker -> token, longest idle first
+        # Worker -> token, longest idle first: otherwise one that fails at once would get every job.
+        self.idle: OrderedDict[str, str] = OrderedDict()
         self.busy = Busy()
         self.background: dict[str, None] = {}  # the busy ones that may be recalled, oldest first
         self.waiting: dict[Attempt, Held] = {}
