@@ -20,7 +20,8 @@ MUTOSCOPE = [sys.executable, "-m", "mutoscope"]
 
 def environment(**extra):
     kept = {k: v for k, v in os.environ.items() if k not in Fleet.outside_settings()}
-    return kept | {"PYTHONPATH": str(Path(__file__).parent), "MUTOSCOPE_HTTP_PORT": "0"} | extra
+    path = os.pathsep.join(filter(None, [str(Path(__file__).parent), kept.get("PYTHONPATH")]))
+    return kept | {"PYTHONPATH": path, "MUTOSCOPE_HTTP_PORT": "0"} | extra
 
 
 def command(*arguments, **extra):

@@ -37,4 +37,7 @@ def export(network: nn.Module, example: Inputs, path: Path) -> None:
 def load_exported(path: Path) -> Callable[..., Tensor]:
     # Torch's Python wrapper around this loader imports the compiler, and probes the CPU with it.
     package = torch._C._aoti.AOTIModelPackageLoader(str(path), "model", False, 1, -1)
-    return lambda *inputs: package.boxed_run([each.contiguous() for each in inputs])[0]
+    # On CUDA it wants inputs aligned to 16 bytes, and warns of each slice that is not.
+    return lambda *inputs: package.boxed_run(
+        [each.clone(memory_format=torch.contiguous_format) for each in inputs]
+    )[0]
