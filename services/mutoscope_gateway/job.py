@@ -14,6 +14,7 @@ from nats.js.errors import NotFoundError
 from mutoscope.bus.connection import fits_as_json
 from mutoscope.bus.files import Files
 from mutoscope.bus.link import Link
+from mutoscope.bus.tasks import end_task
 from mutoscope.errors import JobError
 from mutoscope.media.picture import check_header, read_picture
 from mutoscope.protocol import limits, subjects
@@ -187,7 +188,7 @@ class Job:
         if not let_go.done():
             reason = self._stopped.result()
             if reason.code != "cancelled" or reason.retry_after_s is not None:
-                let_go.cancel()
+                end_task(let_go)
                 raise reason
         await let_go
 

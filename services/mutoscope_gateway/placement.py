@@ -11,6 +11,7 @@ from nats.errors import NoRespondersError
 from opentelemetry import context
 
 from mutoscope.bus.link import Link
+from mutoscope.bus.tasks import end_task
 from mutoscope.bus.tracing import tracer
 from mutoscope.errors import JobError
 from mutoscope.protocol import subjects
@@ -63,7 +64,7 @@ class Placement:
         try:
             await self._ended.wait()
         finally:
-            placing.cancel()
+            end_task(placing)
             self._end_waiting()
         if holder := self._custody.to_drop:
             # Waiting for this means that the caller's next job finds the worker free.
@@ -95,7 +96,7 @@ class Placement:
         if self.is_over:
             self._ended.set()
         elif self._following:
-            self._following.cancel()
+            end_task(self._following)
         return True
 
     async def _keep_placed(self) -> None:
@@ -134,7 +135,7 @@ class Placement:
         try:
             await asyncio.wait([following])
         finally:
-            following.cancel()
+            end_task(following)
         self._custody.on_lost(holder)
 
     def _begin_waiting(self) -> None:

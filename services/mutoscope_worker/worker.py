@@ -16,6 +16,7 @@ from mutoscope.bus.link import Link
 from mutoscope.bus.metrics import seconds
 from mutoscope.bus.service import Service
 from mutoscope.bus.settings import Settings
+from mutoscope.bus.tasks import end_task
 from mutoscope.bus.tracing import tracer
 from mutoscope.errors import JobError, MutoscopeError
 from mutoscope.models.params import params_schema
@@ -226,7 +227,7 @@ class Worker(Service):
                 if outcome and (held.is_recalled or not held.reporter.cancelled.is_set()):
                     await self._deliver(outcome, watching)
         finally:
-            watching.cancel()
+            end_task(watching)
             self._held.pop(attempt).done.set()
 
     async def _run(

@@ -49,6 +49,7 @@ def examples(kind, later):
         "Float": 1.0,
         "Bool": True,
         "Bytes": b"a",
+        "MemoryView": b"a",
         "None": None,
         "Any": 1,
     }

@@ -113,3 +113,19 @@ async def test_a_worker_told_to_stop_finishes_its_job_first(fleet, diary):
         await until(lambda: worker.poll() is not None)
         assert worker.returncode == 0 and len(diary.runs) == 1
         assert (await error_of(client.animate(TINY, ""))).code == "overloaded"
+
+
+async def test_a_link_closes_though_a_task_missed_its_first_cancellation(shared_fleet):
+    link, missed = Link(await nats.connect(shared_fleet.url), "closing"), []
+
+    async def deaf_once():
+        try:
+            await asyncio.Event().wait()
+        except asyncio.CancelledError as error:
+            missed.append(error)
+        await asyncio.Event().wait()
+
+    task = link.spawn(deaf_once())
+    await asyncio.sleep(0)
+    await asyncio.wait_for(link.close(), 30)
+    assert missed and task.cancelled()

@@ -83,7 +83,7 @@ def test_each_error_has_its_status_and_names_its_cause(stack):
         (stack.post({"Authorization": "Basic eDp5"}), 401, "invalid", "Bearer"),
         (body(b"{"), 400, "invalid", "JSON"),
         (body(b'{"prompt": "", "image_ref": "a"}'), 400, "invalid", "itself"),
-        (body(b'{"params": ' + b"[" * 100_000), 413, "too_large", "nested"),
+        (body(b'{"params": {"a": ' + b"[" * 100_000), 413, "too_large", "nested"),
         (body(b'{"params": [' + b"0," * 400_000 + b"0]}"), 413, "too_large", "beside"),
         (body(b"--x\r\nnonsense", "multipart/form-data; boundary=x"), 400, "invalid", "form"),
         (body(b"", "multipart/form-data"), 400, "invalid", "form"),

@@ -19,6 +19,7 @@ from nats.errors import Error as NatsError
 from nats.errors import NoRespondersError
 
 from mutoscope.bus.connection import room_bytes
+from mutoscope.bus.tasks import end_task
 from mutoscope.bus.tracing import continue_trace, trace_headers
 from mutoscope.protocol.internal import ChunkRequest
 from mutoscope.protocol.subjects import (
@@ -62,7 +63,7 @@ class Link:
 
     async def close(self) -> None:
         for task in self._tasks:
-            task.cancel()
+            end_task(task)
         await asyncio.gather(*self._tasks, return_exceptions=True)
         await self.nats.close()
 
@@ -130,7 +131,7 @@ class Link:
             return asking.result()
         finally:
             asking.cancel()
-            watching.cancel()
+            end_task(watching)
 
     async def probe(self, channel: Channel[Sent, bool], address: str, about: Sent) -> Probed:
         reconnects = self.nats.stats["reconnects"]

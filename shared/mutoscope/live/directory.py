@@ -14,6 +14,7 @@ from nats.js.api import KeyValueConfig
 from nats.js.errors import BucketNotFoundError, KeyNotFoundError, KeyWrongLastSequenceError
 from nats.js.kv import KeyValue
 
+from mutoscope.bus.tasks import end_task
 from mutoscope.live.streams import TIMEOUT_S
 from mutoscope.protocol import subjects
 from mutoscope.protocol.stream import Listing
@@ -84,7 +85,7 @@ class Directory:
         try:
             yield renewing
         finally:
-            renewing.cancel()
+            end_task(renewing)
             with suppress(NatsError):
                 await bucket.delete(table, last=revision)
 
