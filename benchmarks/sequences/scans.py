@@ -46,29 +46,27 @@ def ratios(results: Results, top: str, bottom: str, key: str = "rows_per_s") -> 
     return [a[key] / b[key] for a, b in zip(results[top], results[bottom], strict=True)]
 
 
-def best_setting(python: str, folder: Path, system: str, settings: tuple[str, ...]) -> str:
+def at_its_best(
+    python: str, folder: Path, system: str, last: int, settings: tuple[str, ...]
+) -> tuple[str, str, str]:
     with ExitStack() as stack:
         runners = {
-            s: stack.enter_context(Runner(python, folder, system, 2000, s)) for s in settings
+            s: stack.enter_context(Runner(python, folder, system, last, s)) for s in settings
         }
         results = in_turns(runners, batches=10)
     speeds = {name: median(r["rows_per_s"] for r in each) for name, each in results.items()}
     print(f"{system}, rows a second:", ", ".join(f"{k} {v:,.0f}" for k, v in speeds.items()))
-    return max(speeds, key=speeds.__getitem__)
+    return python, system, max(speeds, key=speeds.__getitem__)
 
 
 def peers(folder: Path, python: str) -> dict[str, float]:
-    entrants = {
-        "ours": (sys.executable, "ladder:Ours", "once"),
-        "limit": (sys.executable, "systems:Limit", ""),
-        "Parquet": (
-            python,
-            "systems:Parquet",
-            best_setting(python, folder, "systems:Parquet", PARQUET),
-        ),
-        "Lance": (python, "systems:Lance", best_setting(python, folder, "systems:Lance", LANCE)),
-    }
     for last in (200, 2000):
+        entrants = {
+            "ours": (sys.executable, "ladder:Ours", "once"),
+            "limit": (sys.executable, "systems:Limit", ""),
+            "Parquet": at_its_best(python, folder, "systems:Parquet", last, PARQUET),
+            "Lance": at_its_best(python, folder, "systems:Lance", last, LANCE),
+        }
         with ExitStack() as stack:
             runners = {
                 name: stack.enter_context(Runner(program, folder, system, last, setting))

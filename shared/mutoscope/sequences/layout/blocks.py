@@ -59,6 +59,18 @@ def prefetch(_: Any, address: Any) -> Any:
     return types.void(types.int64), generate
 
 
+@intrinsic  # type: ignore[untyped-decorator]
+def either(_: Any, condition: Any, yes: Any, no: Any) -> Any:
+    """`yes if condition else no`, with no branch for a search to miss half of the time."""
+
+    def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        chosen = builder.select(*arguments)
+        chosen.set_metadata("unpredictable", builder.module.add_metadata([]))
+        return chosen
+
+    return types.int64(types.boolean, types.int64, types.int64), generate
+
+
 @kernel
 def header(block: int) -> tuple[int, int, int, int, int, int]:
     """base, scale, width, gaps, colours, count"""

@@ -5,13 +5,15 @@ each piece's chunk, or 0 where the segment is older than the column.
 """
 
 import numpy as np
-from numba import int64
+from numba import carray, int64
 from numpy.typing import NDArray
 
 from mutoscope.sequences.layout import blocks
-from mutoscope.sequences.layout.blocks import Bytes, kernel
+from mutoscope.sequences.layout.blocks import LINE_BYTES, Bytes, kernel
 from mutoscope.sequences.layout.ids import MISSING, Ints
 from mutoscope.sequences.layout.segment import CHUNK, CHUNK_BITS
+
+PIECES_AHEAD, OUT_AHEAD_BYTES = 2, 2048  # how early what is read, and written, is prefetched
 
 
 @kernel
@@ -31,21 +33,25 @@ def pieces_of(runs: Ints) -> Ints:
 
 @kernel
 def gather(pieces: Ints, values: Ints, block: int, out: Ints) -> None:
-    # In a loop of their own, the headers' cache misses overlap.
-    at, found = 0, values.copy()
-    for piece in range(len(pieces)):
+    """It takes no view of an array: counting the reference would wait for each write under way."""
+    target, found = int64(out.ctypes.data), values.copy()
+    for piece in range(len(pieces)):  # in a loop of their own, the headers' cache misses overlap
         if values[piece]:
             found[piece] = blocks.nth_block(values[piece], block)
             blocks.prefetch(found[piece])
-    for piece in range(len(pieces)):
-        _, index, count = pieces[piece]
-        if piece + 1 < len(pieces) and values[piece + 1]:
-            blocks.prefetch_values(found[piece + 1], pieces[piece + 1, 1], pieces[piece + 1, 2])
-        if values[piece]:
-            blocks.decode(found[piece], index, out[at : at + count])
-        else:
-            out[at : at + count] = MISSING
-        at += count
+    for ahead in range(len(pieces) + PIECES_AHEAD):
+        piece = ahead - PIECES_AHEAD
+        if ahead < len(pieces) and found[ahead]:
+            blocks.prefetch_values(found[ahead], pieces[ahead, 1], pieces[ahead, 2])
+        if piece >= 0:
+            part = carray(blocks.pointer(target), pieces[piece, 2], np.int64)
+            for address in range(target, target + min(8 * len(part), OUT_AHEAD_BYTES), LINE_BYTES):
+                blocks.prefetch(address + OUT_AHEAD_BYTES)
+            if found[piece]:
+                blocks.decode(found[piece], pieces[piece, 1], part)
+            else:
+                part[:] = MISSING
+            target += 8 * len(part)
 
 
 @kernel

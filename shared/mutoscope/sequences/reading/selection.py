@@ -11,7 +11,7 @@ import numpy as np
 from numba import carray
 from numpy.typing import NDArray
 
-from mutoscope.sequences.layout.blocks import kernel, pointer, prefetch_values, value_at
+from mutoscope.sequences.layout.blocks import either, kernel, pointer, prefetch_values, value_at
 from mutoscope.sequences.layout.ids import MISSING, Ints
 from mutoscope.sequences.layout.manifest import SERIAL_STEP
 from mutoscope.sequences.layout.segment import CHUNK, CHUNK_BITS, MARK
@@ -34,17 +34,19 @@ def find(ascending: Ints, low: int, high: int, value: int) -> int:
 @kernel
 def _find_each(ascending: Ints, lows: Ints, highs: Ints, values: Ints) -> Ints:
     """`find` for many at once. They step together, so that their cache misses overlap."""
-    lows, counts, longest = lows.copy(), highs - lows, 1
-    while longest:
-        longest = 0
-        for i in range(len(lows)):
-            if counts[i]:
-                half = counts[i] >> 1
-                is_above = ascending[lows[i] + half] < values[i]
-                lows[i] += is_above * (half + 1)
-                counts[i] = half + is_above * (counts[i] - 2 * half - 1)
-                longest |= counts[i]
-    return lows
+    found, longest = lows.copy(), 0
+    for i in range(len(lows)):
+        longest = max(longest, highs[i] - lows[i])
+    step = 1
+    while 2 * step <= longest:
+        step *= 2
+    while step and longest:
+        for i in range(len(found)):
+            further = min(found[i] + step, highs[i])
+            entry = ascending[np.uint64(max(further, 1) - 1)]
+            found[i] = either(entry < values[i], further, found[i])
+        step >>= 1
+    return found
 
 
 @kernel
@@ -74,9 +76,9 @@ def _locate_in(
             sure, high = max(start, (mark - 1) * MARK), min(end, mark * MARK)
         if oldest < after:
             low = max(start, (find(marks, first_mark, end_mark, after) - 1) * MARK)
-        found = bounds[scan, segment]
-        found[LOW], found[SURE], found[HIGH] = base + low, base + sure, base + high
-        found[OLDEST], found[NEWEST] = oldest, min(newest, before - 1)
+        bounds[scan, segment, LOW], bounds[scan, segment, SURE] = base + low, base + sure
+        bounds[scan, segment, HIGH], bounds[scan, segment, OLDEST] = base + high, oldest
+        bounds[scan, segment, NEWEST] = min(newest, before - 1)
 
 
 @kernel
@@ -143,6 +145,16 @@ def _first_from(blocks: Ints, low: int, high: int, time: int) -> int:
 
 
 @kernel
+def _first_among(blocks: Ints, low: int, high: int, time: int) -> int:
+    """As `_first_from`, for a few positions of which each is as likely."""
+    count = high - low
+    while count > 1:
+        half = count >> 1
+        low, count = either(_at(blocks, low + half - 1) < time, low + half, low), count - half
+    return low + (count > 0 and _at(blocks, low) < time)
+
+
+@kernel
 def select(
     bounds: Ints, floors: Ints, asked: Ints, last: int, times: Ints, arrivals: Ints
 ) -> tuple[Ints, NDArray[np.bool_]]:
@@ -169,7 +181,7 @@ def select(
             unread[s] = bounds[scan, s, NEWEST] if floor > bounds[scan, s, LOW] else MISSING
             if floor < high:
                 sure = max(floor, bounds[scan, s, SURE])
-                top[s] = _first_from(times, sure, high, asked[2, scan])
+                top[s] = _first_among(times, sure, high, asked[2, scan])
                 earliest = _at(times, floor)
                 unread[s] = min(unread[s], earliest)
                 if earliest < asked[1, scan]:
