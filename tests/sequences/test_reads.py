@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from histories import at, make_events
 from mutoscope import MutoscopeError
 from mutoscope.sequences import compact, load_events
+from mutoscope.sequences.reading.plain import SCANS_A_STEP
 
 USERS = ["ann", "007", "7", "nobody"]
 loads = st.tuples(
@@ -69,6 +70,20 @@ def test_every_scan_of_every_version_agrees_with_a_sorted_list(
                 twin.history(user, version, **same, **{k: v and v[i] for k, v in each.items()})
                 for i, user in enumerate(users)
             ]
+
+
+@pytest.mark.parametrize("second", [(3000, 3100), (0, 3000)])
+def test_a_scan_of_many_steps_agrees_with_a_sorted_list(store, new_twin, second):
+    twin, rng = new_twin(), np.random.default_rng(0)
+    twin.load(make_events(0, 5000, times=(0, 3000)))
+    twin.load(make_events(1, 300, times=second, first_id=10_000))
+    users = rng.choice(USERS, 2 * SCANS_A_STEP + 1).tolist()
+    before = [at(n) for n in rng.integers(3200, size=len(users))]
+    found = store.table(twin.table).scan(users, before=before, last=70, columns=["time", "price"])
+    assert found.events() == [
+        [{name: e[name] for name in found} for e in twin.history(user, before=time, last=70)]
+        for user, time in zip(users, before, strict=True)
+    ]
 
 
 def test_every_type_and_its_missing_values_come_back(store, served, new_twin):
