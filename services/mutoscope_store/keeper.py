@@ -63,7 +63,7 @@ class Keeper:
         link.spawn(self._keep_reporting())
         await self._look()
         link.spawn(self._keep_looking())
-        await asyncio.gather(*(replica.next_step() for replica in self._replicas.values()))
+        await asyncio.gather(*(replica.catch_up() for replica in self._replicas.values()))
         await self._report()
 
     async def stop(self) -> None:

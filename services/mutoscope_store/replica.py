@@ -23,7 +23,7 @@ from mutoscope_store.surroundings import Surroundings
 
 log = logging.getLogger(__name__)
 
-UPKEEP_EVERY_S, RETRY_S = 0.25, 2.0
+UPKEEP_EVERY_S, CATCH_UP_EVERY_S, RETRY_S = 0.25, 0.05, 2.0
 MOST_LOST = 100_000
 
 
@@ -59,6 +59,19 @@ class Replica:
     def next_step(self) -> asyncio.Future[None]:
         self._wake.set()
         return self._next
+
+    async def catch_up(self) -> None:
+        """Until it is level with its replicas, or stuck. A copy or a fold takes several steps."""
+        await self.next_step()
+        while not self.trouble and (self.unfit or self._lacks_a_version()):
+            await asyncio.sleep(CATCH_UP_EVERY_S)
+            await self.next_step()
+
+    def _lacks_a_version(self) -> bool:
+        return any(
+            theirs.identity == self.standing.identity and theirs.version > self.standing.version
+            for _, theirs in self._around.replicas(self._name)
+        )
 
     async def _run(self) -> None:
         while True:

@@ -2,6 +2,7 @@
 
 import shutil
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
@@ -129,6 +130,23 @@ def test_a_replica_that_is_new_or_was_away_or_is_damaged_catches_up_by_itself(fl
         (world.path(0) / "t" / "manifest.json").write_text("{")
         world.start((0, 0))
         assert holds(world, twin, 0, 0)
+
+
+def test_a_replica_that_missed_a_load_is_not_ready_before_it_has_it(fleet, monkeypatch):
+    real = compactor.settling.settle_folder
+
+    def slowly(folder):  # it is the fold that finds the load's files missing
+        time.sleep(0.3)
+        real(folder)
+
+    with OnBus(fleet, replicas=2) as world:
+        twin = loaded(world)
+        world.stop((0, 1))
+        twin.load(make_events(1, 100, CROWD, first_id=5000))
+        world.send("t", twin.sent(make_events(2, 20, CROWD, first_id=6000)))
+        monkeypatch.setattr(compactor.settling, "settle_folder", slowly)
+        world.start((0, 1))
+        assert holds(world, twin, 0, 1)
 
 
 def test_a_replica_that_could_not_take_a_first_load_copies_it(fleet, monkeypatch):
