@@ -80,6 +80,8 @@ class OnBus:
             )  # fmt: skip
             self.services[shard, replica] = service = StoreService(link, settings)
             await service.start()
+            for _ in range(2):  # until the server has its subscriptions, which one ping may pass
+                await link.nats.flush()
 
         async def together():
             await asyncio.gather(*(one(*each) for each in which))
