@@ -54,11 +54,9 @@ async def trial() -> Promises:
             if replicas == 1:
                 harms = [(pid, signal.SIGKILL) for pid in stores + stack.pids("connector")]
             else:
-                harms = [
-                    (stores[0], signal.SIGSTOP),
-                    (stores[2], signal.SIGKILL),
-                    (stores[3], signal.SIGKILL),
-                ]
+                # The freeze comes last. Its twin has died by then, so it is the replica in use.
+                harms = [(stores[0], signal.SIGSTOP)]
+                harms += [(pid, signal.SIGKILL) for pid in stores[1:]]
             try:
                 is_exact, longest_s = await asyncio.to_thread(train, stack, harms)
             finally:
