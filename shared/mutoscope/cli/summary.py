@@ -29,7 +29,8 @@ def show_summary(summary: Summary, json: bool, chart: Path | None) -> None:
 def _print(summary: Summary) -> None:
     load = f", at {summary.load:.0%} load" if summary.load else ""
     span = f"{summary.duration_s:,.1f} s"
-    print(f"{summary.jobs:,} jobs in {span} on {summary.workers:,} workers{load}.")
+    workers = "1 worker" if summary.workers == 1 else f"{summary.workers:,} workers"
+    print(f"{summary.jobs:,} jobs in {span} on {workers}{load}.")
     job = f" A job took {summary.job_s:.3g} s." if summary.job_s else ""
     print(f"The workers were in use {summary.utilisation:.1%} of the time.{job}")
     if len(summary.regions) > 1 and summary.home_limit:
