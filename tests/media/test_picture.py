@@ -1,3 +1,4 @@
+import io
 from pathlib import Path
 
 import av
@@ -5,10 +6,10 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image, ImageCms
+from PIL import Image, ImageCms, ImageFile, ImageOps
 
 from mutoscope import JobError
-from mutoscope.media.picture import read_picture
+from mutoscope.media.picture import check_header, read_picture
 from samples import PHOTO, TINY, difference, noise, saved
 
 UPRIGHT = Image.open(PHOTO).crop((100, 0, 400, 200))
@@ -16,7 +17,20 @@ GREY = np.asarray(UPRIGHT.convert("L"))
 
 
 def read(data):
-    return read_picture(data, 300)[0]
+    return read_picture(data, lambda width, height: (width, height))
+
+
+def asked_and_read(data, sides=(300, 200)):
+    """The sides that the video's were last chosen for, and the picture."""
+    asked = []
+    picture = read_picture(data, lambda *upright: asked.append(upright) or sides)
+    return asked[-1], picture
+
+
+def turned(orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    return exif
 
 
 @pytest.mark.parametrize(
@@ -28,15 +42,15 @@ def read(data):
 )  # fmt: skip
 def test_every_format_gives_the_same_picture(kind, mode):
     stored = UPRIGHT.quantize() if mode == "P" else UPRIGHT.convert(mode)
-    picture, size = read_picture(saved(stored, kind), 300)
+    size, picture = asked_and_read(saved(stored, kind))
     assert size == (300, 200) and difference(picture, UPRIGHT) < 4
 
 
 def test_an_iphones_heic_is_upright():
     """The file is our example photo, stored on its side with a rotation to undo that."""
     data = (Path(__file__).parent / "sideways.heic").read_bytes()
-    picture, size = read_picture(data, 300)
-    assert size == (300, 200) and difference(picture, UPRIGHT) < 4
+    size, picture = asked_and_read(data)
+    assert size == check_header(data) == (300, 200) and difference(picture, UPRIGHT) < 4
 
 
 @pytest.mark.parametrize(
@@ -70,10 +84,23 @@ def test_a_rotated_phone_photo_comes_out_upright(kind, orientation):
         5: pixels.swapaxes(0, 1), 6: np.rot90(pixels), 7: np.rot90(pixels)[:, ::-1],
         8: np.rot90(pixels, -1),
     }[orientation]  # fmt: skip
-    exif = Image.Exif()
-    exif[0x0112] = orientation
-    picture, size = read_picture(saved(Image.fromarray(stored), kind, exif=exif), 300)
-    assert size == (300, 200) and difference(picture, UPRIGHT) < 4
+    data = saved(Image.fromarray(stored), kind, exif=turned(orientation))
+    size, picture = asked_and_read(data)
+    assert size == check_header(data) == (300, 200) and difference(picture, UPRIGHT) < 4
+    assert ImageOps.exif_transpose(picture).tobytes() == picture.tobytes()
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF"])
+def test_checking_a_header_decodes_no_pixels(kind, monkeypatch):
+    data, decoded = saved(UPRIGHT, kind), []
+    monkeypatch.setattr(ImageFile.ImageFile, "load", lambda picture: decoded.append(kind))
+    assert check_header(data) == (300, 200) and not decoded
+
+
+def test_a_turn_that_shows_only_in_decoding_reaches_the_last_call():
+    stored = UPRIGHT.transpose(Image.Transpose.ROTATE_90)
+    size, picture = asked_and_read(saved(stored, "TIFF", tiffinfo={700: b'tiff:Orientation="6"'}))
+    assert size == (300, 200) and difference(picture, UPRIGHT) == 0
 
 
 def test_a_colour_profile_is_applied():
@@ -89,12 +116,39 @@ def test_transparency_is_shown_on_white():
     assert read(saved(Image.new("RGBA", (8, 8), (9, 9, 9, 0)))).getpixel((0, 0)) == (255, 255, 255)
 
 
-@given(st.integers(1, 900), st.integers(1, 900), st.integers(32, 600))
-def test_the_video_has_even_sides_in_the_pictures_proportions(width, height, size):
-    _, sides = read_picture(saved(Image.new("L", (width, height))), size)
-    scale = size // 2 * 2 / max(width, height)
-    assert max(sides) == size // 2 * 2 and not any(side % 2 for side in sides)
-    assert sides == pytest.approx((width * scale, height * scale), abs=2)
+@pytest.mark.parametrize("kind", ["JPEG", "PNG"])
+@given(
+    photo=st.tuples(st.integers(1, 900), st.integers(1, 900)),
+    video=st.tuples(st.integers(2, 200), st.integers(2, 200)),
+    is_sideways=st.booleans(),
+)
+def test_a_crop_to_the_videos_proportions_keeps_its_headroom(kind, photo, video, is_sideways):
+    stored = Image.new("L", photo[::-1] if is_sideways else photo)
+    asked, picture = asked_and_read(saved(stored, kind, exif=turned(1 + 5 * is_sideways)), video)
+    headroom = min(np.divide(picture.size, video))
+    assert asked == photo
+    assert headroom >= 1.5 or picture.size == photo
+    assert headroom <= 3.5
+    (width, height), (full_width, full_height) = picture.size, photo
+    assert abs(width * full_height - height * full_width) <= max(photo)  # nothing is cropped
+
+
+def test_a_large_jpeg_is_decoded_at_the_least_scale_that_will_do():
+    data = saved(UPRIGHT.resize((2400, 1600)), "JPEG")
+    with Image.open(io.BytesIO(data)) as quarter:
+        quarter.draft(None, (600, 400))
+        assert asked_and_read(data, (300, 200))[1].tobytes() == quarter.tobytes()
+    assert asked_and_read(data, (300, 300))[1].size == (1200, 800)
+
+
+@pytest.mark.parametrize("error", [JobError("invalid", "Too narrow."), KeyError("a bug")])
+def test_an_error_in_choosing_the_sides_is_not_blamed_on_the_picture(error):
+    def sides_for(width, height):
+        raise error
+
+    with pytest.raises(type(error)) as raised:
+        read_picture(TINY, sides_for)
+    assert raised.value is error
 
 
 @pytest.mark.parametrize("kind", ["EPS", "PPM", "TGA", "ICO"])
