@@ -1,9 +1,9 @@
 import pytest
 import torch
-from diffusers import DPMSolverMultistepScheduler
+from diffusers import DPMSolverMultistepScheduler, UniPCMultistepScheduler
 
 from mutoscope.diffusion.schedule import alpha_sigma, linear_logsnrs, per_sample
-from mutoscope.diffusion.solver import sample, trajectory
+from mutoscope.diffusion.solver import Level, Solver, State, sample, trajectory
 
 MEAN, SPREAD = 1.5, 0.8
 
@@ -52,3 +52,23 @@ def test_it_converges_on_a_gaussians_known_answer_at_its_order():
     assert error(15, 2) < 0.08 < error(15, 1)
     assert error(60, 2) / error(120, 2) == pytest.approx(4, rel=0.2)
     assert error(60, 1) / error(120, 1) == pytest.approx(2, rel=0.2)
+
+
+@pytest.mark.parametrize("steps", [1, 2, 3, 4, 20])
+@pytest.mark.parametrize("order", [1, 2])
+def test_with_the_corrector_every_step_of_a_flow_agrees_with_diffusers_unipc(steps, order):
+    scheduler = UniPCMultistepScheduler(
+        solver_order=order, prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=5
+    )
+    scheduler.set_timesteps(steps)
+    levels = [Level(1 - sigma, sigma) for sigma in scheduler.sigmas.tolist()]
+
+    def velocity(x, timestep):
+        return (2 * x + timestep / 300).sin() + x / 3
+
+    state = State(theirs := torch.randn(4, 50, generator=torch.Generator().manual_seed(0)))
+    for timestep, level in zip(scheduler.timesteps, levels, strict=False):
+        theirs = scheduler.step(velocity(theirs, timestep), timestep, theirs).prev_sample
+        predicted = state.sample - level.sigma * velocity(state.sample, timestep)
+        state = Solver(levels, order, corrects=True).advance(state, predicted)
+        torch.testing.assert_close(state.sample, theirs, atol=1e-4, rtol=1e-4)

@@ -22,7 +22,8 @@ from mutoscope.errors import MutoscopeError
 
 log = logging.getLogger(__name__)
 
-BFLOAT16_MUST_GAIN = 1.15  # it costs accuracy, so a near tie goes to float32
+MUST_GAIN = 1.15  # bfloat16 costs accuracy, so a near tie goes to float32
+MAX_GRAPHS = 256  # of one function: a block is compiled for each of its widths and shapes
 
 T = TypeVar("T")
 
@@ -40,6 +41,8 @@ def choose_device(name: str | None) -> torch.device:
         raise MutoscopeError(
             f"Cannot use the device {name!r}: {str(error).splitlines()[0]}"
         ) from error
+    if device.type == "cuda" and device.index is not None:
+        torch.cuda.set_device(device)  # or streams and new tensors would be the first GPU's
     return device
 
 
@@ -57,7 +60,21 @@ def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
 def faster_dtype(
     stage: str, device: torch.device, prepare: Callable[[torch.dtype], Callable[[], object]]
 ) -> torch.dtype:
-    """Times the call that `prepare` returns for float32 and for bfloat16.
+    """Times the call that `prepare` returns for float32 and for bfloat16."""
+    chosen = faster(
+        stage, device, "float32", "bfloat16", lambda name: prepare(getattr(torch, name))
+    )
+    return getattr(torch, chosen)
+
+
+def faster(
+    stage: str,
+    device: torch.device,
+    usual: str,
+    other: str,
+    prepare: Callable[[str], Callable[[], object]],
+) -> str:
+    """Times the call that `prepare` returns for each of two ways. A near tie goes to the usual.
 
     The first verdict on a machine is kept. Timing is noisy, and two workers that disagreed would
     make different videos from one seed.
@@ -65,16 +82,16 @@ def faster_dtype(
     machine = hashlib.sha256(hardware(device).encode()).hexdigest()[:12]
     verdict = cache_folder() / "precision" / f"{machine}-{stage}"
     if not verdict.exists():
-        calls = [prepare(torch.float32), prepare(torch.bfloat16)]
+        calls = [prepare(usual), prepare(other)]
         rounds = [[_seconds(call, device) for call in calls] for _ in range(5)]
-        full_s, half_s = map(min, zip(*rounds, strict=True))
+        usual_s, other_s = map(min, zip(*rounds, strict=True))
         verdict.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile("w", dir=verdict.parent) as draft:
-            draft.write("bfloat16" if half_s * BFLOAT16_MUST_GAIN < full_s else "float32")
+            draft.write(other if other_s * MUST_GAIN < usual_s else usual)
             draft.flush()
             with suppress(FileExistsError):
                 os.link(draft.name, verdict)
-    return torch.bfloat16 if verdict.read_text() == "bfloat16" else torch.float32
+    return other if verdict.read_text() == other else usual
 
 
 def _seconds(call: Callable[[], object], device: torch.device) -> float:
@@ -111,24 +128,48 @@ def prepare_compiler() -> bool:
     return True
 
 
+class Compiler:
+    """Compiles whatever is called until `finish`. After that, what fits no graph runs eagerly.
+
+    If `dynamic`, a graph takes inputs of any size, and only the weights' shapes are fixed.
+    """
+
+    def __init__(self, *, dynamic: bool, mode: str | None = None) -> None:
+        self._dynamic, self._mode = dynamic, mode
+        self._stance = "default"
+        self._is_able = prepare_compiler()
+        if self._is_able:
+            log.info("Compiling: slow at first, and quick once cached. --no-compile skips it.")
+
+    def finish(self) -> None:
+        self._stance = "eager_on_recompile"
+
+    def __call__(self, function: Callable[..., T]) -> Callable[..., T]:
+        if not self._is_able:
+            return function
+        config = torch._dynamo.config
+        config.recompile_limit = max(config.recompile_limit, MAX_GRAPHS)
+        # Or two sizes that happen to be equal in the warm-up would have to be equal in every job.
+        torch.fx.experimental._config.use_duck_shape = False
+        current = torch.compile(function, dynamic=self._dynamic, mode=self._mode)
+
+        @wraps(function)
+        def call(*inputs: Any, **named: Any) -> T:
+            nonlocal current
+            try:
+                with torch.compiler.set_stance(self._stance):
+                    output = current(*inputs, **named)
+            except torch._dynamo.exc.TorchDynamoException as error:  # such as no Python headers
+                log.warning("torch.compile failed, so the model runs eagerly: %.300s", error)
+                current = function
+                return function(*inputs, **named)
+            # A CUDA graph's next replay overwrites its output.
+            return tree_map_only(Tensor, Tensor.clone, output) if self._mode else output
+
+        return call
+
+
 def compiled(component: Callable[..., T], device: torch.device) -> Callable[..., T]:
-    """For inference at fixed shapes. On CUDA the calls are replayed as CUDA graphs."""
-    if not prepare_compiler():
-        return component
-    log.info("Compiling: slow at first, and quick once cached. --no-compile skips it.")
+    """For a small network at fixed shapes. On CUDA the calls are replayed as CUDA graphs."""
     mode = "reduce-overhead" if device.type == "cuda" else None
-    current = torch.compile(component, dynamic=False, mode=mode)
-
-    @wraps(component)
-    def call(*inputs: Any, **named: Any) -> T:
-        nonlocal current
-        try:
-            output = current(*inputs, **named)
-        except torch._dynamo.exc.TorchDynamoException as error:  # such as no Python headers
-            log.warning("torch.compile failed, so the model runs eagerly: %.300s", error)
-            current = component
-            return component(*inputs, **named)
-        # A graph's next replay overwrites its output.
-        return tree_map_only(Tensor, Tensor.clone, output) if mode else output
-
-    return call
+    return Compiler(dynamic=False, mode=mode)(component)

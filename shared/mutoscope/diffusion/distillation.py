@@ -5,7 +5,7 @@ from itertools import islice
 import torch
 from torch import Tensor
 
-from mutoscope.diffusion.solver import Denoiser, step_weights, trajectory
+from mutoscope.diffusion.solver import Denoiser, levels_of, step_weights, trajectory
 
 STUDENT_ORDER = 1
 """The solver order that the targets are solved for, and so the one to sample a student with."""
@@ -20,7 +20,7 @@ def student_target(teacher: Denoiser, noisy: Tensor, logsnrs: Tensor, stride: in
     *_, landed = islice(trajectory(teacher, noisy, logsnrs), stride)
     if len(logsnrs) <= stride:
         return landed
-    keep, take = step_weights(logsnrs[0], logsnrs[stride])
+    keep, take = step_weights(*levels_of(logsnrs[[0, stride]]))
     return (landed - keep * noisy) / take
 
 

@@ -1,9 +1,14 @@
-"""DPM-Solver++ (Lu et al., 2022) in its multistep form."""
+"""Multistep solvers for any schedule, variance-preserving or flow matching.
+
+Order 1 is DDIM, which on a flow is Euler's method. Order 2 is DPM-Solver++ (Lu et al., 2022), and
+with the corrector it is UniPC (Zhao et al., 2023), in its `bh2` form.
+"""
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from math import expm1, log
+from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from mutoscope.diffusion.schedule import alpha_sigma
@@ -12,27 +17,96 @@ Denoiser = Callable[[Tensor, Tensor], Tensor]
 """(noisy [batch, ...], logsnr [batch]) -> the predicted clean sample."""
 
 
-def step_weights(logsnr: Tensor, next_logsnr: Tensor) -> tuple[Tensor, Tensor]:
+class Level(NamedTuple):
+    """A sample at this level is alpha * clean + sigma * noise."""
+
+    alpha: float
+    sigma: float
+
+    @property
+    def half_logsnr(self) -> float:
+        return log(self.alpha / self.sigma)
+
+
+CLEAN = Level(1.0, 0.0)
+
+
+def levels_of(logsnrs: Tensor) -> list[Level]:
+    """Those of a variance-preserving schedule."""
+    return list(map(Level, *(each.tolist() for each in alpha_sigma(logsnrs))))
+
+
+def step_weights(start: Level, end: Level) -> tuple[float, float]:
     """(keep, take), where a step from x leads to keep * x + take * predicted."""
-    _, sigma = alpha_sigma(logsnr)
-    next_alpha, next_sigma = alpha_sigma(next_logsnr)
-    return next_sigma / sigma, -next_alpha * torch.expm1((logsnr - next_logsnr) / 2)
+    keep = end.sigma / start.sigma
+    return keep, end.alpha - keep * start.alpha
+
+
+class State(NamedTuple):
+    """All that the next step needs, so sampling can stop here and go on elsewhere.
+
+    `previous` is where the last step began, and `predictions` are the latest, newest first.
+    """
+
+    sample: Tensor
+    step: int = 0
+    previous: Tensor | None = None
+    predictions: tuple[Tensor, ...] = ()
+
+
+class Solver(NamedTuple):
+    """Step i leads from `levels[i]` to `levels[i + 1]`. The last is of the first order."""
+
+    levels: Sequence[Level]
+    order: int = 2
+    corrects: bool = False
+
+    def advance(self, state: State, predicted: Tensor) -> State:
+        """`predicted` is the clean sample, as the denoiser sees it from `state.sample`."""
+        x, step = state.sample, state.step
+        if self.corrects and state.previous is not None:
+            x = self._move(state.previous, self._hindsight(state, predicted), step - 1)
+        estimate = predicted
+        if self._is_second_order(step):
+            estimate = predicted + (state.predictions[0] - predicted) / (2 * self._ratio(step))
+        return State(
+            self._move(x, estimate, step), step + 1, x, (predicted, *state.predictions[:1])
+        )
+
+    def _move(self, x: Tensor, estimate: Tensor, step: int) -> Tensor:
+        keep, take = step_weights(*self.levels[step : step + 2])
+        return keep * x + take * estimate
+
+    def _hindsight(self, state: State, predicted: Tensor) -> Tensor:
+        """The last step's estimate, improved by the prediction made where that step ended."""
+        step, latest = state.step - 1, state.predictions[0]
+        if not self._is_second_order(step):
+            return (latest + predicted) / 2
+        h, ratio = -self._length(step), self._ratio(step)
+        phi = expm1(h) / h - 1
+        first, second = phi / expm1(h), (2 * phi / h - 1) / expm1(h)
+        back = (first - second) / (1 - ratio)
+        slope = (state.predictions[1] - latest) / ratio
+        return latest + back * slope + (first - back) * (predicted - latest)
+
+    def _is_second_order(self, step: int) -> bool:
+        return self.order == 2 and 0 < step < len(self.levels) - 2
+
+    def _length(self, step: int) -> float:
+        return self.levels[step + 1].half_logsnr - self.levels[step].half_logsnr
+
+    def _ratio(self, step: int) -> float:
+        return -self._length(step - 1) / self._length(step)
 
 
 def trajectory(
     denoise: Denoiser, noise: Tensor, logsnrs: Tensor, order: int = 2
 ) -> Iterator[Tensor]:
-    """Yields the state after each step. The last step lands on the clean sample."""
-    x, previous = noise, None
-    for i, logsnr in enumerate(logsnrs[:-1]):
-        estimate = predicted = denoise(x, logsnr.expand(len(x)))
-        if order == 2 and previous is not None:
-            ratio = (logsnrs[i + 1] - logsnr) / (logsnr - logsnrs[i - 1])
-            estimate = predicted + ratio / 2 * (predicted - previous)
-        keep, take = step_weights(logsnr, logsnrs[i + 1])
-        x, previous = keep * x + take * estimate, predicted
-        yield x
-    yield denoise(x, logsnrs[-1].expand(len(x)))
+    """Yields the sample after each step. The last step lands on the clean sample."""
+    solver, state = Solver([*levels_of(logsnrs), CLEAN], order), State(noise)
+    for logsnr in logsnrs:
+        state = solver.advance(state, denoise(state.sample, logsnr.expand(len(noise))))
+        yield state.sample
 
 
 def sample(denoise: Denoiser, noise: Tensor, logsnrs: Tensor, order: int = 2) -> Tensor:
