@@ -1,9 +1,20 @@
 """Diffusers' real pipeline classes, small and with random weights."""
 
 import diffusers as d
+import numpy as np
+import pytest
 import torch
 import transformers as t
+from PIL import Image
 
+from mutoscope.models import Reporter, Task
+from mutoscope.models.params import read_params
+from mutoscope.models.spec import find_model
+from mutoscope.protocol.setup import Setup
+from samples import PHOTO
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+PLAIN = {"compile": False, "precision": "float32", "project_once": False}
 WORDS = ["<pad>", "</s>", "<unk>", *["a", "cat", "dog", "runs", "sleeps", "blurry"]]
 SMALL_UNET = {
     "block_out_channels": (32, 64),
@@ -53,20 +64,61 @@ def svd(unet=None):
     return d.StableVideoDiffusionPipeline(vae, encoder, unet, scheduler, extractor)
 
 
-def wan():
-    transformer = d.WanTransformer3DModel(
-        num_attention_heads=2, attention_head_dim=12, in_channels=36, out_channels=16, text_dim=32,
-        ffn_dim=32, num_layers=1, rope_max_seq_len=32,
-    )  # fmt: skip
-    return d.WanImageToVideoPipeline(
-        **text_parts(t.UMT5EncoderModel),
-        vae=d.AutoencoderKLWan(base_dim=3, dim_mult=[1, 1, 1, 1], num_res_blocks=1),
-        scheduler=d.FlowMatchEulerDiscreteScheduler(shift=7.0),
-        transformer=transformer,
+def unipc(shift=3.0):
+    return d.UniPCMultistepScheduler(
+        prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=shift
     )
 
 
-def ltx():
+def wan_transformer(**changes):
+    sizes = {"num_attention_heads": 3, "attention_head_dim": 12, "text_dim": 32, "ffn_dim": 40}
+    model = d.WanTransformer3DModel(**sizes | {"num_layers": 2, "in_channels": 36} | changes)
+    return roughened(model)
+
+
+def roughened(model):
+    """Norms start as ones and zeros, with which a path that left them out would pass."""
+    for name, parameter in model.named_parameters():
+        if "norm" in name or "pos_embed" in name:
+            parameter.data += 0.3 * torch.randn_like(parameter)
+    return model
+
+
+def wan_parts(**changes):
+    vae = roughened(d.AutoencoderKLWan(base_dim=4, num_res_blocks=1))
+    return {"vae": vae, "scheduler": unipc(), **text_parts(t.UMT5EncoderModel)} | changes
+
+
+def wan(**changes):
+    """Wan 2.1, which also looks at the photo through CLIP."""
+    encoder, processor = clip(t.CLIPVisionModel, 32)
+    transformer = wan_transformer(image_dim=32, added_kv_proj_dim=36, **changes)
+    return d.WanImageToVideoPipeline(
+        **wan_parts(transformer=transformer, image_encoder=encoder, image_processor=processor)
+    )
+
+
+def wan_first_and_last():
+    pipeline = wan(pos_embed_seq_len=10)
+    pipeline.scheduler = unipc(16.0)
+    return pipeline
+
+
+def wan_a14b():
+    pair = {"transformer": wan_transformer(), "transformer_2": wan_transformer()}
+    return d.WanImageToVideoPipeline(**wan_parts(**pair, boundary_ratio=0.9))
+
+
+def wan_5b():
+    vae = d.AutoencoderKLWan(
+        base_dim=4, decoder_base_dim=8, is_residual=True, in_channels=12, out_channels=12,
+        patch_size=2, scale_factor_spatial=16, num_res_blocks=1,
+    )  # fmt: skip
+    parts = wan_parts(vae=roughened(vae), transformer=wan_transformer(in_channels=16))
+    return d.WanPipeline(**parts | {"scheduler": unipc(5.0)}, expand_timesteps=True)
+
+
+def ltx(kind=d.LTXImageToVideoPipeline, **vae_changes):
     transformer = d.LTXVideoTransformer3DModel(
         in_channels=8, out_channels=8, num_attention_heads=4, attention_head_dim=8,
         cross_attention_dim=32, num_layers=1, caption_channels=32,
@@ -74,18 +126,25 @@ def ltx():
     widths, layers = (8,) * 4, (1,) * 5
     vae = d.AutoencoderKLLTXVideo(
         latent_channels=8, block_out_channels=widths, decoder_block_out_channels=widths,
-        layers_per_block=layers, decoder_layers_per_block=layers,
+        layers_per_block=layers, decoder_layers_per_block=layers, **vae_changes,
     )  # fmt: skip
     scheduler = d.FlowMatchEulerDiscreteScheduler()
-    return d.LTXImageToVideoPipeline(scheduler, vae, transformer=transformer, **text_parts())
+    return kind(scheduler, vae, transformer=transformer, **text_parts())
 
 
-def cogvideox():
+def later_ltx():
+    return ltx(d.LTXConditionPipeline, timestep_conditioning=True)
+
+
+def cogvideox(**changes):
+    sizes = {
+        "sample_width": 6, "sample_height": 4, "sample_frames": 9,
+        "use_learned_positional_embeddings": True,
+    }  # fmt: skip
     transformer = d.CogVideoXTransformer3DModel(
         num_attention_heads=2, attention_head_dim=16, in_channels=8, out_channels=4,
-        time_embed_dim=4, text_embed_dim=32, num_layers=1, sample_width=6, sample_height=4,
-        sample_frames=9, use_rotary_positional_embeddings=True,
-        use_learned_positional_embeddings=True,
+        time_embed_dim=4, text_embed_dim=32, num_layers=1, use_rotary_positional_embeddings=True,
+        **changes or sizes,
     )  # fmt: skip
     vae = d.AutoencoderKLCogVideoX(
         block_out_channels=(8,) * 4, latent_channels=4, layers_per_block=1, norm_num_groups=2
@@ -96,7 +155,45 @@ def cogvideox():
     )
 
 
+def cogvideox_15():
+    return cogvideox(
+        sample_width=300, sample_height=300, sample_frames=81, patch_size_t=2, ofs_embed_dim=4,
+        patch_bias=False,
+    )  # fmt: skip
+
+
 def saved(make, folder):
     torch.manual_seed(0)
     make().save_pretrained(folder)
     return folder
+
+
+def loaded(folder, device="cpu", **setup):
+    model = find_model(f"diffusers:{folder}", Setup(**PLAIN | setup))
+    model.load(device)
+    model.warm_up()
+    return model
+
+
+def picture(shape):
+    return Image.open(PHOTO).resize(shape[:2])
+
+
+def task_for(model, shape, prompt="a cat runs", **params):
+    return Task(
+        picture(shape), prompt, 5, *shape, read_params(model, {"steps": 2} | params, shape[:2])
+    )
+
+
+def ours(model, shape, reporter=None, **params):
+    clip = model.animate(task_for(model, shape, **params), reporter or Reporter())
+    return np.stack(list(clip.frames))
+
+
+def direct(pipeline, shape, **arguments):
+    pipeline.set_progress_bar_config(disable=True)
+    output = pipeline(
+        image=picture(shape), width=shape.width, height=shape.height, num_frames=shape.frames,
+        generator=torch.manual_seed(5), output_type="pil", **{"num_inference_steps": 2} | arguments,
+    )  # fmt: skip
+    return np.stack(output.frames[0])

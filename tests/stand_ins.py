@@ -10,7 +10,7 @@ from typing import Literal
 import numpy as np
 from PIL import Image
 
-from mutoscope.models import Clip, Model, Params
+from mutoscope.models import Clip, Geometry, Model, Params
 
 
 class Script(Params):
@@ -20,20 +20,17 @@ class Script(Params):
     noise: bool = False  # frames that hardly compress
     raises: str = ""
     kills_worker: bool = False
-    fault: Literal["", "hang", "exit", "memory", "gpu memory"] = ""
+    fault: Literal["", "hang", "exit", "memory", "gpu memory", "stop", "interrupt"] = ""
     slow_encoding: bool = False
 
 
-class Gated(Image.Image):
-    """A frame that the encoder cannot read until a file exists."""
+class Gated(float):
+    """A rate that the encoder cannot read until a file exists."""
 
-    def __init__(self, picture, gate):
-        self._picture, self._gate = picture, Path(gate)
-
-    def convert(self, mode):
-        while not self._gate.exists():
+    def __float__(self):
+        while not self.gate.exists():
             time.sleep(0.01)
-        return self._picture
+        return 24.0
 
 
 class Scripted(Model):
@@ -51,6 +48,10 @@ class Scripted(Model):
             time.sleep(1)
         if script.fault == "exit":
             sys.exit(3)
+        if script.fault == "stop":
+            next(iter([]))
+        if script.fault == "interrupt":
+            raise KeyboardInterrupt
         if script.fault == "memory":
             np.empty(2**60, np.uint8)
         if script.fault == "gpu memory":
@@ -60,7 +61,8 @@ class Scripted(Model):
             while True:
                 hoard.append(torch.empty(2**30, device="cuda"))
         if script.slow_encoding:
-            return Clip([Gated(task.picture, script.gate)])
+            (fps := Gated(24)).gate = Path(script.gate)
+            return Clip([task.picture], fps)
         if script.raises:
             raise RuntimeError(script.raises)
         with reporter.stage("wait_around"):
@@ -81,6 +83,33 @@ class Collage(Scripted):
     class params(Script):
         first: Image.Image | None = None
         last: Image.Image | None = None
+
+
+class Cinema(Model):
+    """It draws every frame over the last, and can fail half-way."""
+
+    geometry = Geometry(width=96, height=64, frames=9, fps=8, keeps="both", multiple=32, stride=4)
+
+    class params(Params):
+        fails: bool = False
+
+    def animate(self, task, reporter):
+        def frames():
+            canvas = np.zeros((task.height, task.width, 3), np.uint8)
+            for number in range(task.frames):
+                canvas[:] = 20 * number
+                yield None if task.params.fails and number == 5 else canvas
+
+        reporter.warn(ValueError("no text \udc80"))
+        return Clip(frames(), 8)
+
+
+class Late(Scripted):
+    """It is warm once the file that GATE names exists."""
+
+    def load(self, device):
+        while not Path(os.environ["GATE"]).exists():
+            time.sleep(0.01)
 
 
 class Versioned(Scripted):

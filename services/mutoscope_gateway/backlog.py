@@ -35,9 +35,12 @@ class Backlog:
     async def add(self, request: AnimateRequest, caller: str) -> JobRecord:
         """With no worker in sight the job is still taken, and its model is checked later."""
         desk = self._jobs.desk
-        if desk.default_model:
-            await desk.choose_model(request)
-        digest = await asyncio.to_thread(examine, request, request.image or b"")
+        photo, digest = await asyncio.to_thread(examine, request, request.image or b"")
+        try:
+            await desk.plan(request, photo)
+        except JobError as error:
+            if error.code != "overloaded":
+                raise
         record = self._jobs.record(request, caller)
         record.background, record.seed = True, choose_seed(request)
         stored = msgspec.structs.replace(request, seed=record.seed, job_id=None)

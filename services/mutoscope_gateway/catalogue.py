@@ -10,44 +10,63 @@ from mutoscope.errors import JobError
 from mutoscope.protocol.internal import ModelInfo
 from mutoscope.protocol.params import PICTURE, bad_params, fields_of
 from mutoscope.protocol.public import check_params_bytes
-from mutoscope.traffic.matchmaker import NO_WORKER_RETRY_S, WORKER_SILENCE_S
+from mutoscope.traffic.matchmaker import NO_WORKER_RETRY_S
+
+USUAL_DEFAULT = "builtin"
 
 
 class Catalogue:
     """A model is never forgotten: while its workers restart, a job is early and not invalid."""
 
-    def __init__(self, default: str) -> None:
-        self.schemas: dict[str, dict[str, Any]] = {}  # also of those that only other regions serve
+    def __init__(self, default: str | None) -> None:
+        self.models: dict[str, ModelInfo] = {}  # also those that only other regions serve
         self._default = default
-        self._heard_s: dict[str, float] = {}
+        self._local: set[str] = set()
+        self._named: set[str] = set()  # also those that have yet to be warm
         self._validators: dict[str, Draft202012Validator] = {}
 
     @property
     def names(self) -> list[str]:
         """Those of this region."""
-        return sorted(self._heard_s)
+        return sorted(self._local)
 
-    def add(self, info: ModelInfo, now_s: float) -> None:
-        self.schemas[info.name] = info.params_schema
-        self._heard_s[info.name] = now_s
+    @property
+    def schemas(self) -> dict[str, dict[str, Any]]:
+        return {name: info.params_schema for name, info in self.models.items()}
+
+    def add(self, info: ModelInfo) -> None:
+        self._named.add(info.name)
+        if not info.loading:
+            self.models[info.name] = info
+            self._local.add(info.name)
+
+    def served(self, routed: Collection[str]) -> list[str]:
+        """`routed` are the routing table's models."""
+        return sorted({*self._local, *routed})
+
+    def info(self, model: str) -> ModelInfo:
+        return self.models.get(model) or ModelInfo(model, {})
 
     def choose(self, name: str | None, params: dict[str, Any], routed: Collection[str]) -> str:
-        """The model for a request. Raises JobError if it is unknown, or its parameters are.
-
-        `routed` are the routing table's models.
-        """
-        if not (known := sorted({*self._heard_s, *routed})):
+        """The model for a request. Raises JobError if it is unknown, or its parameters are."""
+        served, name = self.served(routed), name or self.default(routed)
+        if not served or (name and name not in served and name in {*self._named, self._default}):
             raise JobError(
                 "overloaded",
-                "No worker is ready in this region. Wait for one to warm up, or start one with "
-                "`mutoscope run worker`.",
+                f"No worker is ready {f'for the model {name!r}' if served else 'in this region'}. "
+                "Wait for one to warm up, or start one with `mutoscope run worker`.",
                 NO_WORKER_RETRY_S,
             )
-        name = name or self.default(routed) or ""
-        if name not in known:
-            served = ", ".join(known)
-            raise JobError("invalid", f"No worker serves the model {name!r}. They serve: {served}.")
-        if not (schema := self.schemas.get(name)):
+        if name is None:
+            raise JobError(
+                "invalid",
+                f"Name a `model`, of: {', '.join(sorted({*served, *self._named}))}. The gateway "
+                "has no default, as it was started without --model.",
+            )
+        if name not in served:
+            listed = ", ".join(served)
+            raise JobError("invalid", f"No worker serves the model {name!r}. They serve: {listed}.")
+        if not (schema := self.info(name).params_schema):
             return name
         if params or any(field["required"] for field in fields_of(schema).values()):
             pictures = self.pictures(name)
@@ -57,20 +76,24 @@ class Catalogue:
         return name
 
     def pictures(self, model: str) -> list[str]:
-        fields = fields_of(self.schemas.get(model, {}))
+        fields = fields_of(self.info(model).params_schema)
         return [name for name, field in fields.items() if field.items() >= PICTURE.items()]
 
     def default(self, routed: Collection[str]) -> str | None:
-        """The model for requests that name none. None until a worker has been heard of."""
-        if self._default in self._heard_s or self._default in routed:
+        """The model for requests that name none, whichever happens to be warm.
+
+        If the gateway was told of none, it is the fleet's only model, or the built-in one.
+        """
+        if self._default:
             return self._default
-        latest_s = max(self._heard_s.values(), default=0)
-        served = [name for name in self.names if latest_s - self._heard_s[name] < WORKER_SILENCE_S]
-        return min(served or [*self._heard_s, *routed], default=None)
+        self._named.update(routed)
+        if len(self._named) == 1:
+            return min(self._named)
+        return USUAL_DEFAULT if USUAL_DEFAULT in self._named else None
 
     def _validator(self, model: str) -> Draft202012Validator:
         """A rollout may change a model's schema."""
-        validator, schema = self._validators.get(model), self.schemas[model]
+        validator, schema = self._validators.get(model), self.models[model].params_schema
         if validator is None or validator.schema != schema:
             validator = self._validators[model] = Draft202012Validator(schema)
         return validator

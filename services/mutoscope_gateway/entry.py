@@ -25,6 +25,8 @@ def new_record(request: AnimateRequest, caller: str, home: str, gateway: str) ->
         model=request.model,
         size=request.size,
         frames=request.frames,
+        aspect_ratio=request.aspect_ratio,
+        seconds=request.seconds,
         format=request.format,
         params=request.params
         | {k: f"({len(v):,} characters)" for k, v in request.long_params.items()},

@@ -54,7 +54,7 @@ class Gateway(Service):
         files = Files(link.nats, self.region)
         records = Records(link, self.region, files)
         steering = Steering(self.region, settings.config, Random(), time.monotonic())
-        self._desk = Desk(link, steering, Catalogue(settings.name), records, files)
+        self._desk = Desk(link, steering, Catalogue(settings.default_model), records, files)
         self._gauge = Gauge(link, self.region, settings.config.interval_s, self._measure)
         database = Database(settings.postgres_url) if settings.postgres_url else None
         recorder = Recorder(database) if database else None
@@ -116,23 +116,23 @@ class Gateway(Service):
         return status
 
     async def _on_model(self, info: ModelInfo) -> None:
-        self._desk.catalogue.add(info, time.monotonic())
+        self._desk.catalogue.add(info)
 
     async def _on_routes(self, routes: Routes) -> None:
         self._desk.steering.learn(routes, now_s := time.monotonic())
         catalogue = self._desk.catalogue
         for model in routes.models.keys() - catalogue.names:
             if self._ask_again_s.get(model, 0) <= now_s:
-                self._ask_again_s[model] = now_s + ASK_AGAIN_S * (model in catalogue.schemas)
+                self._ask_again_s[model] = now_s + ASK_AGAIN_S * (model in catalogue.models)
                 with suppress(NatsError):
                     region = next(iter(routes.models[model].shares))
                     if info := await self.link.ask(subjects.SCHEMA, region, model):
-                        catalogue.schemas[model] = info.params_schema
+                        catalogue.models[model] = info
 
     async def _on_schema(self, model: str) -> ModelInfo | None:
         """For a gateway that has no worker of this model in its own region."""
         catalogue = self._desk.catalogue
-        return ModelInfo(model, catalogue.schemas[model]) if model in catalogue.names else None
+        return catalogue.models[model] if model in catalogue.names else None
 
     def _measure(self, load: Load) -> None:
         load.demand = self._desk.steering.take_demand(time.monotonic())

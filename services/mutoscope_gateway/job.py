@@ -17,7 +17,8 @@ from mutoscope.bus.link import Link
 from mutoscope.bus.tasks import end_task
 from mutoscope.errors import JobError
 from mutoscope.media.picture import check_header, read_picture
-from mutoscope.protocol import limits, subjects
+from mutoscope.protocol import subjects
+from mutoscope.protocol.geometry import Sides, Size
 from mutoscope.protocol.internal import Attempt, JobInput, Shape
 from mutoscope.protocol.jobs import BUS_CALLER
 from mutoscope.protocol.params import REF
@@ -27,6 +28,7 @@ from mutoscope.protocol.public import (
     Problem,
     Progress,
     check_picture_bytes,
+    picture_from_text,
 )
 from mutoscope.traffic.attempts import Attempts
 from mutoscope.traffic.repeats import Ending, Record, run_once
@@ -56,17 +58,16 @@ class Desk:
 
     @property
     def default_model(self) -> str | None:
-        """None until a worker has been heard of."""
         return self.catalogue.default(self.steering.routes(time.monotonic()))
 
-    async def choose_model(self, request: AnimateRequest) -> str:
-        """Also checks the parameters, and the header of each that is a picture."""
+    async def plan(self, request: AnimateRequest, photo: Sides) -> tuple[str, Size]:
+        """The job's model and its video's shape. Also checks the parameters, pictures too."""
         routed = self.steering.routes(time.monotonic())
         model = self.catalogue.choose(request.model, request.params, routed)
         for name in self.catalogue.pictures(model) if request.params else ():
             if text := request.params.get(name):
                 await asyncio.to_thread(_check_picture_param, name, text)
-        return model
+        return model, self.catalogue.info(model).geometry.choose(photo, request.framing)
 
     async def video_of(self, result: AnimateResult) -> bytes:
         if result.video:
@@ -79,10 +80,9 @@ class Desk:
 
 
 def _check_picture_param(name: str, text: str) -> None:
+    picture = picture_from_text(text, f"params.{name}")
     try:
-        check_header(base64.b64decode(text, validate=True))
-    except ValueError:
-        raise JobError("invalid", f"The parameter `{name}` is a picture, in base64.") from None
+        check_header(picture)
     except JobError as error:
         raise JobError(error.code, f"The parameter `{name}`: {error.message}") from error
 
@@ -91,9 +91,8 @@ def choose_seed(request: AnimateRequest) -> int:
     return secrets.randbits(31) if request.seed is None else request.seed
 
 
-def examine(request: AnimateRequest, image: bytes) -> str:
-    check_header(image)
-    return fingerprint(request, image)
+def examine(request: AnimateRequest, image: bytes) -> tuple[Sides, str]:
+    return check_header(image), fingerprint(request, image)
 
 
 class Job:
@@ -110,7 +109,7 @@ class Job:
         self._desk = desk
         self._request = request
         self._tell = on_progress
-        self._image = b""
+        self._image, self._photo = b"", (1, 1)
         self._stopped: asyncio.Future[JobError] = asyncio.Future()
 
     def is_named(self, caller: str, job_id: str) -> bool:
@@ -124,9 +123,9 @@ class Job:
         try:
             await self._fetch_pictures()
             if request.job_id is None:
-                await asyncio.to_thread(check_header, self._image)
+                self._photo = await asyncio.to_thread(check_header, self._image)
                 return await self._run(choose_seed(request))
-            digest = await asyncio.to_thread(examine, request, self._image)
+            self._photo, digest = await asyncio.to_thread(examine, request, self._image)
             mine = Record(FORMAT, digest, choose_seed(request), self._desk.link.address, self.name)
             slot = await self._desk.records.slot(self.entry.record.caller, self.id)
             return await run_once(slot, mine, self._run, self._join)
@@ -203,7 +202,8 @@ class Job:
 
     async def _place(self, seed: int) -> AnimateResult:
         desk, request, entry, record = self._desk, self._request, self.entry, self.entry.record
-        record.model = model = await desk.choose_model(request)
+        model, video = await desk.plan(request, self._photo)
+        record.model = model
         if self._stopped.done():
             raise self._stopped.result()
         now_s, first = time.monotonic(), Attempt(desk.link.address, self.name, 0)
@@ -211,9 +211,9 @@ class Job:
             itinerary = desk.steering.fill_vacancy(model)
         else:
             itinerary = desk.steering.admit(model, request.priority, request.pin)
-        shape, runs = Shape.of(request), entry.workers_lost
+        shape, runs = Shape.of(request, video), entry.workers_lost
         attempts = Attempts(first, model, now_s, request.priority, shape, record.background, runs)
-        job = JobInput.of(request, self.id, self._image, seed)
+        job = JobInput.of(request, self.id, self._image, seed, video)
         job.watched = self._tell is not None
         self.placement = Placement(desk.link, itinerary, attempts, job, entry, self._on_progress)
         inspecting = desk.link.spawn(self._inspect_if_waiting(self.placement))
@@ -237,6 +237,11 @@ class Job:
             seed=seed,
             warnings=output.warnings,
             timings={name: round(seconds, 6) for name, seconds in timings.items()},
+            model=model,
+            width=output.width,
+            height=output.height,
+            frames=output.frames,
+            fps=output.fps,
         )
 
     async def _inspect_if_waiting(self, placement: Placement) -> None:
@@ -245,7 +250,7 @@ class Job:
         if placement.attempts.worker is None:
             try:
                 await asyncio.wrap_future(
-                    INSPECTOR.submit(read_picture, self._image, limits.MIN_SIZE)
+                    INSPECTOR.submit(read_picture, self._image, lambda *_: (2, 2))
                 )
             except JobError as error:
                 placement.end(error)

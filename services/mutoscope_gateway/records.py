@@ -36,11 +36,7 @@ RETRY_S = 5.0
 
 def fingerprint(request: AnimateRequest, image: bytes) -> str:
     """Covers what decides the video. A repeat may have less time left, or another priority."""
-    asked = [getattr(request, name) for name in ("prompt", "seed", "size", "frames", "format")]
-    fields = msgspec.json.encode(
-        [*asked, request.model, request.params, request.user], order="sorted"
-    )
-    digest = hashlib.sha256(fields)
+    digest = hashlib.sha256(msgspec.json.encode([*request.identity, request.user], order="sorted"))
     digest.update(image)
     return digest.hexdigest()
 

@@ -9,15 +9,16 @@ import sys
 import time
 import traceback
 from collections.abc import Awaitable, Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from mutoscope.bus.settings import Settings
 from mutoscope.errors import JobError, MutoscopeError
-from mutoscope.models.job import encode, film, model_failure, run_job
+from mutoscope.models.job import Run, model_failure, run_job
 from mutoscope.models.reporter import Reporter
 from mutoscope.models.spec import find_model
 from mutoscope.protocol.internal import JobInput, JobOutput
+from mutoscope_worker.frame_queue import FrameQueue
 from mutoscope_worker.group import Group
 
 log = logging.getLogger(__name__)
@@ -34,7 +35,9 @@ class Engine:
 
     def __init__(self, settings: Settings) -> None:
         model = find_model(settings.model, settings.setup)
-        self.group = Group(model, settings.model) if settings.setup.ranks > 1 else None
+        self.group = (
+            Group(model, settings.model, settings.setup) if settings.setup.ranks > 1 else None
+        )
         self.model = self.group or model
         self._settings = settings
         self._fault: str | None = None
@@ -79,16 +82,28 @@ class Engine:
             return await self._watch(
                 self._thread, lambda: run_job(self.model, job, reporter), reporter
             )
-        filmed = await self._watch(self._thread, lambda: film(self.model, job, reporter), reporter)
+        run = await self._watch(self._thread, lambda: Run(self.model, job, reporter), reporter)
+        queue = FrameQueue()
         async with self._encoding:
-            await on_free()
             reporter.heard_s = time.monotonic()
-            return await self._watch(self._encoder, lambda: encode(filmed, job, reporter), reporter)
+            encoding = self._call(self._encoder, lambda: run.encode(queue))
+            try:
+                await self._watch(self._thread, lambda: queue.fill(run.render()), reporter)
+            except JobError:
+                queue.abandon()
+                await asyncio.gather(encoding, return_exceptions=True)
+                raise
+            await on_free()
+            return await self._outcome(self._encoder, encoding, reporter)
 
     async def _watch(
         self, thread: ThreadPoolExecutor, step: Callable[[], T], reporter: Reporter
     ) -> T:
-        work = self._call(thread, step)
+        return await self._outcome(thread, self._call(thread, step), reporter)
+
+    async def _outcome(
+        self, thread: ThreadPoolExecutor, work: asyncio.Future[T], reporter: Reporter
+    ) -> T:
         # A cancellation is seen between steps, and a large model's are long.
         patience_s = max(CANCEL_PATIENCE_S, 2 * self._longest_step_s or self.model.expected_s)
         while not (await asyncio.wait([work], timeout=WATCH_EVERY_S))[0]:
@@ -112,6 +127,8 @@ class Engine:
         raise failure
 
     async def _recover(self, thread: ThreadPoolExecutor) -> None:
+        if thread is self._encoder:
+            return  # the device, and the other ranks, are at the next job by now
         if self.group:
             await asyncio.sleep(WATCH_EVERY_S)  # time for a rank that caused this to be seen dead
             self._fault = "The group's ranks are out of step."
@@ -124,6 +141,13 @@ class Engine:
                 return step()
             except SystemExit as error:
                 raise RuntimeError(f"it called exit({error.code!r})") from error
+            except BaseException as error:
+                # A future cannot hold the first, and would take the others for its own ending.
+                if isinstance(error, StopIteration | CancelledError) or not isinstance(
+                    error, Exception
+                ):
+                    raise RuntimeError(f"it raised {error!r}") from error
+                raise
 
         call = thread.submit(contextvars.copy_context().run, contained)
         self._calls = {call, *(each for each in self._calls if not each.done())}

@@ -5,13 +5,15 @@ lines of JSON, and ends when that closes. A group is never mended: its worker st
 """
 
 import os
+import re
 import signal
+import socket
 import subprocess
 import sys
-import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from datetime import timedelta
 from queue import SimpleQueue
 
 import msgspec
@@ -19,17 +21,21 @@ import msgspec
 from mutoscope.bus.tracing import start_logging
 from mutoscope.errors import JobError, MutoscopeError
 from mutoscope.models import Clip, Model, Reporter, Task
-from mutoscope.models.job import read_task
+from mutoscope.models.job import decode
 from mutoscope.models.spec import find_model
 from mutoscope.protocol.internal import JobInput
 from mutoscope.protocol.setup import Setup
+
+LOOPBACK = "127.0.0.1"
+# Ranks may load and compile at very different speeds. The worker itself watches for a hang.
+PATIENCE = timedelta(hours=6)
 
 
 class Brief(msgspec.Struct):
     spec: str
     setup: Setup
     device: str | None
-    meeting: str
+    port: int
     rank: int
 
 
@@ -38,9 +44,9 @@ class Group(Model):
 
     job: JobInput
 
-    def __init__(self, model: Model, spec: str) -> None:
+    def __init__(self, model: Model, spec: str, flags: Setup) -> None:
         self.params, self.setup = model.params, model.setup
-        self._model, self._spec = model, spec
+        self._model, self._spec, self._flags = model, spec, flags
         self._others: list[subprocess.Popen[bytes]] = []
 
     @property
@@ -48,20 +54,22 @@ class Group(Model):
         return next((n for n, each in enumerate(self._others, 1) if each.poll() is not None), None)
 
     def load(self, device: str | None) -> None:
-        with tempfile.TemporaryDirectory(prefix="mutoscope-") as folder:
-            briefs = [
-                Brief(self._spec, self.setup, device, f"{folder}/meeting", rank)
-                for rank in range(self.setup.ranks)
-            ]
-            for brief in briefs[1:]:
-                command = [sys.executable, "-c", f"from {__name__} import follow; follow()"]
-                self._others.append(subprocess.Popen(command, stdin=subprocess.PIPE))
-                _send(self._others[-1], brief)
-            _load(self._model, briefs[0])
+        """NCCL meets at the rendezvous store whenever it first needs to, so that lives as long
+        as the process. It gets a socket of ours, as its own would listen on every address.
+        """
+        listener = socket.create_server((LOOPBACK, 0))
+        port = listener.getsockname()[1]
+        briefs = [Brief(self._spec, self._flags, device, port, n) for n in range(self.setup.ranks)]
+        for brief in briefs[1:]:
+            command = [sys.executable, "-c", f"from {__name__} import follow; follow()"]
+            self._others.append(subprocess.Popen(command, stdin=subprocess.PIPE))
+            _send(self._others[-1], brief)
+        _load(self._model, briefs[0], listener.detach())
 
     def warm_up(self) -> None:
         self._model.warm_up()
-        self.expected_s = self._model.expected_s
+        model = self._model
+        self.setup, self.geometry, self.expected_s = model.setup, model.geometry, model.expected_s
 
     def animate(self, task: Task, reporter: Reporter) -> Clip:
         for other in self._others:
@@ -81,25 +89,39 @@ def _send(other: subprocess.Popen[bytes], message: Brief | JobInput) -> None:
     other.stdin.flush()
 
 
-def _load(model: Model, brief: Brief) -> None:
+def _load(model: Model, brief: Brief, listener: int | None = None) -> None:
     import torch
     from torch import distributed
 
-    from mutoscope.diffusion.acceleration import choose_device
-
     for name in ("GLOO", "NCCL"):  # or they would listen on the machine's public address
         os.environ.setdefault(f"{name}_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-    device, backend, ranks = choose_device(brief.device), "cpu:gloo", brief.setup.ranks
-    if device.type == "cuda":
-        if torch.cuda.device_count() < (first := device.index or 0) + ranks:
-            raise MutoscopeError(f"--ranks {ranks} needs as many GPUs.")
-        device, backend = torch.device("cuda", first + brief.rank), "cpu:gloo,cuda:nccl"
-        torch.cuda.set_device(device)
-    distributed.init_process_group(
-        backend, f"file://{brief.meeting}", world_size=ranks, rank=brief.rank
+    device, ranks = _device_of(brief), brief.setup.ranks
+    store = distributed.TCPStore(  # type: ignore[attr-defined]
+        LOOPBACK, brief.port, ranks, brief.rank == 0, PATIENCE, master_listen_fd=listener
     )
-    model.load(str(device))
-    distributed.all_reduce(torch.zeros(1))  # now every subgroup has met, and the file can go
+    backend = "cpu:gloo,cuda:nccl" if device.startswith("cuda") else "cpu:gloo"
+    distributed.init_process_group(
+        backend, store=store, world_size=ranks, rank=brief.rank, timeout=PATIENCE
+    )
+    # So that a fault in NCCL shows now, and its buffers are there when free memory is measured.
+    distributed.all_reduce(torch.zeros(1, device=device))
+    model.load(device)
+
+
+def _device_of(brief: Brief) -> str:
+    """No rank touches another's GPU, where it would leave a context of its own."""
+    import torch
+
+    from mutoscope.diffusion.acceleration import choose_device
+
+    name = brief.device or ("cuda" if torch.cuda.is_available() else "cpu")
+    if not (found := re.fullmatch(r"cuda(?::(\d+))?", name)):
+        return str(choose_device(name))
+    first = int(found[1] or 0)
+    if torch.cuda.device_count() < first + brief.setup.ranks:
+        raise MutoscopeError(f"--ranks {brief.setup.ranks} needs as many GPUs.")
+    torch.cuda.set_device(first + brief.rank)
+    return f"cuda:{first + brief.rank}"
 
 
 @contextmanager
@@ -138,7 +160,7 @@ def follow() -> None:
         model.warm_up()
         while True:
             job, reporter = msgspec.json.decode(lines.get(), type=JobInput), Reporter()
-            task = read_task(model, job, reporter)
+            task = decode(model, job, reporter).task
             with suppress(JobError), _in_step(reporter):  # rank 0 raises the same, and says so
                 model.animate(task, reporter)
     except Exception as error:

@@ -19,6 +19,7 @@ from mutoscope.bus.settings import Settings
 from mutoscope.bus.tasks import end_task
 from mutoscope.bus.tracing import tracer
 from mutoscope.errors import JobError, MutoscopeError
+from mutoscope.models.job import geometry_of
 from mutoscope.models.params import params_schema
 from mutoscope.models.reporter import Reporter
 from mutoscope.protocol import subjects
@@ -76,6 +77,7 @@ class Worker(Service):
     async def start(self) -> None:
         link = self.link
         log.info("Loading and warming up the model %s.", self.settings.model)
+        loading = link.spawn(self._keep_announcing(ModelInfo(self.settings.name, {}, loading=True)))
         try:
             await self._engine.warm_up()
         except MutoscopeError as error:
@@ -83,7 +85,10 @@ class Worker(Service):
                 log.error("%s", error)
                 os._exit(1)
             raise
-        self._info = ModelInfo(self.settings.name, params_schema(self._engine.model))
+        finally:
+            end_task(loading)
+        model = self._engine.model
+        self._info = ModelInfo(self.settings.name, params_schema(model), geometry_of(model))
         await link.serve(subjects.ASSIGN, link.address, self._on_assignment)
         await link.serve(subjects.PROBE, link.address, self._on_probe)
         await link.serve(subjects.DROP, link.address, self._on_drop)
@@ -127,6 +132,12 @@ class Worker(Service):
     async def _announce(self, _: Hello) -> None:
         await self.link.tell(subjects.MODELS, self.region, self._info)
         await self._report()
+
+    async def _keep_announcing(self, info: ModelInfo) -> None:
+        """So that no gateway takes a model that loads sooner for the fleet's only one."""
+        while True:
+            await self.link.tell(subjects.MODELS, self.region, info)
+            await asyncio.sleep(REPORT_EVERY_S)
 
     async def _keep_reporting(self) -> None:
         while True:

@@ -151,3 +151,12 @@ def test_a_folder_goes_as_background_jobs_and_resumes(stack, tmp_path):
     (photos / "text.png").write_text("Dear diary")
     assert run(prompt="another prompt") == (1, 4, 2, 0) and len(diary.runs) == 8
     assert "another folder" in stack.command("animate", photos, "", "-o", photos).stderr
+
+
+def test_a_stored_job_keeps_a_size_that_its_request_left_out_as_the_default_of_its_day(stack):
+    stack.until(blocker := stack.background(params={"seconds": 600}), "running")
+    waiting = stack.background(params={"noise": True})
+    assert stack.job(waiting).json()["size"] is None
+    stack.sql("UPDATE jobs SET size = 96, frames = 3 WHERE job_id = $1", waiting)
+    stack.job(blocker, "DELETE")
+    assert [stack.until(waiting, "succeeded")[key] for key in ("width", "frames")] == [96, 3]

@@ -3,6 +3,20 @@ from functools import partial
 import pytest
 import torch._inductor.config
 
+import pipelines
+
+
+@pytest.fixture(scope="session")
+def folders(tmp_path_factory):
+    """Each of the small pipelines, by name, saved when it is first asked for."""
+
+    class Folders(dict):
+        def __missing__(self, name):
+            self[name] = pipelines.saved(getattr(pipelines, name), tmp_path_factory.mktemp(name))
+            return self[name]
+
+    return Folders()
+
 
 @pytest.fixture(autouse=True)
 def quick_compiling():

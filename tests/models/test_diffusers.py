@@ -1,6 +1,5 @@
 """Diffusers' own pipeline classes, small and with random weights, saved to folders."""
 
-import base64
 import json
 import shutil
 
@@ -9,81 +8,160 @@ import numpy as np
 import peft
 import pytest
 import torch
-from PIL import Image
 from safetensors.torch import save_file
 
 import mutoscope
-import pipelines
+from manual import ROOT
 from mutoscope import JobError, MutoscopeError
 from mutoscope.cli import app
+from mutoscope.cli.setup import deal_out
 from mutoscope.media.video import ENCODINGS, write_video
-from mutoscope.models import Reporter, Task
+from mutoscope.models import Reporter
 from mutoscope.models.diffusers import speed
+from mutoscope.models.diffusers.families import LTX_NEGATIVE_PROMPT
+from mutoscope.models.diffusers.loading import denoisers
 from mutoscope.models.params import read_params
 from mutoscope.models.spec import find_model
-from mutoscope.protocol.setup import Lora, Setup, Size
-from samples import PHOTO, difference, frames_of, noise, saved
+from mutoscope.protocol.geometry import Framing, Size
+from mutoscope.protocol.model_file import read_model_file
+from mutoscope.protocol.setup import Lora, Setup
+from pipelines import DEVICES, PLAIN, direct, loaded, ours, picture
+from samples import difference, frames_of, saved
 
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
-PLAIN = {"compile": False, "precision": "float32", "project_once": False}
+SMALL = Size(64, 32, 9)
 PROMPTED = {"guidance": 2.5, "negative_prompt": "blurry"}
 DIRECT = {"prompt": "a cat runs", "guidance_scale": 2.5, "negative_prompt": "blurry"}
-# For 70 x 40 and 8 frames: the shape, the rate, our parameters, and the same for a direct call.
+LATER = {"decode_timestep": 0.05, "decode_noise_scale": 0.025, "frame_rate": 30}
+# A shape, our parameters, and the same for a direct call, with what the makers recommend.
 CASES = {
-    "svd": (Size(64, 32, 6), 7, {"guidance": 2.5}, {"max_guidance_scale": 2.5}),
-    "wan": (Size(64, 32, 9), 16, PROMPTED, DIRECT),
-    "ltx": (Size(64, 32, 9), 25, PROMPTED, DIRECT),
-    "cogvideox": (Size(48, 32, 9), 8, PROMPTED, DIRECT),
+    "svd": (Size(64, 32, 6), {"guidance": 2.0}, {"max_guidance_scale": 2.0}),
+    "wan": (SMALL, PROMPTED, DIRECT),
+    "ltx": (SMALL, PROMPTED, DIRECT | {"max_sequence_length": 256}),
+    "later_ltx": (
+        SMALL,
+        {"guidance": 2.5},
+        DIRECT | LATER | {"negative_prompt": LTX_NEGATIVE_PROMPT},
+    ),
+    "cogvideox": (Size(48, 32, 9), PROMPTED, DIRECT | {"use_dynamic_cfg": True}),
 }
 
 
-@pytest.fixture(scope="module")
-def folders(tmp_path_factory):
-    root = tmp_path_factory.mktemp("pipelines")
-    return {name: pipelines.saved(getattr(pipelines, name), root / name) for name in CASES}
-
-
-def loaded(folder, device="cpu", **setup):
-    model = find_model(f"diffusers:{folder}", Setup(**PLAIN | setup))
-    model.load(device)
-    model.warm_up()
-    return model
-
-
-def picture(shape):
-    return Image.open(PHOTO).resize(shape[:2])
-
-
-def ours(model, shape=(64, 32, 9), reporter=None, asked=(70, 40, 8), **params):
-    task = Task(picture(shape), "a cat runs", 5, *asked, read_params(model, {"steps": 2} | params))
-    clip = model.animate(task, reporter or Reporter())
-    return np.stack(clip.frames), clip.fps
-
-
-def direct(pipeline, shape, **arguments):
-    pipeline.set_progress_bar_config(disable=True)
-    output = pipeline(
-        image=picture(shape), width=shape.width, height=shape.height, num_frames=shape.frames,
-        num_inference_steps=2, generator=torch.manual_seed(5), output_type="pil", **arguments,
-    )  # fmt: skip
-    return np.stack(output.frames[0])
+def stock_of(folder):
+    stock = diffusers.DiffusionPipeline.from_pretrained(folder)
+    if "CogVideoX" in type(stock).__name__:
+        stock.scheduler = diffusers.CogVideoXDPMScheduler(timestep_spacing="trailing")
+    return stock
 
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", CASES)
 def test_with_speed_ups_off_our_frames_equal_those_of_a_direct_call(folders, name, device):
-    shape, fps, params, arguments = CASES[name]
+    shape, params, arguments = CASES[name]
     model, reporter = loaded(folders[name], device), Reporter()
-    frames, rate = ours(model, shape, reporter, **params)
-    stock = diffusers.DiffusionPipeline.from_pretrained(folders[name]).to(device)
-    assert rate == fps and np.array_equal(frames, direct(stock, shape, **arguments))
-    assert frames.std() > 1 and not np.array_equal(frames, ours(model, shape)[0])
-    assert any("no prompt" in each for each in reporter.warnings) == (name == "svd")
-    assert "x".join(map(str, shape)) in reporter.warnings[0]
+    frames = ours(model, shape, reporter, **params)
+    assert np.array_equal(frames, direct(stock_of(folders[name]).to(device), shape, **arguments))
+    assert frames.std() > 1 and not np.array_equal(frames, ours(model, shape))
+    assert ["no prompt" in each for each in reporter.warnings] == [True] * (name == "svd")
 
     half = loaded(folders[name], device, precision="bfloat16", project_once=True)
-    assert speed.denoisers(half.pipeline)[0].dtype == torch.bfloat16
-    assert ours(half, shape, **params)[0].shape == frames.shape
+    assert {part.dtype for part in denoisers(half.pipeline).values()} == {torch.bfloat16}
+    assert ours(half, shape, **params).shape == frames.shape
+
+
+@pytest.mark.parametrize(
+    ("name", "folder", "wide", "tall", "frames", "fps", "steps"),
+    [
+        ("wan_5b", "wan", (1280, 704), (704, 1280), 121, 24, 50),
+        ("wan_a14b", "wan", (832, 464), (544, 720), 81, 16, 40),
+        ("wan", "Wan2.1-I2V-14B-480P", (832, 464), (544, 720), 81, 16, 40),
+        ("wan", "Wan2.1-I2V-14B-720P", (1280, 720), (816, 1104), 81, 16, 40),
+        ("wan_first_and_last", "wan", (1280, 720), (816, 1104), 81, 16, 50),
+        ("ltx", "ltx", (704, 480), (480, 704), 121, 25, 40),
+        ("later_ltx", "ltx", (1216, 704), (704, 1216), 121, 30, 40),
+        ("later_ltx", "LTX-Video-0.9.7-distilled", (1216, 704), (704, 1216), 121, 30, None),
+        ("cogvideox", "cog", (48, 32), (48, 32), 9, 8, 50),
+        ("cogvideox_15", "cog", (1360, 768), (768, 1024), 81, 16, 50),
+        ("svd", "svd", (1024, 576), (576, 1024), 6, 7, 25),
+    ],
+)
+def test_a_job_that_names_nothing_gets_what_the_model_was_made_for(
+    folders, tmp_path, name, folder, wide, tall, frames, fps, steps
+):
+    (tmp_path / folder).symlink_to(folders[name])
+    (model := find_model(f"diffusers:{tmp_path / folder}", Setup(**PLAIN))).load("cpu")
+    made = [model.geometry.choose(photo, Framing()) for photo in ((4032, 2268), (3024, 4032))]
+    assert made == [(*wide, frames), (*tall, frames)] and model.geometry.fps == fps
+    assert read_params(model, {}, wide).steps == steps
+
+
+@pytest.mark.parametrize("name", ["cogvideox_15", "later_ltx", "wan_5b"])
+def test_a_video_has_as_many_frames_as_its_shape_says(folders, name):
+    model = loaded(folders[name])
+    shapes = {model.geometry.choose((1, 1), Framing(32, frames)) for frames in (2, 13, 21, 30, 45)}
+    assert all(len(ours(model, shape, steps=1)) == shape.frames for shape in shapes)
+
+
+@pytest.mark.parametrize("frames", [89, 97, 121, 257])
+@torch.no_grad()
+def test_ltx_decodes_a_long_video_in_windows_with_every_frame_in_its_place(folders, frames):
+    vae, windows = loaded(folders["ltx"]).pipeline.vae, []
+    vae.decoder.register_forward_pre_hook(lambda _, given: windows.append(given[0].shape[2]))
+    latents = torch.randn(1, 8, frames // 8 + 1, 1, 1, generator=torch.manual_seed(0))
+    (chunked,), whole = vae.decode(latents, None, return_dict=False), type(vae).decode(vae, latents)
+    assert max(windows[:-1]) == 12
+    assert (chunked - whole.sample).abs().max() < 0.02 * whole.sample.std()
+
+
+@pytest.mark.parametrize("name", ["ltx", "later_ltx"])
+def test_a_distilled_ltx_is_sampled_at_its_own_timesteps(folders, name):
+    _, setup = read_model_file(ROOT / "examples/models/ltx-distilled.toml", Setup())
+    model, seen, reporter = loaded(folders[name], defaults=setup.defaults), [], Reporter()
+    model.pipeline.transformer.register_forward_pre_hook(
+        lambda _, __, named: seen.append(float(named["timestep"].max())), with_kwargs=True
+    )
+    ours(model, SMALL, reporter, steps=30)
+    assert seen == pytest.approx(setup.defaults["timesteps"])
+    assert reporter.warnings == [
+        "The parameter `steps` had no effect, as `timesteps` sets the schedule."
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "asked", "said"),
+    [
+        ("wan", {"guidance": 1, "negative_prompt": "blurry"}, "`negative_prompt` had no effect"),
+        ("wan", {"guidance": 0.5}, "`guidance` had no effect"),
+        ("wan", {"prompt": "a " * 600}, "reads 512 tokens, and the prompt has 601"),
+        ("cogvideox", {"negative_prompt": "a " * 300}, "`negative_prompt` has 301"),
+        ("ltx", {"decode_timestep": 0.1}, "`decode_timestep` had no effect"),
+        ("ltx", {"image_cond_noise_scale": 0.1}, "`image_cond_noise_scale` had no effect"),
+        ("wan", {"guidance": 1}, None),
+    ],
+)
+def test_whatever_a_pipeline_does_not_use_is_warned_of(folders, name, asked, said):
+    ours(loaded(folders[name]), CASES[name][0], reporter := Reporter(), **asked)
+    assert [said in each for each in reporter.warnings] == [True] * bool(said)
+
+
+@pytest.mark.parametrize("value", ["nan", "inf"])
+@pytest.mark.parametrize("name", ["svd", "ltx", "cogvideox"])
+def test_numbers_that_are_not_finite_fail_the_job(folders, name, value):
+    model = loaded(folders[name])
+    for part in (model.pipeline.vae.decoder.conv_out, *denoisers(model.pipeline).values()):
+        [*part.parameters()][-1].data[0] = float(value)
+        with pytest.raises(JobError, match="step 1" if hasattr(part, "config") else "decoder"):
+            ours(model, CASES[name][0])
+
+
+def test_a_flag_goes_to_the_one_model_that_can_take_it_or_is_refused(folders):
+    wan, ltx = (f"diffusers:{folders[name]}" for name in ("wan", "ltx"))
+    setup = Setup(loras=(Lora("a", 1),), shapes=(SMALL,), defaults={"shift": 4, "loop": True})
+    dealt = deal_out(setup, {"small": "builtin", "wan": wan})
+    assert dealt["small"] == Setup(defaults={"loop": True})
+    assert dealt["wan"] == Setup(loras=setup.loras, shapes=setup.shapes, defaults={"shift": 4})
+    for flag in ({"loras": setup.loras}, {"shapes": setup.shapes}, {"defaults": {"steps": 4}}):
+        with pytest.raises(MutoscopeError, match="could be for wan or ltx"):
+            deal_out(Setup(**flag), {"wan": wan, "ltx": ltx})
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -97,7 +175,7 @@ def test_progress_comes_by_step_and_a_cancellation_ends_the_next(folders, name, 
             reporter.cancelled.set()
 
     with pytest.raises(JobError, match="cancelled"):
-        ours(loaded(folders[name]), reporter=(reporter := Reporter(on_progress)), steps=4)
+        ours(loaded(folders[name]), CASES[name][0], reporter := Reporter(on_progress), steps=4)
     assert fractions == [0, 0.25, 0.5]
 
 
@@ -106,16 +184,12 @@ def test_a_step_is_reported_only_once_the_gpu_has_done_it(folders, monkeypatch):
     monkeypatch.setattr("mutoscope.models.reporter.PROGRESS_EVERY_S", 0)
     model, idle = loaded(folders["svd"], "cuda"), []
     model.pipeline.unet.register_forward_hook(lambda *_: torch.cuda._sleep(10**8))
-    ours(model, reporter=Reporter(lambda *_: idle.append(torch.cuda.current_stream().query())))
-    assert idle == [True] * 3
-
-
-def test_a_last_frame_reaches_wan(folders):
-    last, shape = noise(64, 32), CASES["wan"][0]
-    frames, _ = ours(loaded(folders["wan"]), last_frame=base64.b64encode(saved(last)).decode())
-    stock = diffusers.DiffusionPipeline.from_pretrained(folders["wan"])
-    assert np.array_equal(frames, direct(stock, shape, prompt="a cat runs", last_image=last))
-    assert not np.array_equal(frames, direct(stock, shape, prompt="a cat runs"))
+    ours(
+        model,
+        CASES["svd"][0],
+        Reporter(lambda *_: idle.append(torch.cuda.current_stream().query())),
+    )
+    assert idle == [True] * 4  # at the start, each step, and the one decoding
 
 
 @pytest.mark.parametrize("tokens", [1, 3])
@@ -136,24 +210,32 @@ def test_projecting_the_context_once_changes_nothing(folders, tokens):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_declared_shapes_are_compiled_before_any_job_and_nothing_after(folders, device, compiler):
-    graphs, shape = torch._dynamo.utils.counters["stats"], Size(64, 32, 9)
+@pytest.mark.parametrize(
+    ("name", "shapes"), [("ltx", ()), ("ltx", (SMALL,)), ("cogvideox_15", ()), ("svd", ())]
+)
+def test_blocks_are_compiled_before_any_job_and_nothing_after(
+    folders, name, shapes, device, compiler
+):
+    graphs = torch._dynamo.utils.counters["stats"]
     before = graphs["unique_graphs"]
-    model = loaded(folders["ltx"], device, compile=True, shapes=(shape,))
-    warm = graphs["unique_graphs"]
-    frames, _ = ours(model, asked=(300, 300, 48))
-    ours(model, guidance=1)  # which halves the batch
+    model = loaded(folders[name], device, compile=True, shapes=shapes, project_once=True)
+    warm, shape = graphs["unique_graphs"], model.geometry.snap(*SMALL)
+    frames = ours(model, shape)
+    ours(model, model.geometry.snap(96, 128, 17), guidance=1)  # which halves the batch
     assert before < warm == graphs["unique_graphs"]
-    assert difference(frames, ours(loaded(folders["ltx"], device))[0]) < 0.05
+    assert difference(frames, ours(loaded(folders[name], device), shape)) < 0.05
+
+
+def test_a_declared_shape_must_be_on_the_models_grid(folders):
     with pytest.raises(MutoscopeError, match="nearest is 64x32x9"):
         loaded(folders["ltx"], shapes=(Size(70, 40, 8),))
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_merged_lora_weights_give_what_peft_does(folders, name, tmp_path):
-    shape, _, params, arguments = CASES[name]
-    stock = diffusers.DiffusionPipeline.from_pretrained(folders[name])
-    plain, (part,) = direct(stock, shape, **arguments), speed.denoisers(stock)
+    shape, params, arguments = CASES[name]
+    stock = stock_of(folders[name])
+    plain, (part,) = direct(stock, shape, **arguments), denoisers(stock).values()
     config = peft.LoraConfig(r=4, lora_alpha=2, target_modules=["to_v"], init_lora_weights=False)
     peft.inject_adapter_in_model(config, part)
     prefix = "unet" if name == "svd" else "transformer"
@@ -161,12 +243,25 @@ def test_merged_lora_weights_give_what_peft_does(folders, name, tmp_path):
     for value in weights.values():
         value *= 4  # in place, so in the stock pipeline too
     save_file(weights, path := tmp_path / "few steps.safetensors")
-    frames, _ = ours(loaded(folders[name], loras=(Lora(str(path), 0.5),)), shape, **params)
+    frames = ours(loaded(folders[name], loras=(Lora(str(path), 0.5),)), shape, **params)
     assert difference(frames, direct(stock, shape, **arguments)) < difference(frames, plain) / 20
 
     save_file({"other.lora_A.weight": torch.ones(2, 2)}, path)
     with pytest.raises(MutoscopeError, match="does not fit"):
         loaded(folders[name], loras=(Lora(str(path), 1),))
+
+
+def test_a_lora_keeps_the_alpha_that_diffusers_saved_with_it(folders, tmp_path):
+    stock = stock_of(folders["ltx"])
+    config = peft.LoraConfig(r=4, lora_alpha=12, target_modules=["to_v"], init_lora_weights=False)
+    stock.transformer.add_adapter(config)
+    stock.save_lora_weights(
+        tmp_path, peft.get_peft_model_state_dict(stock.transformer), weight_name="a.safetensors",
+        transformer_lora_adapter_metadata=config.to_dict(),
+    )  # fmt: skip
+    merged = loaded(folders["ltx"], loras=(Lora(str(tmp_path / "a.safetensors"), 1),)).pipeline
+    layer, wanted = (each.transformer.transformer_blocks[0].attn1.to_v for each in (merged, stock))
+    torch.testing.assert_close(layer(x := torch.randn(3, 32)), wanted(x))
 
 
 def test_pickles_remote_code_and_other_pipelines_are_refused(folders, tmp_path):
@@ -194,17 +289,19 @@ def test_pickles_remote_code_and_other_pipelines_are_refused(folders, tmp_path):
         loaded(tmp_path / "missing")
 
 
-def test_two_ranks_serve_wan_with_the_frames_of_one(folders, fleet):
+def test_two_compiled_ranks_of_a_stock_pipeline_give_the_frames_of_one(folders, fleet):
     flags = "--ranks 2 --precision float32 --default steps=2 --device cpu"
-    fleet.start("gateway", "router", f"worker --model wan=diffusers:{folders['wan']} {flags}")
-    image = saved(picture((64, 32)))
+    worker = f"worker --model ltx=diffusers:{folders['ltx']} {flags}"
+    fleet.start("gateway", "router", worker)
+    image = saved(picture(SMALL))
     with mutoscope.connect_blocking(fleet.url) as client:
-        shared = client.animate(image, "a cat runs", model="wan", seed=5, size=64, frames=9)
+        shared = client.animate(image, "a cat runs", model="ltx", seed=5, size=64, frames=9)
         with pytest.raises(JobError, match="negative_prompt"):
             client.animate(image, "", params={"step": 2})
-    frames, _ = ours(loaded(folders["wan"]))
-    alone = write_video(frames, 16, ENCODINGS["mp4"])
+    frames = ours(loaded(folders["ltx"]), SMALL)
+    alone = write_video(frames, 25, ENCODINGS["mp4"])
     assert difference(frames_of(shared.video), frames_of(alone)) < 1 < frames.std()
+    assert "runs eagerly" not in fleet.log
     with pytest.raises(MutoscopeError, match="cannot split"):
         loaded(folders["svd"], ranks=2)
 

@@ -16,6 +16,10 @@ from stacks import JOBS, Stack
 ROOT = Path(__file__).parents[2]
 RED = saved(Image.new("RGB", (40, 30), "red"))
 WORKER = "worker --model stand_ins:Scripted"
+FAULTS = {
+    "exit": "exit(3)", "stop": "StopIteration", "interrupt": "KeyboardInterrupt",
+    "memory": "Memory", "hang": "hung",
+}  # fmt: skip
 
 
 def is_red(frame):
@@ -84,16 +88,14 @@ async def test_a_fault_fails_its_job_alone_and_the_worker_comes_back_by_itself(f
     *_, worker = fleet.start("gateway", "router --max-wait 60", f"{WORKER} --stall 2")
     diary = Diary(tmp_path)
     async with mutoscope.connect(fleet.url) as client:
-        for number, (fault, cause) in enumerate(
-            {"exit": "exit(3)", "memory": "Memory", "hang": "hung"}.items(), 1
-        ):
+        for number, (fault, cause) in enumerate(FAULTS.items(), 1):
             doomed = asyncio.create_task(
                 error_of(client.animate(TINY, "", params=diary.params(fault=fault)))
             )
             await diary.run_number(number)
             assert (await client.animate(TINY, "")).video  # it waits behind the doomed one
             assert (error := await doomed).code == "failed" and cause in error.message
-    assert [pid for pid, _ in diary.runs] == [worker.pid] * 3
+    assert [pid for pid, _ in diary.runs] == [worker.pid] * len(FAULTS)
 
 
 @pytest.mark.gpu
@@ -116,6 +118,51 @@ async def test_with_overlap_one_job_runs_while_one_is_encoded_and_no_more(fleet,
     assert len(diary.runs) == 2 and not any(job.done() for job in jobs)
     gate.touch()
     assert all("video" in reply for reply in await asyncio.gather(*jobs))
+
+
+async def test_with_overlap_frames_stream_intact_and_a_bad_one_fails_its_job_alone(fleet):
+    fleet.start("gateway", "router --max-wait 60", "worker --model stand_ins:Cinema --overlap")
+    async with mutoscope.connect(fleet.url) as client:
+        error = await error_of(client.animate(TINY, "", params={"fails": True}))
+        animation = await client.animate(TINY, "")
+    assert error.code == "failed" and "A frame is None" in error.message
+    assert frames_of(animation.video).mean((1, 2, 3)) == pytest.approx(range(0, 180, 20), abs=3)
+    assert animation.warnings == ["no text ?"]
+
+
+async def test_the_default_model_is_never_whichever_is_warm(fleet, tmp_path):
+    async def outcome(region):
+        reply = await fleet.send(region=region)
+        return reply.get("model") or reply["error"]["code"]
+
+    told = ["gateway --model late", "router", f"{WORKER}"]
+    untold = [f"{each} --region b" for each in ("gateway", "router", WORKER)]
+    fleet.start(*told, *untold)
+    assert await outcome("local") == "overloaded" and await outcome("b") == "stand_ins:Scripted"
+    late = [f"worker --model late=stand_ins:Late --region {each}" for each in ("local", "b")]
+    loading = asyncio.create_task(
+        asyncio.to_thread(fleet.start, *late, GATE=str(tmp_path / "gate"))
+    )
+    async with asyncio.timeout(60):
+        while await outcome("b") != "invalid":  # as soon as it hears of a second model
+            await asyncio.sleep(0.1)
+    (tmp_path / "gate").touch()
+    await loading
+    assert await outcome("local") == "late" and await outcome("b") == "invalid"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("run worker --model sleep:1 --model sleep:2", "takes one --model"),
+        ("up --data {} --model a=sleep:1 --model a=sleep:2", "Two models are named a"),
+        ("up --data {} --model a=sleep:1 --model b=sleep:2 --default seconds=1", "for a or b"),
+        ("up --data {} --model sleep:1 --default seconds=soon", "The default `seconds`"),
+    ],
+)
+def test_a_flag_that_could_mean_several_models_or_none_is_refused(tmp_path, arguments, cause):
+    refused = command(*arguments.format(tmp_path).split())
+    assert refused.returncode and cause in refused.stderr
 
 
 async def test_new_weights_roll_out_with_no_failed_job_and_bad_ones_stop_at_one_worker(

@@ -16,7 +16,13 @@ from aiohttp.http import HttpProcessingError
 from mutoscope.bus.connection import OTHER_FIELDS_BYTES
 from mutoscope.errors import JobError
 from mutoscope.protocol import http, limits
-from mutoscope.protocol.public import AnimateRequest, JobId, naming_faults, parse_request
+from mutoscope.protocol.public import (
+    AnimateRequest,
+    JobId,
+    naming_faults,
+    parse_request,
+    picture_from_text,
+)
 from mutoscope_gateway.web.responses import HttpError, transfer
 
 UPLOAD_S = 120.0
@@ -140,15 +146,21 @@ async def _read_form(request: web.Request, step: Step) -> tuple[AnimateRequest, 
         fields = {name: _form_value(name, part) for name, part in given.items() if name in FIELDS}
         job = msgspec.convert(fields, AnimateRequest, strict=False)
         for name in given.keys() - FIELDS:
-            job.params[name.removeprefix(PICTURE_PARAM)] = base64.b64encode(given[name]).decode()
+            picture = _picture(name, given[name])
+            job.params[name.removeprefix(PICTURE_PARAM)] = base64.b64encode(picture).decode()
         job.check()
     return job, set(given)
 
 
 def _form_value(name: str, part: bytes) -> object:
     if name == "image":
-        return part
+        return _picture(name, part)
     return msgspec.json.decode(part) if name == "params" else part.decode()
+
+
+def _picture(name: str, part: bytes) -> bytes:
+    """A file, or the data URL of one."""
+    return picture_from_text(part.decode(), name) if part.startswith(b"data:") else part
 
 
 async def _read_all(

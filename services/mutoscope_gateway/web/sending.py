@@ -61,10 +61,10 @@ class Sending:
     async def models(self, request: web.Request) -> web.Response:
         await self._callers.identify(request)
         desk = self._jobs.desk
-        default, schemas = desk.default_model, sorted(desk.catalogue.schemas.items())
-        models = [
-            http.ServedModel(name, name == default, fields_of(each)) for name, each in schemas
-        ]
+        default, models = desk.default_model, []
+        for name, info in sorted(desk.catalogue.models.items()):
+            params, made = fields_of(info.params_schema), info.geometry
+            models.append(http.ServedModel(name, name == default, params, *made.native, made.fps))
         return responses.as_json(http.ModelList(models))
 
     async def _store(self, asked: AnimateRequest, given: set[str], caller: str) -> web.Response:

@@ -15,6 +15,7 @@ class Settings:
     region: str
     model: str
     name: str  # the model's, in requests
+    default_model: str | None  # a gateway's, for requests that name none
     max_wait_s: float | None
     device: str | None
     setup: Setup

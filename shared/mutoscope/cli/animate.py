@@ -18,6 +18,7 @@ from mutoscope.client.animation import FORMATS, picture_bytes
 from mutoscope.client.asynchronous import Options, make_request
 from mutoscope.errors import JobError, MutoscopeError
 from mutoscope.protocol import limits
+from mutoscope.protocol.model_file import is_model_file, name_and_spec
 from mutoscope.protocol.public import Priority, Problem, VideoFormat
 from mutoscope.protocol.setup import Setup
 
@@ -33,8 +34,10 @@ def animate(
         ),
     ],
     seed: Annotated[int | None, typer.Option(metavar="N", help="Default: a random one.")] = None,
-    size: Annotated[int, typer.Option(metavar="PX", help="The longer side.")] = 512,
-    frames: Annotated[int, typer.Option(metavar="N", help="At 24 a second.")] = 48,
+    size: options.Size = None,
+    aspect_ratio: options.AspectRatio = None,
+    frames: options.Frames = None,
+    seconds: options.Seconds = None,
     model: Annotated[
         str | None,
         typer.Option(
@@ -75,13 +78,20 @@ def animate(
     A folder's photos go as background jobs, and running the same command again resumes them.
     """
 
+    name = model
+    if model and (local or is_model_file(model)):
+        name, model = name_and_spec(model)
+
     def fields_for(format: VideoFormat, timeout_s: float) -> Options:
         return Options(
-            seed=seed, size=size, frames=frames, format=format, model=model, priority=priority,
+            size=size, aspect_ratio=aspect_ratio, frames=frames, seconds=seconds, seed=seed,
+            format=format, model=name, priority=priority,
             params=dict(map(parse_param, param or [])), pin=pin,
             timeout_s=timeout_s if timeout is None else timeout,
         )  # fmt: skip
 
+    if not local and (setup.loras or setup.shapes or setup.defaults):
+        warn("--lora, --shape and --default had no effect: they are a worker's, or for --local.")
     if image.is_dir():
         from mutoscope.cli.folder import animate_folder
 
@@ -100,7 +110,7 @@ def animate(
             if local:
                 from mutoscope.cli.local import animate_locally
 
-                animation = animate_locally(request, device, setup, show)
+                animation = animate_locally(request, model or "builtin", device, setup, show)
             else:
                 url = options.nats_url(data)
                 animation = asyncio.run(_over_the_bus(url, picture, prompt, region, fields, show))
@@ -116,8 +126,9 @@ def animate(
         facts = {k: v for k, v in dataclasses.asdict(animation).items() if k != "video"}
         print_json(facts | {"path": printable(out)})
     else:
-        work_s = animation.timings["work_s"]
-        print(f"Wrote {printable(out)} (seed {animation.seed}, {work_s:.2f} s of work).")
+        made = f"{animation.width} x {animation.height}, {animation.frames} frames"
+        work = f"{animation.timings['work_s']:.2f} s of work"
+        print(f"Wrote {printable(out)} ({made}, seed {animation.seed}, {work}).")
 
 
 async def _over_the_bus(

@@ -34,8 +34,10 @@ def load(
     model: Annotated[str | None, text("SPEC", "Needed if workers serve several.")] = None,
     image: Annotated[Path | None, text("FILE", "Default: an example photo.")] = None,
     prompt: Annotated[str, text("TEXT", "Of every job.")] = "slow zoom in",
-    size: Annotated[int, text("PX", "The longer side.")] = 512,
-    frames: Annotated[int, text("N", "At 24 a second.")] = 48,
+    size: options.Size = None,
+    aspect_ratio: options.AspectRatio = None,
+    frames: options.Frames = None,
+    seconds: options.Seconds = None,
     param: Annotated[list[str] | None, text("K=V", "A model's parameter.")] = None,
     pin: Annotated[bool, typer.Option("--pin", help="Keep every job in its region.")] = False,
     chart: Chart = None,
@@ -48,22 +50,23 @@ def load(
     """
     if chart:
         check_chart(chart)
-    past, seconds = sources.read(recipe.speed)
+    past, took_s = sources.read(recipe.speed)
     url = options.nats_url(data)
     with connect_blocking(url) as client:
         target = Target.of(client.status(), model)
-    if seconds and not target.sleeps:
+    if took_s and not target.sleeps:
         warn(f"Only a sleep: model takes a given time, so jobs take what {target.model} needs.")
-    is_timed = bool(seconds and target.sleeps)
-    seconds = seconds if seconds and is_timed else [target.job_s]
-    arrivals = recipe.arrivals(target.workers, target.homes, past, seconds, USUAL_S)
+    is_timed = bool(took_s and target.sleeps)
+    took_s = took_s if took_s and is_timed else [target.job_s]
+    arrivals = recipe.arrivals(target.workers, target.homes, past, took_s, USUAL_S)
     if (span_s := arrivals[-1].at_s) > LONGEST_S:
         raise MutoscopeError(f"That would take {span_s / 86_400:.1f} days. The limit is one.")
     request = parse_request({
         "image": picture_bytes(image) if image else target.picture(), "prompt": prompt,
-        "size": size, "frames": frames, "model": target.model, "pin": pin,
+        "size": size, "aspect_ratio": aspect_ratio, "frames": frames, "seconds": seconds,
+        "model": target.model, "pin": pin,
         "params": dict(map(parse_param, param or [])),
-        "timeout_s": min(60 + 10 * max(seconds), MAX_TIMEOUT_S),
+        "timeout_s": min(60 + 10 * max(took_s), MAX_TIMEOUT_S),
     })  # fmt: skip
     part = f" of the trace's {len(past.at_s):,}" if past else ""
     print(f"Sending {len(arrivals):,}{part} jobs over {span_s:,.1f} s.", file=sys.stderr)

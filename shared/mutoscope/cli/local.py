@@ -7,27 +7,29 @@ from mutoscope.bus.tracing import start_logging, tracer
 from mutoscope.cli.output import Show
 from mutoscope.client import Animation
 from mutoscope.errors import JobError
-from mutoscope.media.picture import read_picture
+from mutoscope.media.picture import check_header, read_picture
+from mutoscope.models.diffusers.model import DiffusersModel
 from mutoscope.models.job import model_failure, run_job
 from mutoscope.models.params import read_params
 from mutoscope.models.reporter import Reporter
 from mutoscope.models.spec import find_model
 from mutoscope.protocol.internal import JobInput
-from mutoscope.protocol.limits import MIN_SIZE
 from mutoscope.protocol.public import AnimateRequest
 from mutoscope.protocol.setup import Setup
 
 
 def animate_locally(
-    request: AnimateRequest, device: str | None, setup: Setup, show: Show
+    request: AnimateRequest, spec: str, device: str | None, setup: Setup, show: Show
 ) -> Animation:
     start_logging("local")
     seed = secrets.randbits(31) if request.seed is None else request.seed
     job = JobInput.of(request, request.job_id or "", request.image or b"", seed)
-    model = find_model(request.model or "builtin", setup)
+    model = find_model(spec, setup)
     # Bad input should not have to wait for the model to load.
-    read_params(model, job.params, MIN_SIZE)
-    read_picture(job.image, MIN_SIZE)
+    read_params(model, job.params, (2, 2))
+    read_picture(job.image, lambda *_: (2, 2))
+    if isinstance(model, DiffusersModel):
+        model.only_job = (check_header(job.image), job.asked)
     show("load", None)
     model.load(device)
     show("warm up", None)
@@ -55,4 +57,9 @@ def animate_locally(
         seed=seed,
         warnings=output.warnings,
         timings={name: round(seconds, 6) for name, seconds in timings.items()},
+        model=request.model or spec,
+        width=output.width,
+        height=output.height,
+        frames=output.frames,
+        fps=output.fps,
     )

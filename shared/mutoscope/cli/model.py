@@ -170,10 +170,10 @@ def bench(
     model: Annotated[str, options.text("SPEC", options.MODEL_HELP)] = "builtin",
     image: Annotated[Path | None, options.text("FILE", "Default: an example photo.")] = None,
     prompt: Annotated[str, options.text("TEXT", "The job's prompt.")] = "slow zoom in",
-    size: Annotated[
-        int, typer.Option(metavar="PX", help="Without --shape: the longer side.")
-    ] = 512,
-    frames: Annotated[int, typer.Option(metavar="N", help="Without --shape.")] = 48,
+    size: options.Size = None,
+    aspect_ratio: options.AspectRatio = None,
+    frames: options.Frames = None,
+    seconds: options.Seconds = None,
     param: Annotated[list[str] | None, options.text("K=V", "A parameter. Repeatable.")] = None,
     rounds: Annotated[int, typer.Option(metavar="N", min=2, help="Jobs for each rung.")] = 5,
     device: options.Device = None,
@@ -187,7 +187,8 @@ def bench(
     from mutoscope.models.ladder import climb
     from mutoscope.protocol.internal import JobInput
 
-    fields = Options(size=size, frames=frames, params=dict(map(parse_param, param or [])))
+    fields = Options(size=size, aspect_ratio=aspect_ratio, frames=frames, seconds=seconds)
+    fields["params"] = dict(map(parse_param, param or []))
     request = make_request(image or EXAMPLE_PHOTOS / "astronaut.jpg", prompt, fields)
     job = JobInput.of(request, "", request.image or b"", seed=0)
     with progress_bar() as show, redirect_stdout(sys.stderr):

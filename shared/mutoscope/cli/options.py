@@ -17,8 +17,8 @@ from mutoscope.traffic.config import Config, parse_config
 Command = Callable[..., None]
 
 MODEL_HELP = (
-    "builtin, a folder of built-in weights, diffusers:ID_OR_FOLDER, package.module:Class or "
-    "sleep:SECONDS."
+    "builtin, FILE.toml, diffusers:ID_OR_FOLDER, a folder of built-in weights, "
+    "package.module:Class or sleep:SECONDS."
 )
 
 
@@ -70,8 +70,16 @@ Data = Annotated[
     typer.Option(metavar="DIR", help="A running stack's folder. Default: use MUTOSCOPE_NATS_URL."),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON alone on standard output.")]
-Model = Annotated[
-    str, typer.Option(metavar="[NAME=]SPEC", envvar="MUTOSCOPE_MODEL", help=MODEL_HELP)
+Size = Annotated[
+    int | None, typer.Option(metavar="PX", help="The longer side. Default: the model's own.")
+]
+AspectRatio = Annotated[
+    str | None,
+    typer.Option(metavar="W:H", help="Such as 16:9, to which the photo is cropped."),
+]
+Frames = Annotated[int | None, typer.Option(metavar="N", help="Default: the model's own.")]
+Seconds = Annotated[
+    float | None, typer.Option(metavar="S", help="The video's length, in place of --frames.")
 ]
 MaxWait = Annotated[
     float | None,

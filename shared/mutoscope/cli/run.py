@@ -21,12 +21,12 @@ from mutoscope.cli.service_options import (
     HttpPort,
     Keep,
     Record,
-    name_and_spec,
 )
 from mutoscope.cli.setup import Form, Ranks, read_setup
 from mutoscope.errors import MutoscopeError
 from mutoscope.protocol.ids import check_table
 from mutoscope.protocol.limits import MAX_SHARDS
+from mutoscope.protocol.model_file import name_and_spec
 from mutoscope.protocol.setup import Setup
 from mutoscope.protocol.subjects import DEFAULT_REGION, check_region
 from mutoscope.stack.stack_file import OPERATOR_KEY, POSTGRES_URL, STORE, StackFile
@@ -54,7 +54,10 @@ def run(
     region: Annotated[
         str, typer.Option(metavar="R", envvar="MUTOSCOPE_REGION", help="The region to serve.")
     ] = DEFAULT_REGION,
-    model: options.Model = "builtin",
+    model: Annotated[
+        list[str] | None,
+        options.text("[NAME=]SPEC", f"{options.MODEL_HELP} Default: MUTOSCOPE_MODEL, or builtin."),
+    ] = None,
     max_wait: options.MaxWait = None,
     device: options.Device = None,
     ranks: Ranks = 1,
@@ -132,7 +135,12 @@ def run(
     api_key = stack.api_key if stack else os.environ.get(OPERATOR_KEY)
     if api_key and len(api_key) < SHORTEST_KEY:
         raise MutoscopeError(f"{OPERATOR_KEY} needs at least {SHORTEST_KEY} random characters.")
-    name, spec = name_and_spec(model)
+    if model and len(set(model)) > 1:
+        raise MutoscopeError(
+            f"A {service} takes one --model. Run a worker for each, or give them all to `up`."
+        )
+    stated = model[0] if model else os.environ.get("MUTOSCOPE_MODEL")
+    name, spec = name_and_spec(stated or "builtin")
     settings = Settings(
         nats_url=stack.admin_nats_url if stack else nats_url,
         postgres_url=stack.postgres_url if stack else os.environ.get(POSTGRES_URL),
@@ -140,6 +148,7 @@ def run(
         region=check_region(region),
         model=spec,
         name=name,
+        default_model=name if stated else None,
         max_wait_s=max_wait,
         device=device,
         setup=msgspec.structs.replace(setup, ranks=ranks, parallel=parallel),

@@ -1,6 +1,5 @@
 """The flags that `run` gives one service, and `up` gives all."""
 
-import re
 from typing import Annotated
 
 import typer
@@ -43,9 +42,3 @@ Backlog = Annotated[
         help="Live events are refused while so much of a table waits for its stores.",
     ),
 ]
-
-
-def name_and_spec(given: str) -> tuple[str, str]:
-    """The name that requests use, and the SPEC. Without a NAME= they are the same."""
-    found = re.fullmatch(r"([\w.-]+)=(.+)", given)
-    return (found[1], found[2]) if found else (given, given)

@@ -7,11 +7,12 @@ from typing import Annotated, Any
 
 import msgspec
 import typer
+from msgspec.structs import replace
 
 from mutoscope.cli import options
 from mutoscope.errors import JobError, MutoscopeError
-from mutoscope.protocol import limits
-from mutoscope.protocol.setup import Backend, Lora, Parallel, Precision, Setup, Size
+from mutoscope.protocol.geometry import Size
+from mutoscope.protocol.setup import Backend, Lora, Parallel, Precision, Setup
 
 
 def _flag(name: str, help: str, **more: Any) -> Any:
@@ -27,7 +28,7 @@ def read_setup(
     ] = True,
     shape: Annotated[
         list[str] | None,
-        _flag("SHAPE", "A shape that a diffusers model warms up for. Repeatable.", metavar="WxHxN"),
+        _flag("SHAPE", "Make only videos of this shape. Repeatable.", metavar="WxHxN"),
     ] = None,
     lora: Annotated[
         list[str] | None,
@@ -42,7 +43,7 @@ def read_setup(
 ) -> Setup:
     return Setup(
         compile=compile, backend=backend, precision=precision, project_once=project_once,
-        shapes=tuple(map(_shape, shape or [])), loras=tuple(map(_lora, lora or [])),
+        shapes=tuple(map(Size.parse, shape or [])), loras=tuple(map(_lora, lora or [])),
         defaults=msgspec.to_builtins(dict(map(parse_param, default or []))),
     )  # fmt: skip
 
@@ -57,9 +58,42 @@ def as_flags(setup: Setup) -> list[str]:
         "--project-once" if setup.project_once else "--no-project-once",
         *(f"--{k}={getattr(setup, k)}" for k in ("backend", "precision", "ranks", "parallel")),
         *(f"--shape={'x'.join(map(str, shape))}" for shape in setup.shapes),
-        *(f"--lora={path}:{scale}" for path, scale in setup.loras),
+        *(f"--lora={path}:{scale}" for path, scale, _ in setup.loras),
         *(f"--default={k}={msgspec.json.encode(v).decode()}" for k, v in setup.defaults.items()),
     ]
+
+
+def deal_out(setup: Setup, specs: dict[str, str]) -> dict[str, Setup]:
+    """Each named model's setup. A flag about one model goes to the only one that can take it."""
+    from mutoscope.models.diffusers.model import DiffusersModel
+    from mutoscope.models.spec import find_model
+
+    if len(specs) == 1:
+        return dict.fromkeys(specs, setup)
+    shared = replace(setup, shapes=(), loras=(), defaults={})
+    models = {name: find_model(spec, shared) for name, spec in specs.items()}
+    pipelines = [name for name, model in models.items() if isinstance(model, DiffusersModel)]
+
+    def only(flag: str, takers: list[str]) -> str:
+        if len(takers) != 1:
+            raise MutoscopeError(
+                f"{flag} could be for {' or '.join(takers or models)}. Describe each model in a "
+                "file of its own, and pass --model FILE.toml for each."
+            )
+        return takers[0]
+
+    setups = dict.fromkeys(specs, shared)
+    if setup.shapes:
+        name = only("--shape", pipelines)
+        setups[name] = replace(setups[name], shapes=setup.shapes)
+    if setup.loras:
+        name = only("--lora", pipelines)
+        setups[name] = replace(setups[name], loras=setup.loras)
+    for key, value in setup.defaults.items():
+        takers = [n for n, each in models.items() if key in each.params.__struct_encode_fields__]
+        name = only(f"--default {key}", takers)
+        setups[name] = replace(setups[name], defaults=setups[name].defaults | {key: value})
+    return setups
 
 
 def parse_param(pair: str) -> tuple[str, Any]:
@@ -75,17 +109,6 @@ def parse_param(pair: str) -> tuple[str, Any]:
         return name.strip(), msgspec.json.decode(value)
     except (msgspec.DecodeError, UnicodeError, RecursionError):
         return name.strip(), value
-
-
-def _shape(spelt: str) -> Size:
-    found = re.fullmatch(r"(\d{1,4})x(\d{1,4})x(\d{1,3})", spelt.strip().lower())
-    shape = Size(*map(int, found.groups())) if found else None
-    if not shape or min(shape) < 2 or max(shape) > limits.MAX_SIZE:
-        raise MutoscopeError(
-            f"--shape takes WIDTHxHEIGHTxFRAMES, such as 832x480x49, with sides of up to "
-            f"{limits.MAX_SIZE}, and got {spelt!r}."
-        )
-    return shape
 
 
 def _lora(spelt: str) -> Lora:

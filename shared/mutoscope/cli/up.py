@@ -18,11 +18,11 @@ from mutoscope.cli.service_options import (
     HttpPort,
     Keep,
     Record,
-    name_and_spec,
 )
-from mutoscope.cli.setup import Form, Ranks, as_flags, read_setup
+from mutoscope.cli.setup import Form, Ranks, as_flags, deal_out, read_setup
 from mutoscope.errors import MutoscopeError
 from mutoscope.protocol.ids import check_table
+from mutoscope.protocol.model_file import name_and_spec
 from mutoscope.protocol.setup import Setup
 from mutoscope.protocol.subjects import DEFAULT_REGION, check_region
 from mutoscope.stack.gpus import visible_gpus
@@ -83,11 +83,14 @@ def up(
     from mutoscope.stack.launcher import launch
 
     setup = msgspec.structs.replace(setup, ranks=ranks, parallel=parallel)
-    models = {}
-    for given in model or [os.environ.get("MUTOSCOPE_MODEL") or "builtin"]:
-        name, spec = name_and_spec(given)
-        find_model(spec, setup)
-        models[name] = [f"--model={given}", *as_flags(setup)]
+    given: dict[str, str] = {}
+    for each in model or [os.environ.get("MUTOSCOPE_MODEL") or "builtin"]:
+        if given.setdefault(name := name_and_spec(each)[0], each) != each:
+            raise MutoscopeError(f"Two models are named {name}. Give one another: NAME={each}.")
+    specs, models = {name: name_and_spec(each)[1] for name, each in given.items()}, {}
+    for name, own in deal_out(setup, specs).items():
+        find_model(specs[name], own)
+        models[name] = [f"--model={given[name]}", *as_flags(own)]
     options.read_config(config)
     names = list(dict.fromkeys(check_region(name.strip()) for name in regions.split(",")))
     found = visible_gpus() if device in (None, "cuda") else []
@@ -107,6 +110,8 @@ def up(
         "CONFIG": config and config.absolute(),
     }
     settings = {f"MUTOSCOPE_{k}": str(v) for k, v in flags.items() if v is not None}
+    # Each worker has its share of these as flags, and must not read them all again.
+    settings |= {f"MUTOSCOPE_{name}": "" for name in ("SHAPE", "LORA", "DEFAULT")}
     start_logging("up")
     http_port = 0 if port == 0 and http_port is None else http_port
     lineup = Lineup(

@@ -36,6 +36,11 @@ class Animation:
     seed: int
     warnings: list[str]
     timings: dict[str, float]
+    model: str | None = None
+    width: int | None = None
+    height: int | None = None
+    frames: int | None = None
+    fps: float | None = None
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         target = Path(path)

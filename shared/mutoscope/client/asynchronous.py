@@ -39,8 +39,10 @@ class Options(TypedDict, total=False):
     """The optional fields of a request. docs/animating.md gives their defaults and limits."""
 
     seed: int | None
-    size: int
-    frames: int
+    size: int | None
+    aspect_ratio: str | None
+    frames: int | None
+    seconds: float | None
     format: public.VideoFormat
     model: str | None
     params: dict[str, Any]
@@ -169,8 +171,8 @@ class Client:
             size_bytes = len(request.image or b"") + sum(map(len, pictures.values()))
             if request.image and not fits_as_json(self._nats, size_bytes):
                 for name, text in pictures.items():
-                    with suppress(ValueError):  # then it is no picture, and the gateway says so
-                        data = base64.b64decode(text, validate=True)
+                    with suppress(JobError):  # then it is no picture, and the gateway says so
+                        data = public.picture_from_text(text, name)
                         request.params[name] = REF + await files.put(data)
                 request.image_ref = await files.put(request.image)
                 request.image = None

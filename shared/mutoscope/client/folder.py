@@ -167,6 +167,5 @@ class FolderRun:
 
 
 def _id_of(request: AnimateRequest, name: str) -> str:
-    asked = [request.prompt, request.seed, request.size, request.frames, request.format]
-    facts = msgspec.json.encode([*asked, request.model, request.params], order="sorted")
+    facts = msgspec.json.encode(request.identity, order="sorted")
     return hashlib.sha256(facts + os.fsencode(name) + (request.image or b"")).hexdigest()[:24]

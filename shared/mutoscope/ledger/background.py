@@ -90,15 +90,13 @@ class Background:
             RETURNING row_to_json(jobs), request, trace, date_part('epoch', now() - created_at)""",
             self._gateway, model, is_default, self._region, most, held,
         )  # fmt: skip
-        return [
-            Leased(
-                decode(record),
-                msgspec.msgpack.decode(request, type=AnimateRequest),
-                msgspec.json.decode(trace),
-                max(age_s, 0.0),
-            )
-            for record, request, trace, age_s in rows
-        ]
+        leases = []
+        for row, stored, trace, age_s in rows:
+            record, request = decode(row), msgspec.msgpack.decode(stored, type=AnimateRequest)
+            # A stored request omits what was the default on its day. Its record never does.
+            request.size, request.frames = record.size, record.frames
+            leases.append(Leased(record, request, msgspec.json.decode(trace), max(age_s, 0.0)))
+        return leases
 
     async def renew(self, held: list[str]) -> set[str]:
         """Those that are still this gateway's to run. It takes back any that nobody else took."""

@@ -2,5 +2,6 @@
 
 from mutoscope.models.interface import Clip, Model, Params, Task
 from mutoscope.models.reporter import Reporter
+from mutoscope.protocol.geometry import Geometry
 
-__all__ = ["Clip", "Model", "Params", "Reporter", "Task"]
+__all__ = ["Clip", "Geometry", "Model", "Params", "Reporter", "Task"]

@@ -9,6 +9,7 @@ from PIL import Image
 
 from mutoscope.media.video import Frame
 from mutoscope.models.reporter import Reporter
+from mutoscope.protocol.geometry import Geometry
 from mutoscope.protocol.setup import Setup
 
 
@@ -44,6 +45,8 @@ class Model:
     """A worker calls every method from one thread, and runs one job at a time."""
 
     params: type[Params] = Params
+    geometry: Geometry = Geometry()
+    """The videos that it makes, from which each task gets its shape. `load` may set it."""
     setup: Setup = Setup()
     """The worker's flags, set before `load`. A model follows those that mean something to it."""
     splits: bool = False

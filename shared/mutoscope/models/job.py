@@ -4,80 +4,123 @@ import time
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+import msgspec
+from av import VideoFrame
+from PIL import Image
+
 from mutoscope.bus.tracing import tracer
 from mutoscope.errors import JobError
 from mutoscope.media.picture import read_picture
-from mutoscope.media.video import ENCODINGS, Frame, write_video
+from mutoscope.media.video import ENCODINGS, as_video_frame, video_sides, write_video
 from mutoscope.models.interface import Clip, Model, Task
 from mutoscope.models.params import read_params
-from mutoscope.models.reporter import Reporter
+from mutoscope.models.reporter import Reporter, sendable
+from mutoscope.protocol.geometry import Geometry, Sides, Size
 from mutoscope.protocol.internal import JobInput, JobOutput
+from mutoscope.protocol.limits import MAX_FRAMES
+
+ENDLESS_FRAMES = 16 * MAX_FRAMES  # room for a model that adds frames between those asked for
 
 
-class Filmed(NamedTuple):
-    """A job that has its frames, and needs its device no more."""
+class Decoded(NamedTuple):
+    task: Task
+    photo: Sides
 
-    clip: Clip
-    spent_s: float
+
+class Run:
+    """Making one has the model animate. Its clip may make frames only as they are drawn."""
+
+    def __init__(self, model: Model, job: JobInput, reporter: Reporter) -> None:
+        self._start_s = time.perf_counter()
+        self._geometry, self._job, self._reporter = geometry_of(model), job, reporter
+        task, self._photo = decode(model, job, reporter)
+        self._expected_frames = task.frames
+        self._clip = model.animate(task, reporter)
+        if not isinstance(self._clip, Clip):
+            raise TypeError(f"animate must return a Clip, and not {type(self._clip).__name__}")
+
+    def render(self) -> Iterator[VideoFrame]:
+        """The frames, each the encoder's own. The time spent in making them is `render_s`."""
+        span, timings = tracer.start_span("render"), self._reporter.timings
+        spent_s, since_s = timings.get("render_s", 0.0), time.perf_counter()
+        try:
+            for done, frame in enumerate(self._clip.frames):
+                if done == ENDLESS_FRAMES:
+                    raise ValueError(f"its clip has over {ENDLESS_FRAMES:,} frames")
+                checked = as_video_frame(frame)
+                spent_s += time.perf_counter() - since_s
+                self._reporter.progress(done / self._expected_frames)
+                yield checked
+                since_s = time.perf_counter()
+        finally:
+            timings["render_s"] = spent_s
+            span.end()
+
+    def encode(self, frames: Iterable[VideoFrame]) -> JobOutput:
+        """`frames` are those of `render`, which may run on another thread."""
+        reporter, job, made, waited_s = self._reporter, self._job, Size(0, 0, 0), 0.0
+
+        def counted() -> Iterator[VideoFrame]:
+            nonlocal made, waited_s
+            since_s = time.perf_counter()
+            for frame in frames:
+                waited_s += time.perf_counter() - since_s
+                reporter.progress(made.frames / self._expected_frames)
+                made = Size(*(made[:2] if made.frames else video_sides(frame)), made.frames + 1)
+                yield frame
+                since_s = time.perf_counter()
+
+        with reporter.stage("encode"):
+            video = write_video(counted(), self._clip.fps, ENCODINGS[job.format])
+        reporter.timings["encode_s"] -= waited_s
+        reporter.timings["work_s"] = time.perf_counter() - self._start_s
+        fps = float(self._clip.fps)
+        warnings = reporter.warnings + self._geometry.departures(self._photo, job.asked, made, fps)
+        return JobOutput(video, warnings, reporter.timings, *made, fps)
 
 
 def run_job(model: Model, job: JobInput, reporter: Reporter) -> JobOutput:
     """Rendering and encoding take turns, so that the clip is never held whole."""
-    start_s = time.perf_counter()
-    clip = model.animate(read_task(model, job, reporter), reporter)
-    with reporter.stage("encode"):
-        frames = _rendered(clip.frames, job.frames, reporter)
-        video = write_video(frames, clip.fps, ENCODINGS[job.format])
-    timings = reporter.timings
-    timings["encode_s"] -= timings["render_s"]
-    timings["work_s"] = time.perf_counter() - start_s
-    return JobOutput(video, reporter.warnings, timings)
+    run = Run(model, job, reporter)
+    return run.encode(run.render())
 
 
-def film(model: Model, job: JobInput, reporter: Reporter) -> Filmed:
-    """The first half of a job, where the next may start before this one is encoded."""
-    start_s = time.perf_counter()
-    clip = model.animate(read_task(model, job, reporter), reporter)
-    frames = list(_rendered(clip.frames, job.frames, reporter))
-    return Filmed(Clip(frames, clip.fps), time.perf_counter() - start_s)
+def geometry_of(model: Model) -> Geometry:
+    """What the model can make, narrowed to the shapes that its worker declares."""
+    shapes = model.setup.shapes
+    return msgspec.structs.replace(model.geometry, shapes=shapes) if shapes else model.geometry
 
 
-def encode(filmed: Filmed, job: JobInput, reporter: Reporter) -> JobOutput:
-    def frames() -> Iterator[Frame]:
-        for done, frame in enumerate(filmed.clip.frames):
-            reporter.progress(done / job.frames)
-            yield frame
+def decode(model: Model, job: JobInput, reporter: Reporter) -> Decoded:
+    geometry, photo = geometry_of(model), (1, 1)
 
-    with reporter.stage("encode"):
-        video = write_video(frames(), filmed.clip.fps, ENCODINGS[job.format])
-    reporter.timings["work_s"] = filmed.spent_s + reporter.timings["encode_s"]
-    return JobOutput(video, reporter.warnings, reporter.timings)
+    def sides_for(width: int, height: int) -> Sides:
+        nonlocal photo
+        photo = (width, height)
+        return geometry.choose(photo, job.asked)[:2]
 
-
-def read_task(model: Model, job: JobInput, reporter: Reporter) -> Task:
     with reporter.stage("decode"):
-        params = read_params(model, job.params, job.size)
-        picture, (width, height) = read_picture(job.image, job.size)
-    return Task(picture, job.prompt, job.seed, width, height, job.frames, params)
+        picture = read_picture(job.image, sides_for)
+        shape = geometry.choose(photo, job.asked)
+        params = read_params(model, job.params, shape[:2])
+        task = Task(_cropped(picture, shape), job.prompt, job.seed, *shape, params)
+    return Decoded(task, photo)
 
 
-def _rendered(frames: Iterable[Frame], count: int, reporter: Reporter) -> Iterator[Frame]:
-    """Passes frames on, and keeps the time spent in making them apart from the encoder's."""
-    span = tracer.start_span("render")
-    spent_s, since_s = reporter.timings.get("render_s", 0.0), time.perf_counter()
-    try:
-        for done, frame in enumerate(frames):
-            spent_s += time.perf_counter() - since_s
-            reporter.progress(done / count)
-            yield frame
-            since_s = time.perf_counter()
-    finally:
-        reporter.timings["render_s"] = spent_s
-        span.end()
+def _cropped(picture: Image.Image, shape: Size) -> Image.Image:
+    """To the video's proportions, unless it is within the rounding of its sides to even numbers."""
+    scale = min(picture.width / shape.width, picture.height / shape.height)
+    width, height = (max(round(side * scale), 1) for side in shape[:2])
+    if max(picture.width - width, picture.height - height) <= scale * max(shape[:2]) / min(
+        shape[:2]
+    ):
+        return picture
+    left, top = (picture.width - width) // 2, (picture.height - height) // 2
+    return picture.crop((left, top, left + width, top + height))
 
 
 def model_failure(error: BaseException) -> JobError:
     """What the caller is told when a model raises."""
     if isinstance(error, JobError):
         return error
-    return JobError("failed", f"The model failed: {type(error).__name__}: {error}"[:1000])
+    return JobError("failed", sendable(f"The model failed: {type(error).__name__}: {error}"))

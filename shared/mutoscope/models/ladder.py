@@ -13,14 +13,14 @@ import msgspec
 import numpy as np
 from msgspec import Struct
 
-from mutoscope.media.picture import read_picture
+from mutoscope.media.picture import check_header
 from mutoscope.models.builtin.model import BuiltinModel
 from mutoscope.models.diffusers.model import DiffusersModel
 from mutoscope.models.job import run_job
 from mutoscope.models.reporter import Reporter
 from mutoscope.models.spec import find_model
 from mutoscope.protocol.internal import JobInput
-from mutoscope.protocol.setup import Setup, Size
+from mutoscope.protocol.setup import Setup
 
 PLAIN = {"precision": "float32", "project_once": False, "compile": False}
 ONCE = ("+ context projected once", {"project_once": True})
@@ -94,9 +94,8 @@ def _measure(
     name: str, model: Any, device: str | None, job: JobInput, rounds: int
 ) -> tuple[Rung, Any]:
     start_s = time.perf_counter()
-    if isinstance(model, DiffusersModel):  # it compiles only for a shape, and warms up as it runs
-        sides = read_picture(job.image, job.size)[1]
-        model.wanted = Size(*sides, job.frames)
+    if isinstance(model, DiffusersModel):
+        model.only_job = (check_header(job.image), job.asked)
         model.setup = msgspec.structs.replace(
             model.setup, defaults=model.setup.defaults | job.params
         )

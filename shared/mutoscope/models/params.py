@@ -1,5 +1,6 @@
 """A model's parameters, as a JSON Schema and as its own type. One may be a picture."""
 
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -8,8 +9,9 @@ from PIL import Image
 from mutoscope.errors import JobError
 from mutoscope.media.picture import read_picture
 from mutoscope.models.interface import Model, Params
-from mutoscope.protocol.limits import MAX_SIZE
+from mutoscope.protocol.geometry import Sides
 from mutoscope.protocol.params import PICTURE, bad_params
+from mutoscope.protocol.public import picture_from_text
 
 
 def params_schema(model: Model) -> dict[str, Any]:
@@ -28,16 +30,31 @@ def params_schema(model: Model) -> dict[str, Any]:
     return schema
 
 
-def read_params(model: Model, params: dict[str, Any], size: int = MAX_SIZE) -> Params:
-    """A picture is upright sRGB, and reduced as the job's own is for a video of this `size`."""
-
-    def decode(_: type, value: object) -> Image.Image:
-        try:
-            return read_picture(msgspec.convert(value, bytes), size)[0]
-        except JobError as error:
-            raise ValueError(error.message.rstrip(".")) from error
-
+def read_params(model: Model, params: dict[str, Any], sides: Sides) -> Params:
+    """A picture is upright sRGB, and reduced as the job's own is for a video of these `sides`."""
     try:
-        return msgspec.convert(model.setup.defaults | params, model.params, dec_hook=decode)
+        given = model.setup.defaults | params
+        return msgspec.convert(given, model.params, dec_hook=partial(_picture, sides))
     except msgspec.ValidationError as error:
         raise bad_params(str(error), params_schema(model)) from error
+
+
+def check_defaults(model: Model, spec: str) -> None:
+    """Before the model loads, which may take minutes."""
+    kinds = {field.encode_name: field.type for field in msgspec.structs.fields(model.params)}
+    for name, value in model.setup.defaults.items():
+        if name not in kinds:
+            takes = ", ".join(kinds) or "none"
+            raise JobError("invalid", f"The model {spec} has no parameter {name}. It has: {takes}.")
+        try:
+            msgspec.convert(value, kinds[name], dec_hook=partial(_picture, (2, 2)))
+        except msgspec.ValidationError as error:
+            raise JobError("invalid", f"The default `{name}` of {spec}: {error}.") from error
+
+
+def _picture(sides: Sides, _: type, value: object) -> Image.Image:
+    try:
+        data = picture_from_text(msgspec.convert(value, str), "params")
+        return read_picture(data, lambda *_: sides)
+    except JobError as error:
+        raise ValueError(error.message.rstrip(".")) from error

@@ -9,6 +9,7 @@ from mutoscope.bus.tracing import tracer
 from mutoscope.errors import JobError
 
 PROGRESS_EVERY_S = 0.1
+MAX_MESSAGE_CHARACTERS = 1000
 
 
 class Reporter:
@@ -26,7 +27,7 @@ class Reporter:
     @contextmanager
     def stage(self, name: str) -> Iterator[None]:
         """Gives a part of the job a span, a progress bar and the timing `NAME_s`."""
-        start_s = time.perf_counter()
+        name, start_s = sendable(name), time.perf_counter()
         self._stage, self._quiet_until_s = name, 0.0
         with tracer.start_as_current_span(name):
             self.progress(0)
@@ -44,4 +45,9 @@ class Reporter:
             self._on_progress(self._stage, min(max(float(fraction), 0.0), 1.0))
 
     def warn(self, message: str) -> None:
-        self.warnings.append(message)
+        self.warnings.append(sendable(message))
+
+
+def sendable(text: object) -> str:
+    """A model's own words must not be what breaks the reply."""
+    return str(text)[:MAX_MESSAGE_CHARACTERS].encode(errors="replace").decode()

@@ -10,20 +10,25 @@ from mutoscope.errors import JobError
 from mutoscope.models.builtin.model import SHIPPED, BuiltinModel
 from mutoscope.models.diffusers.model import DiffusersModel
 from mutoscope.models.interface import Model
+from mutoscope.models.params import check_defaults
 from mutoscope.models.sleep import SleepModel
 from mutoscope.protocol.limits import MAX_TIMEOUT_S
+from mutoscope.protocol.model_file import is_model_file, read_model_file
 from mutoscope.protocol.setup import Setup
 
 
 def find_model(spec: str, setup: Setup | None = None) -> Model:
-    model = _new_model(spec)
-    model.setup = setup = setup or Setup()
+    setup, source = setup or Setup(), spec
+    if is_model_file(spec):
+        source, setup = read_model_file(Path(spec).expanduser(), setup)
+    model = _new_model(source)
+    model.setup = setup
     if setup.loras and not isinstance(model, DiffusersModel):
-        raise JobError("invalid", f"--lora is for diffusers' models, and {spec} is none.")
+        raise JobError("invalid", f"A LoRA is for diffusers' models, and {spec} is none.")
     if setup.ranks > 1 and not model.splits:
         raise JobError("invalid", f"The model {spec} cannot split a job over several ranks.")
-    if unknown := setup.defaults.keys() - set(model.params.__struct_encode_fields__):
-        raise JobError("invalid", f"The model {spec} has no parameter {min(unknown)}.")
+    if setup.defaults:
+        check_defaults(model, spec)
     return model
 
 
@@ -43,8 +48,8 @@ def _new_model(spec: str) -> Model:
         return _own_class(spec)
     raise JobError(
         "invalid",
-        f"Unknown model {spec!r}. Use builtin, a folder that `mutoscope model train` filled, "
-        "diffusers:ID_OR_FOLDER, package.module:Class or sleep:SECONDS.",
+        f"Unknown model {spec!r}. Use builtin, FILE.toml, a folder that `mutoscope model train` "
+        "filled, diffusers:ID_OR_FOLDER, package.module:Class or sleep:SECONDS.",
     )
 
 

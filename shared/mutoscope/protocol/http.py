@@ -45,11 +45,18 @@ class Caller(Struct):
 
 
 class ServedModel(Struct):
-    """`params` has the JSON Schema of each parameter, and whether it is `required`."""
+    """`params` has the JSON Schema of each parameter, and whether it is `required`.
+
+    The rest is what it makes of a 16:9 photo, for a job that names no size or length.
+    """
 
     name: str
     default: bool
     params: dict[str, dict[str, Any]]
+    width: int = 0
+    height: int = 0
+    frames: int = 0
+    fps: float = 0
 
 
 class ModelList(Struct):

@@ -4,13 +4,16 @@ Unknown fields are ignored, so a fleet can be upgraded a process at a time. Time
 spans, never instants, as two machines' clocks need not agree.
 """
 
+from math import isqrt
 from typing import Any
 
 from msgspec import Struct
 
+from mutoscope.protocol.geometry import Framing, Geometry, Size
 from mutoscope.protocol.public import AnimateRequest, Priority, Problem, VideoFormat
 
 MAX_SETTINGS, MAX_CHOICE_CHARACTERS, MAX_NUMBER = 16, 64, 1e12
+USUAL = Geometry().native
 
 
 class Attempt(Struct, frozen=True):
@@ -26,28 +29,36 @@ class Hello(Struct):
 
 
 class ModelInfo(Struct):
-    """A model that a worker has warm, and the JSON Schema of its parameters."""
+    """A worker's model: the JSON Schema of its parameters, and the videos that it makes.
+
+    While it is `loading`, only its name is known.
+    """
 
     name: str
     params_schema: dict[str, Any]
+    geometry: Geometry = Geometry()
+    loading: bool = False
 
 
 class Shape(Struct, frozen=True):
-    """What a job's cost may depend on. A setting is a number, or 1 for a choice `NAME=VALUE`."""
+    """What a job's cost may depend on. `size` is the side of a square of its frames' area.
+
+    A setting is a number, or 1 for a choice `NAME=VALUE`.
+    """
 
     size: int
     frames: int
     settings: tuple[tuple[str, float], ...] = ()
 
     @classmethod
-    def of(cls, request: AnimateRequest) -> "Shape":
+    def of(cls, request: AnimateRequest, video: Size) -> "Shape":
         settings = [(f"format={request.format}", 1.0)]
         for name, value in sorted(request.params.items()):
             if isinstance(value, int | float) and abs(value) <= MAX_NUMBER:
                 settings.append((name[:MAX_CHOICE_CHARACTERS], float(value)))
             elif isinstance(value, str) and len(name + value) < MAX_CHOICE_CHARACTERS:
                 settings.append((f"{name}={value}", 1.0))
-        return cls(request.size, request.frames, tuple(settings[:MAX_SETTINGS]))
+        return cls(isqrt(video.width * video.height), video.frames, tuple(settings[:MAX_SETTINGS]))
 
 
 class Report(Struct):
@@ -141,6 +152,7 @@ class JobInput(Struct):
     """All that a worker needs. Getting it is the grant.
 
     Progress is sent as it is made if the job is `watched`, and otherwise at each probe.
+    `size` and `frames` are those that the gateway expects, and hold unless there is a `framing`.
     """
 
     job_id: str
@@ -152,11 +164,21 @@ class JobInput(Struct):
     format: VideoFormat
     params: dict[str, Any]
     watched: bool = True
+    framing: Framing | None = None
 
     @classmethod
-    def of(cls, request: AnimateRequest, job_id: str, image: bytes, seed: int) -> "JobInput":
-        shape = (request.size, request.frames, request.format)
-        return cls(job_id, image, request.prompt, seed, *shape, request.params)
+    def of(
+        cls, request: AnimateRequest, job_id: str, image: bytes, seed: int, video: Size = USUAL
+    ) -> "JobInput":
+        size, frames = max(video.width, video.height), video.frames
+        return cls(
+            job_id, image, request.prompt, seed, size, frames, request.format, request.params,
+            framing=request.framing,
+        )  # fmt: skip
+
+    @property
+    def asked(self) -> Framing:
+        return self.framing or Framing(self.size, self.frames)
 
 
 class Advance(Struct):
@@ -173,6 +195,10 @@ class JobOutput(Struct):
     video: bytes
     warnings: list[str]
     timings: dict[str, float]
+    width: int | None = None
+    height: int | None = None
+    frames: int | None = None
+    fps: float | None = None
 
 
 class Outcome(Struct):

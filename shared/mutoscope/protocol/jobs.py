@@ -30,7 +30,11 @@ class AttemptRecord(Struct, kw_only=True):
 
 
 class JobRecord(Struct, kw_only=True):
-    """`home` is where the job was sent, and `region` where it ran."""
+    """`home` is where the job was sent, and `region` where it ran.
+
+    `width`, `height`, `frames` and `fps` are the video's, once there is one. Until then `size`
+    and `frames` are as the job named them, or null.
+    """
 
     entry: Annotated[str, Meta(description="Unique, where a `job_id` may be used again.")]
     job_id: str
@@ -40,8 +44,13 @@ class JobRecord(Struct, kw_only=True):
     prompt: str
     model: str | None
     seed: Annotated[int | None, Meta(description="Null if the job was never admitted.")] = None
-    size: int
-    frames: int
+    size: int | None
+    frames: int | None
+    aspect_ratio: str | None = None
+    seconds: float | None = None
+    width: int | None = None
+    height: int | None = None
+    fps: float | None = None
     format: VideoFormat
     params: dict[str, Any]
     priority: Priority
@@ -71,6 +80,9 @@ class JobRecord(Struct, kw_only=True):
             self.error = ending
         else:
             self.status, self.timings, self.warnings = "succeeded", ending.timings, ending.warnings
+            if ending.width and ending.height:
+                self.width, self.height, self.fps = ending.width, ending.height, ending.fps
+                self.size, self.frames = self.size or max(self.width, self.height), ending.frames
 
 
 class JobFilter(Struct, kw_only=True, forbid_unknown_fields=True):

@@ -1,5 +1,7 @@
 """What callers send and receive, as JSON. Bytes travel as base64."""
 
+import base64
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Annotated, Any, Literal, get_args
@@ -9,6 +11,7 @@ from msgspec import Meta, Struct
 
 from mutoscope.errors import ErrorCode, JobError
 from mutoscope.protocol import limits
+from mutoscope.protocol.geometry import USUAL_FRAMES, USUAL_SIZE, Framing
 
 VideoFormat = Literal["mp4", "webm", "webp", "gif"]
 Priority = Literal["high", "normal", "low"]
@@ -23,21 +26,36 @@ PROGRESS_HEADER = "Mutoscope-Progress-To"
 BACK_OFF_HEADER = "Mutoscope-Back-Off"
 ID_IS_TAKEN = "This job_id already belongs to a different request."
 
+_POSITIVE = r"(?:[1-9][0-9]{0,4}(?:\.[0-9]{1,4})?|0\.[0-9]{0,3}[1-9]0{0,3})"
+ASPECT_RATIO = f"^{_POSITIVE}:{_POSITIVE}$"
+DATA_URL = re.compile(r"\s*data:[^,]{0,200};base64,", re.IGNORECASE)
+
 
 def _at_most(keyword: str, limit: float) -> Meta:
     # In the schema alone: `check` enforces these, as they are `too_large` and not `invalid`.
     return Meta(extra_json_schema={keyword: limit})
 
 
+Side = Annotated[int, Meta(ge=limits.MIN_SIZE), _at_most("maximum", limits.MAX_SIZE)]
+Frames = Annotated[int, Meta(ge=limits.MIN_FRAMES), _at_most("maximum", limits.MAX_FRAMES)]
+Seconds = Annotated[float, Meta(gt=0), _at_most("maximum", limits.MAX_SECONDS)]
+AspectRatio = Annotated[str, Meta(extra_json_schema={"pattern": ASPECT_RATIO})]
+
+
 class AnimateRequest(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
-    """A photo and a prompt. Give either `image` or `image_ref`."""
+    """A photo and a prompt. Give either `image` or `image_ref`.
+
+    What it does not name of `size`, `aspect_ratio`, and `frames` or `seconds` is the model's own.
+    """
 
     prompt: Annotated[str, _at_most("maxLength", limits.MAX_PROMPT_CHARACTERS)]
     image: bytes | None = None
     image_ref: Ref | None = None
     seed: Annotated[int, Meta(ge=0, le=limits.MAX_SEED)] | None = None
-    size: Annotated[int, Meta(ge=limits.MIN_SIZE), _at_most("maximum", limits.MAX_SIZE)] = 512
-    frames: Annotated[int, Meta(ge=limits.MIN_FRAMES), _at_most("maximum", limits.MAX_FRAMES)] = 48
+    size: Side | None = None
+    aspect_ratio: AspectRatio | None = None
+    frames: Frames | None = None
+    seconds: Seconds | None = None
     format: VideoFormat = "mp4"
     model: Annotated[Name, Meta(max_length=1024)] | None = None
     params: dict[str, Any] = {}
@@ -52,25 +70,52 @@ class AnimateRequest(Struct, kw_only=True, forbid_unknown_fields=True, omit_defa
         if (self.image is None) == (self.image_ref is None):
             raise JobError("invalid", "Give exactly one of the fields `image` and `image_ref`.")
         check_picture_bytes(len(self.image or b""))
+        if self.frames and self.seconds:
+            raise JobError("invalid", "Give the length as `frames` or as `seconds`, and not both.")
+        if self.aspect_ratio is not None and not re.fullmatch(ASPECT_RATIO, self.aspect_ratio):
+            found = ascii(self.aspect_ratio[:40])
+            raise JobError(
+                "invalid", f"`aspect_ratio` is WIDTH:HEIGHT, such as 16:9, and not {found}."
+            )
         try:
             msgspec.msgpack.encode([self.prompt, self.model, self.params, self.user, self.job_id])
         except (TypeError, OverflowError, UnicodeError) as error:
             raise JobError(
                 "invalid", f"The request has a value that cannot be sent: {error}"
             ) from error
-        for what, found, limit in (
-            ("`size`", self.size, limits.MAX_SIZE),
-            ("`frames`", self.frames, limits.MAX_FRAMES),
-            ("`size` x `size` x `frames`", self.size**2 * self.frames, limits.MAX_CLIP_PIXELS),
+        for what, amount, limit in (
+            ("`size`", self.size or 0, limits.MAX_SIZE),
+            ("`frames`", self.frames or 0, limits.MAX_FRAMES),
+            ("`seconds`", self.seconds or 0, limits.MAX_SECONDS),
             ("The length of `prompt`", len(self.prompt), limits.MAX_PROMPT_CHARACTERS),
             ("The nesting of `params`", _depth(self.params), limits.MAX_PARAMS_DEPTH),
         ):
-            if found > limit:
-                raise JobError("too_large", f"{what} is {found:,}, and the limit is {limit:,}.")
+            if amount > limit:
+                raise JobError("too_large", f"{what} is {amount:,}, and the limit is {limit:,}.")
         # Only the model's schema can tell whether a long text is a picture.
         long = self.long_params
         check_params_bytes({k: v for k, v in self.params.items() if k not in long})
         check_picture_bytes(len(self.image or b"") + sum(map(len, long.values())) * 3 // 4)
+
+    @property
+    def framing(self) -> Framing:
+        return Framing(self.size, self.frames, self.aspect_ratio, self.seconds)
+
+    @property
+    def identity(self) -> list[Any]:
+        """What decides the video, beside the picture.
+
+        Ledgers and folders' journals store its hash, so a request must keep the list that it has.
+        """
+        size, frames = self.size or USUAL_SIZE, self.frames or USUAL_FRAMES
+        facts = [self.prompt, self.seed, size, frames, self.format, self.model, self.params]
+        more = (
+            self.size == USUAL_SIZE,
+            self.frames == USUAL_FRAMES,
+            self.aspect_ratio,
+            self.seconds,
+        )
+        return [*facts, more] if any(more) else facts
 
     @property
     def long_params(self) -> dict[str, str]:
@@ -99,16 +144,36 @@ def check_picture_bytes(size_bytes: int) -> None:
         )
 
 
+def picture_from_text(text: str, field: str) -> bytes:
+    """Base64 as tools write it: also in lines, unpadded, URL-safe, or as a browser's data URL."""
+    prefix = DATA_URL.match(text)
+    digits = "".join(text[prefix.end() if prefix else 0 :].split())
+    digits = digits.replace("-", "+").replace("_", "/").rstrip("=")
+    try:
+        return base64.b64decode(digits + "=" * (-len(digits) % 4), validate=True)
+    except ValueError:
+        raise JobError(
+            "invalid",
+            f"`{field}` is a picture's own bytes, in base64 or as a base64 data: URL, and not its "
+            "name or address.",
+        ) from None
+
+
 def parse_request(source: bytes | dict[str, Any]) -> AnimateRequest:
     """A checked request, from JSON or from its fields."""
     with naming_faults():
-        if isinstance(source, bytes):
-            # Decoded, tiny values would take many times their size. Pictures have no commas.
+        if isinstance(source, dict):
+            if isinstance(image := source.get("image"), str):
+                source = source | {"image": picture_from_text(image, "image")}
+            request = msgspec.convert(source, AnimateRequest)
+        else:
+            # Decoded, tiny values would take many times their size. A picture has one comma.
             if source.count(b",") > 2 * limits.MAX_PARAMS_BYTES:
                 raise JobError("too_large", "The body has far too many values beside its pictures.")
-            request = msgspec.json.decode(source, type=AnimateRequest)
-        else:
-            request = msgspec.convert(source, AnimateRequest)
+            try:  # plain base64 is decoded where it lies, with no copy
+                request = msgspec.json.decode(source, type=AnimateRequest)
+            except msgspec.ValidationError:
+                return parse_request(msgspec.json.decode(source, type=dict))
         request.check()
     return request
 
@@ -135,7 +200,10 @@ def job_id_in(source: bytes) -> str | None:
 
 
 class AnimateResult(Struct, kw_only=True, omit_defaults=True):
-    """A finished job. It has either `video` or `video_ref`. Timings are in seconds."""
+    """A finished job. It has either `video` or `video_ref`. Timings are in seconds.
+
+    `width`, `height`, `frames` and `fps` are the video's own.
+    """
 
     job_id: str
     region: str
@@ -146,6 +214,11 @@ class AnimateResult(Struct, kw_only=True, omit_defaults=True):
     seed: int
     warnings: list[str]
     timings: dict[str, float]
+    model: str | None = None
+    width: int | None = None
+    height: int | None = None
+    frames: int | None = None
+    fps: float | None = None
 
 
 class Problem(Struct):

@@ -4,24 +4,25 @@ from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct
 
+from mutoscope.protocol.geometry import Size
+
 Precision = Literal["auto", "float32", "bfloat16"]
 Backend = Literal["auto", "inductor", "torchscript", "export"]
 Parallel = Literal["context", "sequence"]
 
-
-class Size(NamedTuple):
-    width: int
-    height: int
-    frames: int
+HUB = "hf://"  # before OWNER/REPOSITORY/PATH, for a file on Hugging Face
 
 
 class Lora(NamedTuple):
+    """`into` names a denoiser of the pipeline, and is needed where it has two."""
+
     path: str
     scale: float
+    into: str | None = None
 
 
 class Setup(Struct, frozen=True, kw_only=True):
-    """`shapes` are declared for warming up, and `defaults` fill in what `params` leave out."""
+    """Jobs get the nearest of `shapes`, and `defaults` fill in what their `params` leave out."""
 
     compile: bool = True
     precision: Precision = "auto"

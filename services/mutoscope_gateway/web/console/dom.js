@@ -37,6 +37,14 @@ export function duration(seconds) {
   return seconds < 7200 ? `${(seconds / 60).toFixed(0)} min` : `${(seconds / 3600).toFixed(1)} h`;
 }
 
+// What was made or, until there is a video, whatever the job named.
+export function describe({ width, height, frames, fps, size, aspect_ratio, seconds, format }) {
+  const parts = width
+    ? [`${width} × ${height}`, `${frames} frames at ${Number(fps.toFixed(2))} fps`]
+    : [size && `${size} px`, aspect_ratio, frames && `${frames} frames`, seconds && `${seconds} s`];
+  return [...parts, format].filter(Boolean).join(", ");
+}
+
 export const percent = (share) => `${(100 * share).toFixed(0)}%`;
 export const sum = (items, valueOf) => items.reduce((total, item) => total + valueOf(item), 0);
 

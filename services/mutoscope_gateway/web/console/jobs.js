@@ -1,7 +1,7 @@
 // The ledger's latest jobs, each with a waterfall of its time.
 
 import { call, query, read } from "./api.js";
-import { $, complain, dim, duration, facts, html, player } from "./dom.js";
+import { $, complain, describe, dim, duration, facts, html, player } from "./dom.js";
 import { spansOf, strip, waterfall } from "./waterfall.js";
 
 export const isLive = true;
@@ -42,7 +42,7 @@ function row(job, isOwn, isOpen) {
       facts({
         "job id": job.job_id, prompt: job.prompt, sent: sent.toLocaleString(),
         kind: `${job.background ? "background" : "interactive"}, ${job.priority} priority`,
-        model: job.model, video: `${job.size} px, ${job.frames} frames, ${job.format}`, seed: job.seed,
+        model: job.model, video: describe(job), seed: job.seed,
         home: job.home, worker: job.worker, "GPU time": duration(job.gpu_s), trace: job.trace_id,
       })));
   element.open = Boolean(isOpen);

@@ -1,4 +1,4 @@
-// The choice of a model, and a field for each of its parameters.
+// The choice of a model, its own size and length, and a field for each of its parameters.
 
 import { read } from "./api.js";
 import { $, html } from "./dom.js";
@@ -11,11 +11,14 @@ export async function refresh(signal) {
   if (JSON.stringify(found) === JSON.stringify(models)) return;
   models = found;
   $("model").replaceChildren(...models.map((each) => new Option(each.name, each.name, each.default, each.default)));
+  if (!found.some((each) => each.default)) $("model").prepend(new Option("choose one", "", true, true));
   showParams();
 }
 
 function showParams() {
-  const { params = {} } = models.find((each) => each.name === $("model").value) ?? {};
+  const { params = {}, width, height, frames, fps } = models.find((each) => each.name === $("model").value) ?? {};
+  const own = { size: Math.max(width, height), frames, seconds: Number((frames / fps).toFixed(1)) };
+  for (const [name, value] of Object.entries(own)) $("ask").elements[name].placeholder = value || "";
   inputs = Object.entries(params).map(([name, schema]) => ({ name, schema, element: input(schema) }));
   $("params").replaceChildren(...inputs.map(({ name, schema, element }) =>
     html("label", { title: schema.description ?? "" }, name, element)));
@@ -24,7 +27,7 @@ function showParams() {
 
 function input(schema) {
   const choices = schema.type === "boolean" ? [true, false] : schema.enum;
-  const usual = schema.default == null ? "" : `${schema.default}`;
+  const usual = schema.default == null ? "" : (typeof schema.default === "string" ? schema.default : JSON.stringify(schema.default));
   const element = choices
     ? html("select", {}, new Option(usual && `${usual} (default)`, ""), choices.map((each) => new Option(each)))
     : html("input", { placeholder: usual });

@@ -1,7 +1,7 @@
 // Sends one job, and shows its progress and its video.
 
 import { call, events, failure } from "./api.js";
-import { $, complain, duration, html, player } from "./dom.js";
+import { $, complain, describe, duration, html, player } from "./dom.js";
 import { addParams } from "./models.js";
 import { stagesOf, waterfall } from "./waterfall.js";
 
@@ -49,7 +49,7 @@ function showResult(result) {
   $("screen").replaceChildren(video);
   $("result").replaceChildren(
     html("div", { class: "row spread" },
-      html("span", { class: "dim" }, `${duration(total_s)} in ${result.region}, seed ${result.seed}`),
+      html("span", { class: "dim" }, `${describe(result)}. ${result.model} took ${duration(total_s)} in ${result.region}, seed ${result.seed}`),
       html("a", { class: "button", href: video.src, download: name }, "Save")),
     ...result.warnings.map((warning) => html("p", { class: "warning" }, warning)),
     waterfall([{ name: "wait", kind: "wait", from: 0, to: wait_s }, ...stagesOf(result.timings, wait_s)], total_s),
@@ -78,6 +78,9 @@ async function animate() {
 $("suggestions").append(
   ...SUGGESTIONS.map((text) => html("button", { type: "button", click: () => ($("prompt").value = text) }, text)),
 );
+for (const [name, other] of [["seconds", "frames"], ["frames", "seconds"]]) {
+  $("ask").elements[name].addEventListener("input", () => ($("ask").elements[other].value = ""));
+}
 $("preview").addEventListener("load", () => showPreview(true));
 $("preview").addEventListener("error", () => showPreview(false)); // HEIC, in most browsers
 $("photo").addEventListener("change", () => choose($("photo").files[0]));

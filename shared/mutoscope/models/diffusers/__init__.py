@@ -1,1 +1,1 @@
-"""Image-to-video pipelines from diffusers, served as they are."""
+"""Image-to-video pipelines from diffusers: what each was made for, and how it is served."""

@@ -32,13 +32,17 @@ def pipeline_class(source: str) -> str:
 def _locate(source: str) -> Path:
     if Path(source).exists() or source.count("/") != 1 or source.startswith((".", "/", "~")):
         return Path(source, NAME)
+    return download(source, NAME)
+
+
+def download(repository: str, file: str) -> Path:
     from huggingface_hub import hf_hub_download
 
     try:
-        return Path(hf_hub_download(source, NAME))
+        return Path(hf_hub_download(repository, file))
     except Exception as error:  # the hub's client lets its HTTP library's own errors through
         raise JobError(
             "invalid",
-            f"{source} is no folder, and could not be fetched from Hugging Face "
+            f"{repository} is no folder, and its {file} could not be fetched from Hugging Face "
             f"({type(error).__name__}). A gated model needs HF_TOKEN.",
         ) from error

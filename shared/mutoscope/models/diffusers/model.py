@@ -1,33 +1,32 @@
 """A diffusers pipeline as a worker sees it. Torch is imported only once it is loaded."""
 
-import inspect
+import dataclasses
 import logging
-import time
-from contextlib import ExitStack
 from typing import Any
 
 import msgspec
 from PIL import Image, ImageOps
 
 from mutoscope.errors import MutoscopeError
-from mutoscope.media.video import Frame
-from mutoscope.models.diffusers.families import family_of, nearest
+from mutoscope.models.diffusers.families import family_of
 from mutoscope.models.diffusers.index import pipeline_class
+from mutoscope.models.diffusers.unused import unread_text, unused_params
 from mutoscope.models.interface import Clip, Model, Task
+from mutoscope.models.job import geometry_of
+from mutoscope.models.params import read_params
 from mutoscope.models.reporter import Reporter
-from mutoscope.protocol.setup import Size
+from mutoscope.protocol.geometry import Framing, Sides, Size
 
 log = logging.getLogger(__name__)
 
-NO_PROMPT = "This model takes no prompt, so the prompt had no effect."
-WARM_UP_STEPS = 3  # CUDA graphs are recorded on the second call, and replayed from the third
-NOTICEABLE = 0.15
+ENDS_AS_IT_BEGAN = "This model needs a `last_frame`, and got none. The video ends on the photo."
 
 
 class DiffusersModel(Model):
     splits = True
     expected_s = 60.0
-    wanted: Size | None = None  # with no shape declared, it declares its nearest to this one
+    only_job: tuple[Sides, Framing] | None = None
+    """Where it is loaded for jobs of one shape, it warms up for that and no other."""
 
     def __init__(self, source: str) -> None:
         self._source = source
@@ -37,102 +36,54 @@ class DiffusersModel(Model):
     def load(self, device: str | None) -> None:
         from mutoscope.diffusion.acceleration import choose_device
         from mutoscope.models.diffusers import loading, speed
+        from mutoscope.models.diffusers.runner import Runner
 
-        setup, place = self.setup, choose_device(device)
-        self._device = place
+        setup, family, place = self.setup, self._family, choose_device(device)
         dtype = speed.choose_dtype(setup.precision, place)
-        self.pipeline = pipeline = loading.load_pipeline(self._source, self._family, dtype)
-        self._rules = self._family.rules(pipeline)
-        self._arguments = inspect.signature(pipeline.__call__).parameters
-        if self.wanted and not setup.shapes:
-            self.setup = setup = msgspec.structs.replace(
-                setup, shapes=(self._rules.fit(self.wanted),)
-            )
+        self.pipeline = pipeline = loading.load_pipeline(self._source, family, dtype)
+        self._traits = traits = family.traits(pipeline, self._source)
+        self.geometry = traits.geometry
         for shape in setup.shapes:
-            if (fitted := self._rules.fit(shape)) != shape:
-                raise MutoscopeError(
-                    f"This model cannot make {_spelt(shape)}. The nearest is {_spelt(fitted)}."
-                )
-        pipeline.to(place)
-        for lora in setup.loras:
-            loading.merge_lora(pipeline, lora)
-        if setup.project_once:
-            speed.project_once(pipeline)
-        if setup.ranks > 1:
-            speed.share_out(pipeline, setup.ranks)
-        self._is_compiled = bool(setup.compile and setup.shapes and setup.ranks == 1)
-        if self._is_compiled:
-            speed.compile_components(pipeline, place, len(setup.shapes))
-        elif setup.compile and setup.ranks == 1:
-            log.info("Running uncompiled. To compile, declare each --shape WIDTHxHEIGHTxFRAMES.")
+            if (nearest := self.geometry.snap(*shape)) != shape:
+                raise MutoscopeError(f"This model cannot make {shape}. The nearest is {nearest}.")
+        self.setup = msgspec.structs.replace(setup, defaults=traits.defaults | setup.defaults)
+        for warning in unused_params(read_params(self, {}, (2, 2)), traits.defaults, traits):
+            log.warning("Among the model's defaults: %s", warning)
+        loading.merge_loras(pipeline, setup.loras)
+        self.runner = Runner(pipeline, family, traits, setup, place)
 
     def warm_up(self) -> None:
-        from mutoscope.models.params import read_params
-
-        params = read_params(self, {})
-        steps = getattr(params, "steps", None) or self._arguments["num_inference_steps"].default
-        params = msgspec.structs.replace(params, steps=min(steps, WARM_UP_STEPS))
-        for shape in self.setup.shapes:
-            task = Task(Image.new("RGB", shape[:2], "gray"), "warm up", 0, *shape, params)
-            ends_s = self._call(task, shape, Reporter())[1]
-            if len(ends_s) > 2:
-                self.expected_s = steps * (ends_s[-1] - ends_s[-2])
+        only = geometry_of(self).choose(*self.only_job) if self.only_job else None
+        self.expected_s = self.runner.warm_up(self._example, only) or self.expected_s
 
     def animate(self, task: Task, reporter: Reporter) -> Clip:
-        import torch
+        traits, tokenizer = self._traits, getattr(self.pipeline, "tokenizer", None)
+        for warning in (
+            *unread_text(task.prompt, task.params, tokenizer, traits),
+            *unused_params(task.params, self.setup.defaults, traits),
+        ):
+            reporter.warn(warning)
+        if traits.needs_last_frame and task.params.last_frame is None:
+            reporter.warn(ENDS_AS_IT_BEGAN)
+        return Clip(self.runner.animate(self._usable(task), reporter), self.geometry.fps)
 
-        wanted, shapes = Size(task.width, task.height, task.frames), self.setup.shapes
-        shape = nearest(shapes, wanted) if shapes else self._rules.fit(wanted)
-        if any(abs(got / asked - 1) > NOTICEABLE for got, asked in zip(shape, wanted, strict=True)):
-            reporter.warn(f"This model made {_spelt(shape)}, as its nearest to {_spelt(wanted)}.")
-        if task.prompt.strip() and "prompt" not in self._arguments:
-            reporter.warn(NO_PROMPT)
-        with reporter.stage("sample"), ExitStack() as stance:
-            if self._is_compiled:  # no job waits for a compiler, whatever its parameters change
-                stance.enter_context(torch.compiler.set_stance("eager_on_recompile"))
-            frames, _ = self._call(task, shape, reporter)
-        return Clip(frames, self._rules.fps)
+    def _example(self, shape: Size) -> Task:
+        ramps = [Image.linear_gradient("L"), Image.radial_gradient("L")]
+        picture = Image.merge("RGB", [*ramps, ramps[0].rotate(90)])
+        params = read_params(self, {}, shape[:2])
+        return self._usable(Task(picture, "a cat runs", 0, *shape, params))
 
-    def _call(self, task: Task, shape: Size, reporter: Reporter) -> tuple[list[Frame], list[float]]:
-        """The frames, and when each step ended."""
-        import torch
+    def _usable(self, task: Task) -> Task:
+        """With only what the pipeline can use. It would stretch a picture, so each is cropped."""
 
-        from mutoscope.diffusion.acceleration import wait_for
+        def fitted(picture: Image.Image) -> Image.Image:
+            return ImageOps.fit(picture, (task.width, task.height), Image.Resampling.LANCZOS)
 
-        ends_s: list[float] = []
-
-        def on_step(pipeline: Any, step: int, _: Any, tensors: dict[str, Any]) -> dict[str, Any]:
-            wait_for(self._device)  # or every step would be queued, and past cancelling, at once
-            ends_s.append(time.perf_counter())
-            reporter.progress((step + 1) / pipeline.num_timesteps)
-            return tensors
-
-        given = {"image": task.picture, **msgspec.structs.asdict(task.params)}
-        if "prompt" in self._arguments:
-            given["prompt"] = task.prompt
-        output = self.pipeline(
-            **{
-                self._family.argument(name): _fitted(value, shape)
-                for name, value in given.items()
-                if value is not None
-            },
-            width=shape.width,
-            height=shape.height,
-            num_frames=shape.frames,
-            generator=torch.Generator().manual_seed(task.seed),  # the same noise on any device
-            callback_on_step_end=on_step,
-            output_type="pt",
-        )
-        # The pipeline would bring floats back from the device, and round them on one core.
-        frames = (output.frames[0].float() * 255).round_().byte().movedim(1, -1).contiguous()
-        return list(frames.cpu().numpy()), ends_s
-
-
-def _fitted(value: object, shape: Size) -> object:
-    """A pipeline would stretch a picture, so it is cropped first."""
-    is_picture = isinstance(value, Image.Image)
-    return ImageOps.fit(value, shape[:2], Image.Resampling.LANCZOS) if is_picture else value  # type: ignore[arg-type]
-
-
-def _spelt(shape: Size) -> str:
-    return "x".join(map(str, shape))
+        picture = fitted(task.picture)
+        changes: dict[str, Any] = {}
+        if last_frame := getattr(task.params, "last_frame", None):
+            changes["last_frame"] = fitted(last_frame)
+        elif self._traits.needs_last_frame:
+            changes["last_frame"] = picture
+        params = msgspec.structs.replace(task.params, **changes | dict.fromkeys(self._traits.lacks))
+        return dataclasses.replace(task, picture=picture, params=params)

@@ -1,22 +1,19 @@
 """The speed-ups for a loaded pipeline: precision, one projection of the context, compilation."""
 
 from collections.abc import Callable
+from types import MethodType
 from typing import Any
 from unittest.mock import patch
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from mutoscope.diffusion.acceleration import compiled, faster_dtype
+from mutoscope.diffusion.acceleration import Compiler, faster_dtype
 from mutoscope.diffusion.attention import attend
+from mutoscope.diffusion.offloading import blocks_of
 from mutoscope.errors import MutoscopeError
+from mutoscope.models.diffusers.loading import denoisers
 from mutoscope.protocol.setup import Precision
-
-DENOISERS = ("unet", "transformer", "transformer_2")
-
-
-def denoisers(pipeline: Any) -> list[Any]:
-    return [part for name in DENOISERS if (part := getattr(pipeline, name, None)) is not None]
 
 
 def choose_dtype(precision: Precision, device: torch.device) -> torch.dtype:
@@ -65,22 +62,26 @@ def project_once(pipeline: Any) -> None:
     unet.register_forward_pre_hook(lambda _, inputs: setattr(processor, "videos", len(inputs[0])))
 
 
-def compile_components(pipeline: Any, device: torch.device, shapes: int) -> None:
-    """Each denoiser, and SVD's decoder. The other decoders keep caches that would not compile."""
-    config = torch._dynamo.config
-    config.recompile_limit = max(config.recompile_limit, 2 * shapes)
-    parts: list[nn.Module] = denoisers(pipeline)
-    if getattr(pipeline, "unet", None) is not None:
-        parts.append(pipeline.vae.decoder)
-    for part in parts:
-        part.forward = compiled(part.forward, device)
+def compile_blocks(pipeline: Any, kinds: tuple[str, ...], compiler: Compiler) -> None:
+    """Blocks of one class and width share a graph, so it takes a fraction of the whole's time.
+
+    Without `kinds`, they are the members of the denoisers' lists of layers.
+    """
+    parts = list(denoisers(pipeline).values())
+    blocks = [block for part in parts for block in blocks_of(part)]
+    if kinds:
+        modules = (module for part in (*parts, pipeline.vae) for module in part.modules())
+        blocks = [module for module in modules if type(module).__name__ in kinds]
+    forwards = {kind: compiler(kind.forward) for kind in {type(block) for block in blocks}}
+    for block in blocks:
+        block.forward = MethodType(forwards[type(block)], block)
 
 
 def share_out(pipeline: Any, ranks: int) -> None:
     """Diffusers' own context parallelism, in the form that takes any length of sequence."""
     from diffusers import ContextParallelConfig
 
-    for part in denoisers(pipeline):
+    for part in denoisers(pipeline).values():
         if not getattr(part, "_cp_plan", None):
             raise MutoscopeError(
                 f"Diffusers cannot split a {type(part).__name__} over several ranks. Use --ranks 1."

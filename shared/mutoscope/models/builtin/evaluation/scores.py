@@ -8,10 +8,11 @@ from typing import NamedTuple
 import cv2
 import torch
 from msgspec import Struct
+from PIL import Image
 
 from mutoscope.diffusion.distillation import relative_l2
 from mutoscope.media.layers import Layer
-from mutoscope.media.picture import read_picture
+from mutoscope.media.picture import check_header, read_picture
 from mutoscope.media.warp import warp
 from mutoscope.models.builtin.evaluation.judge import SUBJECT_MOTIONS, Watched
 from mutoscope.models.builtin.evaluation.stillness import background_px
@@ -22,6 +23,7 @@ from mutoscope.models.builtin.training.loop import Report
 from mutoscope.models.builtin.training.prompts import UNSUPPORTED, Prompt, fixed_prompts
 from mutoscope.models.interface import Task
 from mutoscope.models.reporter import Reporter
+from mutoscope.protocol.geometry import Framing, Geometry, Sides
 
 SIZE = 192
 DISTANCE_STRIDE = 4  # every fourth prompt is also sampled in the three slower ways
@@ -97,13 +99,18 @@ class Take(NamedTuple):
         return self.watched.motion(self.layout, moved)
 
 
+def _read(file: bytes, size: int) -> tuple[Image.Image, Sides]:
+    sides = Geometry().choose(check_header(file), Framing(size))[:2]
+    return read_picture(file, lambda *_: sides), sides
+
+
 class Studio:
     """Films prompts as the worker would, on the example photos in turn."""
 
     def __init__(self, model: BuiltinModel) -> None:
         self._model = model
         self._files = [photo.read_bytes() for photo in sorted(EXAMPLE_PHOTOS.glob("*.jpg"))]
-        self._photos = [read_picture(file, SIZE) for file in self._files]
+        self._photos = [_read(file, SIZE) for file in self._files]
         self._seen = [model.pipeline.see(picture) for picture, _ in self._photos]
 
     def film(self, prompt: str, number: int) -> Take:
@@ -118,7 +125,7 @@ class Studio:
         """At 512 px, in each motion of the subject, on the photos whose subject is cut out."""
         moved = []
         for file, seen in zip(self._files, self._seen, strict=True):
-            picture, size = read_picture(file, 512)
+            picture, size = _read(file, 512)
             for prompt in SUBJECT_MOTIONS if seen[1].kind == "clear" else ():
                 task = Task(picture, prompt, 0, *size, KEY_FRAMES, BuiltinParams())
                 if len(layers := self._model.move(task, Reporter(), seen)) == 1:

@@ -1,0 +1,118 @@
+"""Runs a job through diffusers' own pipeline."""
+
+import inspect
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import msgspec
+import torch
+from torch import Tensor
+
+from mutoscope.errors import JobError
+from mutoscope.media.video import Frame
+from mutoscope.models.diffusers.families import Family, Traits
+from mutoscope.models.interface import Task
+from mutoscope.models.reporter import Reporter
+
+IN_THE_SCHEDULER = ("shift", "solver", "timesteps")
+LTX_WINDOW, LTX_CONTEXT = 12, 3  # latent frames, of eight frames each
+
+
+class Stock:
+    """With `in_step`, other ranks report progress as often as this one, so only steps do."""
+
+    def __init__(self, pipeline: Any, family: Family, traits: Traits, in_step: bool) -> None:
+        self._pipeline, self._family, self._traits = pipeline, family, traits
+        self._in_step = in_step
+        self._accepted = inspect.signature(pipeline.__call__).parameters
+        if type(vae := pipeline.vae).__name__ == "AutoencoderKLLTXVideo":
+            vae.decode = partial(_decode_in_windows, vae.decode, vae.temporal_compression_ratio)
+
+    @property
+    def usual_steps(self) -> int:
+        return int(self._accepted["num_inference_steps"].default)
+
+    def animate(self, task: Task, scheduler: Any, reporter: Reporter) -> Iterable[Frame]:
+        pipeline = self._pipeline
+
+        def on_step(step: int, latents: Tensor) -> None:
+            # This also waits for the device, or every step would be queued, and past cancelling.
+            check_finite(bool(latents.isfinite().all()), f"step {step + 1}")
+            reporter.progress((step + 1) / pipeline.num_timesteps)
+
+        def on_chunk(_: Any, __: Any, decoded: Any) -> None:
+            decoded = decoded[0] if isinstance(decoded, tuple) else decoded
+            check_finite(bool(decoded.isfinite().all()), "decoder")
+            if not self._in_step:
+                reporter.progress(1)
+
+        with reporter.stage("sample"), ExitStack() as hooks:
+            hooks.enter_context(pipeline.vae.decoder.register_forward_hook(on_chunk))
+            video = self.call(task, scheduler, on_step)
+            # The pipeline would bring floats back from the device, and round them on one core.
+            frames = [(each.float() * 255).round_().byte().movedim(0, -1) for each in video]
+            return [frame.contiguous().cpu().numpy() for frame in frames]
+
+    def call(self, task: Task, scheduler: Any, on_step: Callable[[int, Tensor], None]) -> Tensor:
+        """The video, [frames, 3, height, width], from 0 to 1."""
+
+        def callback(_: Any, step: int, __: Any, tensors: dict[str, Any]) -> dict[str, Any]:
+            on_step(step, tensors["latents"])
+            return tensors
+
+        params = msgspec.structs.asdict(task.params)
+        arguments = self._traits.arguments | {
+            self._family.argument(name): value
+            for name, value in params.items()
+            if value is not None and name not in IN_THE_SCHEDULER
+        }
+        if "prompt" in self._accepted:
+            arguments["prompt"] = task.prompt
+        if "use_dynamic_cfg" in self._accepted:  # CogVideoX's makers pair it with this solver
+            arguments["use_dynamic_cfg"] = params.get("solver") == "dpm"
+        if "min_guidance_scale" in arguments:  # SVD's rises from the first frame to the last
+            least = min(arguments["min_guidance_scale"], arguments["max_guidance_scale"])
+            arguments["min_guidance_scale"] = least
+        self._pipeline.scheduler = scheduler
+        output = self._pipeline(
+            **arguments,
+            image=task.picture,
+            width=task.width,
+            height=task.height,
+            num_frames=task.frames,
+            generator=torch.Generator().manual_seed(task.seed),  # the same noise on any device
+            callback_on_step_end=callback,
+            output_type="pt",
+        )
+        return output.frames[0]
+
+
+def check_finite(is_finite: bool, where: str) -> None:
+    """Rounded to bytes, such numbers would make a black video."""
+    if not is_finite:
+        raise JobError(
+            "failed",
+            f"The model's {where} gave numbers that are not finite (NaN or infinity). Its weights "
+            "or a LoRA may be damaged, or a parameter far too large.",
+        )
+
+
+def _decode_in_windows(
+    decode: Callable[..., Any], stride: int, latents: Tensor, *more: Any, **named: Any
+) -> tuple[Tensor]:
+    """LTX-Video's decoder looks both ways in time, so each window has context that is cut off.
+
+    Diffusers' own tiles in time land one frame late, and blend each frame with its neighbour.
+    """
+    count, parts, done = latents.shape[2], [], 0
+    while done < count:
+        start = max(min(done - LTX_CONTEXT, count - LTX_WINDOW), 0)
+        end = count if start + LTX_WINDOW >= count else start + LTX_WINDOW - LTX_CONTEXT
+        frames = decode(latents[:, :, start : start + LTX_WINDOW], *more, **named)[0]
+        # A window's first latent frame becomes one frame, and each other `stride` of them.
+        first = max((done - start - 1) * stride + 1, 0)
+        parts.append(frames[:, :, first : (end - start - 1) * stride + 1])
+        done = end
+    return (torch.cat(parts, dim=2),)

@@ -1,0 +1,208 @@
+"""A Wan job in stages: encode the prompt and the photo, sample, and decode frames as they go."""
+
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from diffusers.pipelines.wan.pipeline_wan_i2v import prompt_clean
+from PIL import Image
+from torch import Tensor
+
+from mutoscope.diffusion.acceleration import Compiler, wait_for
+from mutoscope.diffusion.offloading import Offloader
+from mutoscope.diffusion.solver import Level, Solver, State
+from mutoscope.media.video import Frame
+from mutoscope.models.diffusers.loading import denoisers
+from mutoscope.models.diffusers.stock import check_finite
+from mutoscope.models.interface import Task
+from mutoscope.models.reporter import Reporter
+from mutoscope.models.wan import vae
+from mutoscope.models.wan.transformer import TEXT_TOKENS, Context, Transformer, fuse_projections
+
+
+class Conditions(NamedTuple):
+    """`texts` are the prompt's and, with guidance, the negative prompt's.
+
+    `latents` are the photo's: the 5B's first frame, or for the others a mask and a whole video.
+    """
+
+    texts: list[Tensor]
+    picture: Tensor | None
+    latents: Tensor
+
+
+class Step(NamedTuple):
+    timestep: float
+    transformer: str
+    guidance: float
+
+
+class Schedule(NamedTuple):
+    solver: Solver
+    steps: list[Step]
+
+
+class WanPipeline:
+    """Wan 2.1, A14B and 5B. Latents are [channels, frames, height, width], in float32."""
+
+    @staticmethod
+    def prepare(stock: Any) -> None:
+        """Before the weights go to their device."""
+        for model in denoisers(stock).values():
+            fuse_projections(model)
+
+    def __init__(
+        self,
+        stock: Any,
+        device: torch.device,
+        compiler: Compiler | None = None,
+        offloader: Offloader | None = None,
+        ranks: int = 1,
+    ) -> None:
+        self._stock, self._device = stock, device
+        self._compile = compiler or (lambda function: function)
+        models = denoisers(stock)
+        self.transformers = {
+            name: Transformer(model, self._compile, offloader, ranks)
+            for name, model in models.items()
+        }
+        self.dtype = next(iter(models.values())).proj_out.weight.dtype
+        self.build_vae(self.dtype)
+        self._mean, self._spread = (
+            torch.tensor(stock.vae.config[name], device=device).view(-1, 1, 1, 1)
+            for name in ("latents_mean", "latents_std")
+        )
+        self._holds_first_frame = bool(stock.config.expand_timesteps)
+        self._read = lru_cache(4)(self._read_text)  # the negative prompt is nearly always the same
+
+    def build_vae(self, dtype: torch.dtype) -> None:
+        kernels = vae.Kernels(self._device, dtype, self._compile)
+        self.vae_dtype, weights = dtype, self._stock.vae
+        self.encoder, self.decoder = vae.Encoder(weights, kernels), vae.Decoder(weights, kernels)
+
+    def animate(self, task: Task, scheduler: Any, reporter: Reporter) -> Iterator[Frame]:
+        """Decoding begins only when the first frame is drawn, so one rank alone does it."""
+        schedule = self.schedule(task, scheduler)
+        with reporter.stage("condition"):
+            conditions = self.encode(task)
+            wait_for(self._device)
+        with reporter.stage("sample"):
+            state = self.start(task)
+            for state in self.sample(conditions, schedule, state):  # noqa: B020
+                # This also waits for the device, or every step would be queued at once.
+                check_finite(bool(state.sample.isfinite().all()), f"step {state.step}")
+                reporter.progress(state.step / len(schedule.steps))
+        return _as_bytes(self.decode(self.with_photo(state.sample, conditions)))
+
+    def schedule(self, task: Task, scheduler: Any) -> Schedule:
+        """Diffusers' scheduler gives the noise levels, and nothing more."""
+        params, config = task.params, scheduler.config
+        scheduler.set_timesteps(params.steps)
+        levels = [Level(1 - sigma, sigma) for sigma in scheduler.sigmas.tolist()]
+        solver = Solver(levels, config.get("solver_order", 1), "disable_corrector" in config)
+        boundary = (self._stock.config.boundary_ratio or 0) * config.num_train_timesteps
+        later = params.guidance if params.guidance_2 is None else params.guidance_2
+        steps = [
+            Step(timestep, "transformer", params.guidance)
+            if timestep >= boundary
+            else Step(timestep, "transformer_2", later)
+            for timestep in scheduler.timesteps.tolist()
+        ]
+        return Schedule(solver, steps)
+
+    @torch.no_grad()
+    def encode(self, task: Task) -> Conditions:
+        stock, params = self._stock, task.params
+        prompts = [task.prompt, params.negative_prompt or ""][: 1 + (params.guidance > 1)]
+        pictures = [task.picture, *([params.last_frame] if params.last_frame else [])]
+        has_clip = stock.transformer is not None and stock.transformer.config.image_dim
+        features = stock.encode_image(pictures, self._device) if has_clip else None
+        latents = self._encode_pictures(pictures, task.frames)
+        return Conditions(list(map(self._read, prompts)), features, latents)
+
+    def start(self, task: Task) -> State:
+        stock = self._stock
+        frames = (task.frames - 1) // stock.vae_scale_factor_temporal + 1
+        sides = (side // stock.vae_scale_factor_spatial for side in (task.height, task.width))
+        generator = torch.Generator().manual_seed(task.seed)  # the same noise on any device
+        noise = torch.randn(len(self._mean), frames, *sides, generator=generator)
+        return State(noise.to(self._device))
+
+    @torch.no_grad()
+    def sample(self, conditions: Conditions, schedule: Schedule, state: State) -> Iterator[State]:
+        """Yields the state after each step. It can begin from any that it has yielded."""
+        contexts: dict[str, list[Context]] = {}
+        for step in schedule.steps[state.step :]:
+            transformer = self.transformers[step.transformer]
+            if step.transformer not in contexts:  # the last transformer's make way
+                made = [transformer.context(text, conditions.picture) for text in conditions.texts]
+                contexts = {step.transformer: made}
+            timesteps = state.sample.new_full(state.sample.shape[1:2], step.timestep)
+            if self._holds_first_frame:
+                latents, timesteps[0] = self.with_photo(state.sample, conditions), 0
+            else:
+                latents = torch.cat([state.sample, conditions.latents])
+            velocity, *unprompted = (
+                transformer(latents, timesteps, context).float()
+                for context in contexts[step.transformer]
+            )
+            if unprompted:
+                velocity = unprompted[0] + step.guidance * (velocity - unprompted[0])
+            sigma = schedule.solver.levels[state.step].sigma
+            state = schedule.solver.advance(state, state.sample - sigma * velocity)
+            yield state
+
+    def with_photo(self, latents: Tensor, conditions: Conditions) -> Tensor:
+        """The 5B sees the photo as a first frame with no noise."""
+        if not self._holds_first_frame:
+            return latents
+        return torch.cat([conditions.latents, latents[:, 1:]], dim=1)
+
+    @torch.no_grad()
+    def decode(self, latents: Tensor) -> Iterator[Tensor]:
+        """A few frames at a time, [frames, height, width, 3], from about -1 to 1."""
+        yield from self.decoder(latents * self._spread + self._mean)
+
+    def _read_text(self, text: str) -> Tensor:
+        """Without the padding to 512 tokens, which the encoder would mask anyway."""
+        tokens = self._stock.tokenizer(
+            prompt_clean(text), max_length=TEXT_TOKENS, truncation=True, return_tensors="pt"
+        )
+        return self._stock.text_encoder(tokens.input_ids.to(self._device)).last_hidden_state[0]
+
+    def _encode_pictures(self, pictures: list[Image.Image], frames: int) -> Tensor:
+        given = torch.from_numpy(np.array(pictures)).to(self._device) / 127.5 - 1
+        if self._holds_first_frame:
+            return (self.encoder(vae.Video(given, [0])) - self._mean) / self._spread
+        blank = len(given)
+        at = [0, *[blank] * (frames - 2), 1]  # the last is blank too, unless there is a last frame
+        video = vae.Video(torch.cat([given, torch.zeros_like(given[:1])]), at)
+        latents = (self.encoder(video) - self._mean) / self._spread
+        # A channel for each of a latent frame's four. The first stands for one frame, four times.
+        is_given = [float(number != blank) for number in (0, 0, 0, *at)]
+        mask = latents.new_tensor(is_given).view(-1, 4).T[:, :, None, None]
+        return torch.cat([mask.expand(-1, -1, *latents.shape[2:]), latents])
+
+
+def _as_bytes(chunks: Iterator[Tensor]) -> Iterator[Frame]:
+    """A GPU is given its next chunk before the last is handed on, so it never waits for that."""
+    waiting: list[tuple[Tensor, Tensor, torch.cuda.Event | None]] = []
+
+    def hand_on() -> Iterator[Frame]:
+        frames, is_finite, copied = waiting.pop(0)
+        if copied:
+            copied.synchronize()
+        check_finite(bool(is_finite), "decoder")
+        return iter(frames.numpy())
+
+    for chunk in chunks:
+        frames = chunk.float().clamp(-1, 1).add_(1).mul_(127.5).round_().byte()
+        on_host = [each.to("cpu", non_blocking=True) for each in (frames, chunk.isfinite().all())]
+        copied = torch.cuda.current_stream(chunk.device).record_event() if chunk.is_cuda else None
+        waiting.append((on_host[0], on_host[1], copied))
+        if len(waiting) > chunk.is_cuda:
+            yield from hand_on()
+    while waiting:
+        yield from hand_on()
