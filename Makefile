@@ -56,6 +56,8 @@ bench-model: .venv/.dev
 	@infra/ensure nats-server
 	$(BIN)/python -m benchmarks.model --device cpu --chart docs/ladder.svg
 	$(BIN)/python -m benchmarks.worker
+	$(BIN)/python -m benchmarks.wan
+	$(BIN)/python -m benchmarks.wan.count
 
 bench-svd: .venv/.dev
 	$(BIN)/python -m benchmarks.svd
@@ -78,8 +80,9 @@ bench-startup: .venv/.dev
 	@infra/ensure nats-server postgresql
 	$(BIN)/python -m benchmarks.startup
 
+# Optional: FLAGS="--only wan"
 bench-gpu: .venv/.dev
-	HF_HUB_OFFLINE=1 $(BIN)/python -m benchmarks.gpu
+	HF_HUB_OFFLINE=1 $(BIN)/python -m benchmarks.gpu $(FLAGS)
 
 .venv/.runtime: pyproject.toml
 	@echo "Installing Mutoscope and its libraries into .venv. Torch makes this a large download."

@@ -23,13 +23,16 @@ from benchmarks.rung import job_input
 
 LIMIT_S = 600
 PARTS = {
+    "wan": "benchmarks.wan --device cuda --rounds 2",
+    "wan-24gb": "benchmarks.wan --device cuda --memory 24",
     "memory": "pytest -q -m gpu tests/services/test_models.py",
-    "tests": "pytest -q -m gpu -n 4 tests/models tests/media",
+    "tests": "pytest -q -m gpu -n 4 tests/models tests/media tests/diffusion",
     "svd": "benchmarks.svd --device cuda --wait --shape 1024 576 14 --steps 4 --rounds 3",
     "model": "benchmarks.model --device cuda --wait --rounds 5",
     "overlap": "benchmarks.gpu --overlap",
     "connector": "benchmarks.sequences.feeding --device cuda --wait --cases example 200 2000",
 }
+ALONE = ("wan", "wan-24gb", "memory")  # each fills the GPU
 ROUNDS, SENDERS, JOBS_EACH = 5, 3, 8
 
 
@@ -88,8 +91,8 @@ class Part(subprocess.Popen[bytes]):
 def run_parts(names: list[str], limit_s: float) -> list[str]:
     """Returns those that failed."""
     failed = []
-    # The first fills the GPU, so it runs alone.
-    for together in (names[:1], names[1:]) if names[0] == "memory" else (names,):
+    others = [name for name in names if name not in ALONE]
+    for together in (*([name] for name in names if name in ALONE), others):
         with ExitStack() as exits:
             parts = [Part(name) for name in together]
             for part in parts:

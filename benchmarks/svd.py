@@ -28,7 +28,8 @@ from mutoscope.diffusion.acceleration import prepare_compiler, wait_for
 from mutoscope.models import Reporter, Task
 from mutoscope.models.params import read_params
 from mutoscope.models.spec import find_model
-from mutoscope.protocol.setup import Setup, Size
+from mutoscope.protocol.geometry import Size
+from mutoscope.protocol.setup import Setup
 
 STOCK = {
     "stock, float32 (its default)": (torch.float32, False),
@@ -65,12 +66,15 @@ def prepare(name: str, options: argparse.Namespace) -> tuple[Any, Callable[[], l
     picture = Image.radial_gradient("L").convert("RGB").resize(shape[:2])
     if name in OURS:
         setup = Setup(
-            precision="bfloat16", shapes=(shape,), defaults={"steps": steps}, **OURS[name]
+            precision="bfloat16",
+            shapes=(shape,),
+            defaults={"steps": steps, "guidance": 3.0},
+            **OURS[name],
         )
         model = find_model(f"diffusers:{options.folder}", setup)
         model.load(options.device)
         model.warm_up()
-        task = Task(picture, "", 0, *shape, read_params(model, {}))
+        task = Task(picture, "", 0, *shape, read_params(model, {}, shape[:2]))
         return model.pipeline, lambda: model.animate(task, Reporter()).frames
     dtype, compile = STOCK[name]
     diffusers.utils.logging.disable_progress_bar()
@@ -82,7 +86,9 @@ def prepare(name: str, options: argparse.Namespace) -> tuple[Any, Callable[[], l
     def call() -> list[Image.Image]:
         sizes = {"width": shape.width, "height": shape.height, "num_frames": shape.frames}
         generator = torch.Generator().manual_seed(0)
-        return pipeline(picture, num_inference_steps=steps, generator=generator, **sizes).frames[0]
+        return pipeline(
+            picture, num_inference_steps=steps, generator=generator, decode_chunk_size=8, **sizes
+        ).frames[0]
 
     call()
     return pipeline, call

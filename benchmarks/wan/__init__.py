@@ -1,0 +1,1 @@
+"""Wan from photo to mp4: our own path against stock diffusers."""
