@@ -11,6 +11,7 @@ import logging
 import math
 from statistics import median
 
+import diffusers
 import numpy as np
 import torch
 
@@ -105,6 +106,7 @@ def main() -> None:
     parser.add_argument("--memory", type=float, metavar="GB", help="ours alone, in so much")
     options = parser.parse_args()
     logging.basicConfig(format="%(message)s")
+    diffusers.utils.logging.set_verbosity_error()
     logging.getLogger("mutoscope").setLevel(logging.INFO)
     if options.device == "cuda":
         torch.cuda.init()
