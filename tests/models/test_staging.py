@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from mutoscope.models.builtin.clauses import acts
+from mutoscope.models import Reporter
 from mutoscope.models.builtin.model import EXAMPLE_PHOTOS
 from samples import difference, frames_of, saved
 from watching import film, scene_move
@@ -54,6 +54,9 @@ def test_with_no_subject_to_cut_out_the_whole_picture_moves_as_one(builtin, kind
         ("zoom in while the water ripples", [["zoom_in", "ripple"]]),
         ("The cat sways as the clouds drift left.", [["sway", "drift_left"]]),
         ("zoom out and tilt up, then pan right", [["zoom_out", "tilt_up"], ["pan_right"]]),
+        ("zoom in, slowly, then pan left", [["zoom_in"], ["pan_left"]]),
+        ("pan left after zooming in", [["zoom_in"], ["pan_left"]]),
+        ("pan left and up", [["pan_left", "tilt_up"]]),
         ("a slow and subtle zoom in", [["zoom_in"]]),
         ("bob up and down", [["bounce"]]),
         ("dolly in while zooming out", [["dolly_zoom"]]),
@@ -61,7 +64,8 @@ def test_with_no_subject_to_cut_out_the_whole_picture_moves_as_one(builtin, kind
     ],
 )
 def test_a_prompt_is_cut_into_its_motions(builtin, prompt, played):
-    assert acts(prompt, lambda text: (builtin.pipeline.read(text)[1],) * 2) == played
+    script, _ = builtin.read(prompt, Reporter())
+    assert [[part.motion for part in act] for act in script.acts] == played
 
 
 def test_motions_combine_at_once_or_in_turn(builtin):

@@ -32,9 +32,10 @@ class Captions(NamedTuple):
             weights_path(folder, PART), tensors, texts=msgspec.json.encode(self.texts).decode()
         )
 
-    def nearest(self, tokens: Tokens) -> tuple[float, int]:
-        likeness, index = (self.meanings @ meanings(tokens)[0].cpu()).max(0)
-        return float(likeness), int(index)
+    def nearest(self, tokens: Tokens) -> list[tuple[float, int]]:
+        """For each prompt, its likeness to the nearest caption, and which that is."""
+        likeness, index = (self.meanings @ meanings(tokens).cpu().T).max(0)
+        return list(zip(likeness.tolist(), index.tolist(), strict=True))
 
 
 def meanings(tokens: Tokens) -> Tensor:

@@ -2,15 +2,19 @@
 
 import time
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 from typing import Annotated, Any
 
+import numpy as np
 from msgspec import Meta
 
+from mutoscope.errors import JobError
 from mutoscope.media.layers import Layer
 from mutoscope.media.video import Frame
 from mutoscope.media.warp import warp
-from mutoscope.models.builtin.clauses import acts
+from mutoscope.models.builtin.caveats import cannot_perform, caveats, unread
+from mutoscope.models.builtin.clauses import Script, script_of
 from mutoscope.models.builtin.staging import Subject, stage
 from mutoscope.models.interface import Clip, Model, Params, Task
 from mutoscope.models.job import run_job
@@ -20,11 +24,11 @@ from mutoscope.protocol.internal import JobInput
 SHIPPED = Path(__file__).parent / "shipped"
 EXAMPLE_PHOTOS = Path(__file__).parent / "photos"
 
-DEFAULT_PROMPT = "a slow, subtle zoom in"
-CANNOT_PERFORM = (
-    "The built-in model cannot perform this prompt, so it made a gentle zoom in. It does up to "
-    "three of these: zoom in or out, pan, tilt, roll, parallax, dolly zoom, camera shake, breathe, "
-    "sway, bounce, ripple, background drift, swirl."
+# For a prompt that it cannot perform: the first of these that the prompt does not forbid.
+STAND_INS = {"zoom_in": "zoom in", "pan_right": "pan right", "breathe": "pulse"}
+NOT_FINITE = (
+    "The model sampled a motion that is not finite. Its weights may be damaged: reinstall them, "
+    "or train them again."
 )
 
 Scale = Annotated[float, Meta(ge=0, le=4)]
@@ -69,15 +73,26 @@ class BuiltinModel(Model):
 
         return warp_on(device, layers, width, height)
 
+    def read(self, prompt: str, reporter: Reporter) -> tuple[Script, list[list[Any]]]:
+        """The prompt's script, and the context of each motion in each act."""
+        read = cache(self.pipeline.read)
+        if (end := self.pipeline.readable(prompt)) < len(prompt):
+            reporter.warn(unread(prompt[end:]))
+            prompt = prompt[:end]
+        script = script_of(prompt, read(prompt)[1], self.pipeline)
+        if script.acts:
+            return script, [[read(part.text)[0] for part in act] for act in script.acts]
+        name = STAND_INS[min(STAND_INS, key=lambda motion: bool(script.forbids(motion)))]
+        reporter.warn(cannot_perform(name))
+        return Script(), [[read(f"a slow, subtle {name}")[0]]]
+
     def move(
         self, task: Task, reporter: Reporter, seen: tuple[Any, Subject] | None = None
     ) -> list[Layer]:
         """`seen` saves looking at a picture again."""
         pipeline = self.pipeline
         with reporter.stage("text"):
-            if not (played := acts(task.prompt, pipeline.read)):
-                reporter.warn(CANNOT_PERFORM)
-                played = [[pipeline.read(DEFAULT_PROMPT)[0]]]
+            script, played = self.read(task.prompt, reporter)
         with reporter.stage("picture"):
             layout, subject = seen or pipeline.see(task.picture)
         with reporter.stage("sample"):
@@ -89,9 +104,15 @@ class BuiltinModel(Model):
                 ]
                 for act in played
             ]
+        if not all(np.isfinite(field).all() for act in fields for field in act):
+            raise JobError("failed", NOT_FINITE)
         with reporter.stage("layers"):
             size = (task.width, task.height)
             layers = stage(task.picture, subject, fields, size, task.frames, task.params.loop)
+        is_layered = len(layers) > 1
+        front_holds = is_layered or subject.kind == "fills"
+        for caveat in caveats(script, back_holds=is_layered, front_holds=front_holds):
+            reporter.warn(caveat)
         if any(layer.flow.damping < 0.6 for layer in layers):
             reporter.warn("The motion was weakened, as it would have folded the picture.")
         return layers

@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,10 +19,11 @@ from mutoscope.diffusion.guidance import Network
 from mutoscope.diffusion.solver import trajectory
 from mutoscope.media.flow import Floats
 from mutoscope.models.builtin import exported, pretrained, subject
+from mutoscope.models.builtin.clauses import Guess
 from mutoscope.models.builtin.field import UNIT, layout
 from mutoscope.models.builtin.learned import Captions
 from mutoscope.models.builtin.parallel import FORMS
-from mutoscope.models.builtin.reader import Reader, encode_prompts
+from mutoscope.models.builtin.reader import MAX_TOKENS, Reader, encode_prompts
 from mutoscope.models.builtin.sampling import STUDENT, TEACHER, Recipe, example_inputs, seeded_noise
 from mutoscope.models.builtin.speller import Speller
 from mutoscope.models.builtin.staging import Subject
@@ -31,7 +32,7 @@ from mutoscope.models.builtin.unet import MotionUNet
 from mutoscope.models.builtin.weights import load_weights, read_tensors, weights_path
 from mutoscope.protocol.setup import Setup
 
-MIN_CONFIDENCE = 0.7  # chosen on the validation prompts
+MIN_CONFIDENCE, MIN_HINT = 0.7, 0.1  # chosen on the validation prompts
 SAME_CAPTION, LIKE_A_CAPTION = 0.9, 0.6  # cosines: the first outranks the reader
 
 
@@ -51,7 +52,9 @@ class Pipeline:
         self.teacher: Network = unets[0]
         self.tokenizer = pretrained.load_tokenizer()
         vocabulary = read_tensors(weights_path(folder, "reader"))[1]["vocabulary"]
-        self._speller = Speller(vocabulary.split(), self.tokenizer.get_vocab())
+        known, pieces = vocabulary.split(), self.tokenizer.get_vocab()
+        self._speller = Speller(known, pieces)
+        self.english: Container[str] = {*known, *pieces}
         self.text_encoder = pretrained.load_encoder(pretrained.TEXT_ENCODER).to(self.device)
         self.picture_encoder = pretrained.load_encoder(pretrained.PICTURE_ENCODER).to(self.device)
         subject.fix_resolution(self.picture_encoder)
@@ -92,18 +95,44 @@ class Pipeline:
                 return frozen.load_exported(graph)
         return compiled(unet, self.device)
 
-    @torch.inference_mode()
     def read(self, prompt: str) -> tuple[Tensor, str | None]:
         """The prompt's context, and the motion that it asks for, if that is one known motion."""
-        tokens = encode_prompts(self.tokenizer, self.text_encoder, [self._speller.mend(prompt)])
-        confidence, motion = self.reader.motion(text := self.reader(tokens))
-        is_known = bool(prompt.strip() and confidence >= MIN_CONFIDENCE)
+        text, guess = self._read([prompt])[0]
+        return text, guess.motion
+
+    def guess(self, texts: list[str]) -> list[Guess]:
+        """In one batch. Padding shifts a context's last bits, so only `read` gives those out."""
+        return [guess for _, guess in self._read(texts)] if texts else []
+
+    def mend(self, text: str) -> str:
+        return self._speller.mend(text)
+
+    def readable(self, prompt: str) -> int:
+        """How many of the prompt's characters fit in the encoder's tokens."""
+        room = MAX_TOKENS - self.tokenizer.num_special_tokens_to_add()
+        if len(prompt.encode(errors="replace")) <= room:  # no token is under a byte
+            return len(prompt)
+        tokens = self.tokenizer(prompt, add_special_tokens=False, verbose=False)
+        words = tokens.word_ids()
+        return tokens.word_to_chars(words[room]).start if len(words) > room else len(prompt)
+
+    @torch.inference_mode()
+    def _read(self, prompts: list[str]) -> list[tuple[Tensor, Guess]]:
+        mended = [self.mend(prompt) for prompt in prompts]
+        texts = self.reader(encode_prompts(self.tokenizer, self.text_encoder, mended)).split(1)
+        readings: list[tuple[Tensor, Guess]] = []
+        for prompt, text in zip(prompts, texts, strict=True):
+            confidence, index = self.reader.motion(text)
+            is_known, name = prompt.strip() and confidence >= MIN_CONFIDENCE, list(MOTIONS)[index]
+            hint = name if confidence >= MIN_HINT else None
+            readings.append((text, Guess(name if is_known else None, hint)))
         if captions := self._captions:
-            as_typed = encode_prompts(self.tokenizer, self.text_encoder, [prompt])
-            likeness, index = captions.nearest(as_typed)
-            if likeness >= (SAME_CAPTION if is_known else LIKE_A_CAPTION):
-                return captions.contexts[index, None].to(self.device), captions.texts[index]
-        return text, list(MOTIONS)[motion] if is_known else None
+            as_typed = encode_prompts(self.tokenizer, self.text_encoder, prompts)
+            for at, (likeness, index) in enumerate(captions.nearest(as_typed)):
+                if likeness >= (SAME_CAPTION if readings[at][1].motion else LIKE_A_CAPTION):
+                    context = captions.contexts[index, None].to(self.device)
+                    readings[at] = context, Guess(captions.texts[index], None)
+        return readings
 
     @torch.inference_mode()
     def see(self, picture: Image.Image) -> tuple[Tensor, Subject]:
