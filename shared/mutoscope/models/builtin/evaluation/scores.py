@@ -1,7 +1,9 @@
 """What `mutoscope model evaluate` measures."""
 
+import tomllib
 from collections import defaultdict
 from itertools import groupby, islice
+from pathlib import Path
 from statistics import mean, median
 from typing import NamedTuple
 
@@ -25,6 +27,7 @@ from mutoscope.models.interface import Task
 from mutoscope.models.reporter import Reporter
 from mutoscope.protocol.geometry import Framing, Geometry, Sides
 
+MIXED, PLAIN = Path(__file__).parent / "mixed", "plain"
 SIZE = 192
 DISTANCE_STRIDE = 4  # every fourth prompt is also sampled in the three slower ways
 PLAIN_PROMPTS = (
@@ -59,6 +62,7 @@ class Scores(Struct):
     least_crop: float
     weakened: int
     background_px: float | None
+    mixed_warned: dict[str, tuple[int, int]]  # for each kind: how many were warned, of how many
 
     def summary(self) -> list[tuple[str, str]]:
         lines = [
@@ -70,6 +74,9 @@ class Scores(Struct):
                 f"{self.unsupported_warned:.1%}",
             ),
         ]
+        for kind, (warned, count) in self.mixed_warned.items():
+            verdict = "falsely warned" if kind == PLAIN else "warned"
+            lines.append((f"mixed prompts {verdict}: {kind}", f"{warned} of {count}"))
         for name, effect in self.effects.items():
             result = f"{effect.median_ratio:.2f} x the travel, in order for {effect.ordered:.0%}"
             lines.append((" against ".join(reversed(MANNERS[name])), result))
@@ -120,6 +127,13 @@ class Studio:
         layers = self._model.move(task, reporter, seen)
         watched, is_whole = Watched(warp(layers, *size)), seen[1].kind != "clear"
         return Take(bool(reporter.warnings), layers, watched, seen[0].cpu(), is_whole)
+
+    def warns(self, prompt: str) -> bool:
+        """On a photo with a clear subject, as whether a hold is honoured depends on that."""
+        (picture, size), reporter = self._photos[0], Reporter()
+        task = Task(picture, prompt, 0, *size, KEY_FRAMES, BuiltinParams())
+        self._model.move(task, reporter, self._seen[0])
+        return bool(reporter.warnings)
 
     def background_px(self) -> float | None:
         """At 512 px, in each motion of the subject, on the photos whose subject is cut out."""
@@ -175,6 +189,12 @@ def score(model: BuiltinModel, prompt_set: str, limit: int | None, report: Repor
             right[prompt.motion].append(take.motion() == prompt.motion and not take.warned)
         report("prompts", number + 1, len(prompts), "")
 
+    mixed_warned = {}
+    mixed = tomllib.loads((MIXED / f"{prompt_set}.toml").read_text(encoding="utf-8"))
+    for kind, texts in mixed.items():
+        mixed_warned[kind] = sum(map(studio.warns, texts[:limit])), len(texts[:limit])
+        report("mixed", len(mixed_warned), len(mixed), "")
+
     distances, sampled = [], supported[::DISTANCE_STRIDE]
     for number, prompt in enumerate(sampled):
         distances.append(studio.distances(prompt.text, number))
@@ -203,4 +223,5 @@ def score(model: BuiltinModel, prompt_set: str, limit: int | None, report: Repor
         least_crop=min(flow.crop for flow in flows),
         weakened=sum(bool(flow.damping < 1) for flow in flows),
         background_px=studio.background_px(),
+        mixed_warned=mixed_warned,
     )
