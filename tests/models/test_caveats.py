@@ -23,6 +23,7 @@ def heard(model, prompt):
     ("prompt", "motions", "quote"),
     [
         ("zoom in, hair blowing", "zoom_in", "hair blowing"),
+        ("pan right, hair blowing", "pan_right", "hair blowing"),
         ("zoom in hair blowing", "zoom_in", "hair blowing"),
         ("slow zoom in with her hair blowing about", "zoom_in", "her hair blowing about"),
         ("zoom in, feathers fluttering", "zoom_in", "feathers fluttering"),
@@ -78,6 +79,7 @@ def test_the_known_motion_is_made_and_the_rest_is_quoted(builtin, prompt, motion
         ("pan right past the shops and cafes", "pan_right"),
         ("hey, zoom out please, cinematic, 8k, thank you", "zoom_out"),
         ("tilt up without rushing", "tilt_up"),
+        ("give the picture the heebie-jeebies, all twitchy", "shake"),
         ("without a tripod", "shake"),
     ],
 )

@@ -35,7 +35,7 @@ def asks_for_action(words: list[str], english: Container[str]) -> bool:
 
 
 def is_aside(words: list[str]) -> bool:
-    if not words or words[0] in ASIDES:
+    if not words or words[0] in ASIDES or words[:2] in (["we", "can"], ["i", "can"]):
         return True
     return bool(A_CAPTION.search(" ".join(words))) and {*words}.isdisjoint(CAUSATIVES)
 

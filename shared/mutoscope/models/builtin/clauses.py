@@ -17,6 +17,7 @@ from mutoscope.models.builtin.words import (
     is_filler,
     is_in,
     is_manner,
+    is_noun_in,
     is_plural,
     is_small,
     motion_named,
@@ -190,7 +191,12 @@ def _asks(readings: list[Reading], at: int, whole: str | None, english: Containe
     each, has_name = readings[at], any(other.is_named for other in readings)
     words = words_of(each.mended)
     is_in_caption = {*words} <= {*words_of(whole or "")}
-    is_hinted = each.hint and any(each.hint == other.motion for other in readings)
+    # A paraphrase may spread over several clauses, each of which hints at some motion or other.
+    is_hinted = (
+        each.hint
+        and (not has_name or any(each.hint == other.motion for other in readings))
+        and not any(is_noun_in(word, "parts") for word in words)
+    )
     if is_in_caption or is_hinted or is_aside(words) or constraints.ONLY_MOVES.search(each.mended):
         return False
     if whole and not has_name and at and _goes_on(readings[at - 1], each):

@@ -32,7 +32,7 @@ from mutoscope.models.builtin.unet import MotionUNet
 from mutoscope.models.builtin.weights import load_weights, read_tensors, weights_path
 from mutoscope.protocol.setup import Setup
 
-MIN_CONFIDENCE, MIN_HINT = 0.7, 0.1  # chosen on the validation prompts
+MIN_CONFIDENCE, MIN_HINT = 0.7, 0.05  # chosen on the validation and training prompts
 SAME_CAPTION, LIKE_A_CAPTION = 0.9, 0.6  # cosines: the first outranks the reader
 
 
