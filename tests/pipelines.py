@@ -121,7 +121,7 @@ def wan_5b():
 def ltx(kind=d.LTXImageToVideoPipeline, **vae_changes):
     transformer = d.LTXVideoTransformer3DModel(
         in_channels=8, out_channels=8, num_attention_heads=4, attention_head_dim=8,
-        cross_attention_dim=32, num_layers=1, caption_channels=32,
+        cross_attention_dim=32, num_layers=2, caption_channels=32,
     )  # fmt: skip
     widths, layers = (8,) * 4, (1,) * 5
     vae = d.AutoencoderKLLTXVideo(

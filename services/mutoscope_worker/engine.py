@@ -118,9 +118,9 @@ class Engine:
         if (error := work.exception()) is None:
             return work.result()
         failure = model_failure(error)
+        traceback.clear_frames(error.__traceback__)  # they hold the job's tensors
         if failure is not error:
             log.error("The model failed.", exc_info=error)
-            traceback.clear_frames(error.__traceback__)  # they hold the job's tensors
             await self._recover(thread)
         if self.group and self.group.lost_rank:
             raise JobError("failed", str(self.fault))

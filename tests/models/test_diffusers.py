@@ -11,13 +11,14 @@ import torch
 from safetensors.torch import save_file
 
 import mutoscope
+import pipelines
 from manual import ROOT
 from mutoscope import JobError, MutoscopeError
 from mutoscope.cli import app
 from mutoscope.cli.setup import deal_out
 from mutoscope.media.video import ENCODINGS, write_video
 from mutoscope.models import Reporter
-from mutoscope.models.diffusers import speed
+from mutoscope.models.diffusers import ltx, speed
 from mutoscope.models.diffusers.families import LTX_NEGATIVE_PROMPT
 from mutoscope.models.diffusers.loading import denoisers
 from mutoscope.models.params import read_params
@@ -101,15 +102,21 @@ def test_a_video_has_as_many_frames_as_its_shape_says(folders, name):
     assert all(len(ours(model, shape, steps=1)) == shape.frames for shape in shapes)
 
 
-@pytest.mark.parametrize("frames", [89, 97, 121, 257])
+@pytest.mark.parametrize("is_causal", [False, True])
 @torch.no_grad()
-def test_ltx_decodes_a_long_video_in_windows_with_every_frame_in_its_place(folders, frames):
-    vae, windows = loaded(folders["ltx"]).pipeline.vae, []
-    vae.decoder.register_forward_pre_hook(lambda _, given: windows.append(given[0].shape[2]))
-    latents = torch.randn(1, 8, frames // 8 + 1, 1, 1, generator=torch.manual_seed(0))
-    (chunked,), whole = vae.decode(latents, None, return_dict=False), type(vae).decode(vae, latents)
-    assert max(windows[:-1]) == 12
-    assert (chunked - whole.sample).abs().max() < 0.02 * whole.sample.std()
+def test_ltx_decodes_in_chunks_exactly_as_it_would_whole(is_causal):
+    vae = pipelines.ltx(decoder_causal=is_causal, decoder_inject_noise=(True,) * 5).vae
+    for name, weight in vae.named_parameters():
+        weight += 0.5 * ("per_channel_scale" in name)
+    latents, lengths = torch.randn(1, 8, 16, 1, 1), []
+    torch.manual_seed(0)
+    whole = vae.decode(latents).sample
+    ltx.decode_in_chunks(vae)
+    last = vae.decoder.up_blocks[-1].resnets[-1].conv1
+    last.register_forward_pre_hook(lambda _, given: lengths.append(given[0].shape[2]))
+    torch.manual_seed(0)
+    torch.testing.assert_close(vae.decode(latents).sample, whole, atol=1e-4, rtol=1e-4)
+    assert whole.shape[2] == 121 and max(lengths) <= 40
 
 
 @pytest.mark.parametrize("name", ["ltx", "later_ltx"])
@@ -154,14 +161,14 @@ def test_numbers_that_are_not_finite_fail_the_job(folders, name, value):
 
 
 def test_a_flag_goes_to_the_one_model_that_can_take_it_or_is_refused(folders):
-    wan, ltx = (f"diffusers:{folders[name]}" for name in ("wan", "ltx"))
+    wan, other = (f"diffusers:{folders[name]}" for name in ("wan", "ltx"))
     setup = Setup(loras=(Lora("a", 1),), shapes=(SMALL,), defaults={"shift": 4, "loop": True})
     dealt = deal_out(setup, {"small": "builtin", "wan": wan})
     assert dealt["small"] == Setup(defaults={"loop": True})
     assert dealt["wan"] == Setup(loras=setup.loras, shapes=setup.shapes, defaults={"shift": 4})
     for flag in ({"loras": setup.loras}, {"shapes": setup.shapes}, {"defaults": {"steps": 4}}):
         with pytest.raises(MutoscopeError, match="could be for wan or ltx"):
-            deal_out(Setup(**flag), {"wan": wan, "ltx": ltx})
+            deal_out(Setup(**flag), {"wan": wan, "ltx": other})
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from mutoscope import JobError
 from mutoscope.models import Clip, Geometry, Model, Params, Reporter
 from mutoscope.models.job import run_job
 from mutoscope.protocol.geometry import Framing
@@ -67,3 +68,27 @@ def test_the_reply_has_what_was_made_and_warns_if_that_is_not_what_was_named():
 def test_a_clip_that_never_ends_fails():
     with pytest.raises(ValueError, match="over 7,680 frames"):
         run(Given(lambda _: itertools.repeat(np.zeros((16, 16, 3), np.uint8))))
+
+
+def test_frames_that_a_stop_iteration_cuts_short_are_warned_of():
+    def frame(number):
+        return next(np.zeros((16, 16, 3), np.uint8) for _ in range(number, 5))
+
+    output = run(Given(lambda task: map(frame, range(task.frames))))
+    assert output.frames == 5 and "after 5 of 48" in output.warnings[0]
+
+
+def test_a_cancelled_job_lets_go_of_what_its_frames_hold():
+    reporter, closed = Reporter(), []
+
+    def frames():
+        try:
+            reporter.cancelled.set()
+            yield np.zeros((16, 16, 3), np.uint8)
+        finally:
+            closed.append(True)
+
+    held = frames()
+    with pytest.raises(JobError, match="cancelled"):
+        run_job(Given(lambda _: held), JobInput("", TINY, "", 0, 32, 2, "mp4", {}), reporter)
+    assert closed

@@ -83,6 +83,13 @@ def test_every_parameter_reaches_our_path_as_it_would_stocks(folders):
     assert are_equal(frames, wanted)
 
 
+def test_a_parameter_that_is_null_has_its_default(folders):
+    model = own(folders["wan_a14b"])
+    assert np.array_equal(
+        ours(model, SHAPE, guidance=None, negative_prompt=None), ours(model, SHAPE)
+    )
+
+
 def test_four_steps_of_euler_are_those_that_the_public_loras_were_trained_on(folders):
     params = {"steps": 4, "guidance": 1, "shift": 5, "solver": "euler"}
     plain, seen = loaded(folders["wan_a14b"]), []

@@ -166,11 +166,11 @@ def test_a_wrong_key_is_asked_for_again_and_a_teams_key_sees_no_fleet(browser, s
 
 def test_a_job_can_name_its_aspect_ratio_and_seconds_and_shows_what_was_made(browser, stack):
     with opened(browser, stack, "try") as page:
-        expect(page.get_by_label("Seconds").first).to_have_attribute("placeholder", "2")
+        expect(page.get_by_label("Length")).to_have_attribute("placeholder", "2")
         page.get_by_label("Photo").set_input_files(PHOTO)
         for label, text in (("Size", "64"), ("Aspect ratio", "2:1"), ("or frames", "9")):
             page.get_by_label(label).fill(text)
-        page.get_by_label("Seconds").first.fill("0.5")  # in place of the frames
+        page.get_by_label("Length").fill("0.5")  # in place of the frames
         page.get_by_text("Model and parameters").click()
         page.get_by_label("noise").select_option("true")
         page.get_by_role("button", name="Animate").click()

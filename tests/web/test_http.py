@@ -37,15 +37,9 @@ def test_json_a_form_and_the_bus_give_the_same_video(stack):
         over_bus = client.animate(TINY, "", **fields)
     assert base64.b64decode(reply["video"]) == base64.b64decode(as_form["video"]) == over_bus.video
     assert set(reply) == {
-        "job_id",
-        "region",
-        "worker",
-        "video",
-        "format",
-        "seed",
-        "warnings",
-        "timings",
-    }
+        "job_id", "region", "worker", "video", "format", "seed", "warnings", "timings",
+        "model", "width", "height", "frames", "fps",
+    }  # fmt: skip
 
 
 @pytest.mark.parametrize(

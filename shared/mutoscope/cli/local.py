@@ -41,7 +41,7 @@ def animate_locally(
     try:
         with tracer.start_as_current_span("animate"):
             output = run_job(model, job, reporter)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         if reporter.cancelled.is_set():
             raise JobError.timed_out(request.timeout_s) from error
         raise model_failure(error) from error

@@ -33,7 +33,7 @@ def free_bytes(device: torch.device) -> int:
     """What this process could still allocate on a CUDA device."""
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(device)
-    allowed = int(total * torch.cuda.get_per_process_memory_fraction(device))
+    allowed = int(total * torch.cuda.get_per_process_memory_fraction(device.index))
     return min(free, allowed - torch.cuda.memory_reserved(device))
 
 

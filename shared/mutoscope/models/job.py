@@ -1,15 +1,15 @@
 """Runs one job through a loaded model: decode, animate, render and encode."""
 
 import time
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Generator, Iterable, Iterator
+from typing import NamedTuple, get_args
 
 import msgspec
 from av import VideoFrame
 from PIL import Image
 
 from mutoscope.bus.tracing import tracer
-from mutoscope.errors import JobError
+from mutoscope.errors import ErrorCode, JobError
 from mutoscope.media.picture import read_picture
 from mutoscope.media.video import ENCODINGS, as_video_frame, video_sides, write_video
 from mutoscope.models.interface import Clip, Model, Task
@@ -43,16 +43,25 @@ class Run:
         """The frames, each the encoder's own. The time spent in making them is `render_s`."""
         span, timings = tracer.start_span("render"), self._reporter.timings
         spent_s, since_s = timings.get("render_s", 0.0), time.perf_counter()
+        frames, done = self._clip.frames, 0
         try:
-            for done, frame in enumerate(self._clip.frames):
-                if done == ENDLESS_FRAMES:
+            for done, frame in enumerate(frames, 1):
+                if done > ENDLESS_FRAMES:
                     raise ValueError(f"its clip has over {ENDLESS_FRAMES:,} frames")
                 checked = as_video_frame(frame)
                 spent_s += time.perf_counter() - since_s
-                self._reporter.progress(done / self._expected_frames)
+                self._reporter.progress((done - 1) / self._expected_frames)
                 yield checked
                 since_s = time.perf_counter()
+            # A `map` takes a StopIteration from its function for its own end, and says nothing.
+            if isinstance(frames, map | filter) and done < self._expected_frames:
+                self._reporter.warn(
+                    f"The model's frames ended after {done} of {self._expected_frames}. It may "
+                    "have raised StopIteration."
+                )
         finally:
+            if isinstance(frames, Generator):
+                frames.close()  # it may hold gigabytes of the device's memory
             timings["render_s"] = spent_s
             span.end()
 
@@ -121,6 +130,7 @@ def _cropped(picture: Image.Image, shape: Size) -> Image.Image:
 
 def model_failure(error: BaseException) -> JobError:
     """What the caller is told when a model raises."""
-    if isinstance(error, JobError):
+    if isinstance(error, JobError) and error.code in get_args(ErrorCode):
+        error.message = sendable(error.message)
         return error
     return JobError("failed", sendable(f"The model failed: {type(error).__name__}: {error}"))

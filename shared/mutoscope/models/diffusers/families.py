@@ -182,6 +182,7 @@ class Family:
     """`renamed` maps our parameters to the pipeline's. `float32` are the parts that need it.
 
     `blocks` names the classes to compile, where those are not the denoiser's outermost layers.
+    `fixed_blocks` are compiled only for declared shapes: for any size, that takes far too long.
     """
 
     pipeline: str
@@ -190,6 +191,7 @@ class Family:
     renamed: dict[str, str] = field(default_factory=dict)
     float32: tuple[str, ...] = ()
     blocks: tuple[str, ...] = ()
+    fixed_blocks: tuple[str, ...] = ()
 
     def traits(self, pipeline: Any, source: str) -> Traits:
         """Some checkpoints differ in nothing but their weights and their names."""
@@ -204,7 +206,8 @@ class Family:
 
 SVD = Family(
     "StableVideoDiffusionPipeline", SvdParams, _svd, {"guidance": "max_guidance_scale"},
-    blocks=("SpatioTemporalResBlock", "TransformerSpatioTemporalModel"),
+    blocks=("BasicTransformerBlock", "TemporalBasicTransformerBlock"),
+    fixed_blocks=("SpatioTemporalResBlock",),
 )  # fmt: skip
 WAN = Family(
     "WanImageToVideoPipeline", WanParams, _wan,

@@ -2,7 +2,6 @@
 
 import dataclasses
 import logging
-from typing import Any
 
 import msgspec
 from PIL import Image, ImageOps
@@ -16,6 +15,7 @@ from mutoscope.models.job import geometry_of
 from mutoscope.models.params import read_params
 from mutoscope.models.reporter import Reporter
 from mutoscope.protocol.geometry import Framing, Sides, Size
+from mutoscope.protocol.limits import MAX_SIZE
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +47,8 @@ class DiffusersModel(Model):
             if (nearest := self.geometry.snap(*shape)) != shape:
                 raise MutoscopeError(f"This model cannot make {shape}. The nearest is {nearest}.")
         self.setup = msgspec.structs.replace(setup, defaults=traits.defaults | setup.defaults)
-        for warning in unused_params(read_params(self, {}, (2, 2)), traits.defaults, traits):
+        self._usual = read_params(self, {}, (MAX_SIZE, MAX_SIZE))
+        for warning in unused_params(self._usual, traits.defaults, traits):
             log.warning("Among the model's defaults: %s", warning)
         loading.merge_loras(pipeline, setup.loras)
         self.runner = Runner(pipeline, family, traits, setup, place)
@@ -70,8 +71,7 @@ class DiffusersModel(Model):
     def _example(self, shape: Size) -> Task:
         ramps = [Image.linear_gradient("L"), Image.radial_gradient("L")]
         picture = Image.merge("RGB", [*ramps, ramps[0].rotate(90)])
-        params = read_params(self, {}, shape[:2])
-        return self._usable(Task(picture, "a cat runs", 0, *shape, params))
+        return self._usable(Task(picture, "a cat runs", 0, *shape, self._usual))
 
     def _usable(self, task: Task) -> Task:
         """With only what the pipeline can use. It would stretch a picture, so each is cropped."""
@@ -80,10 +80,10 @@ class DiffusersModel(Model):
             return ImageOps.fit(picture, (task.width, task.height), Image.Resampling.LANCZOS)
 
         picture = fitted(task.picture)
-        changes: dict[str, Any] = {}
-        if last_frame := getattr(task.params, "last_frame", None):
-            changes["last_frame"] = fitted(last_frame)
+        given = {k: v for k, v in msgspec.structs.asdict(task.params).items() if v is not None}
+        if last_frame := given.get("last_frame"):
+            given["last_frame"] = fitted(last_frame)
         elif self._traits.needs_last_frame:
-            changes["last_frame"] = picture
-        params = msgspec.structs.replace(task.params, **changes | dict.fromkeys(self._traits.lacks))
+            given["last_frame"] = picture
+        params = msgspec.structs.replace(self._usual, **given | dict.fromkeys(self._traits.lacks))
         return dataclasses.replace(task, picture=picture, params=params)

@@ -100,7 +100,8 @@ class Runner:
         if self._setup.project_once:
             speed.project_once(self._pipeline)
         if self._compiler:
-            speed.compile_blocks(self._pipeline, self._family.blocks, self._compiler)
+            kinds = self._family.blocks + (self._family.fixed_blocks if self._setup.shapes else ())
+            speed.compile_blocks(self._pipeline, kinds, self._compiler)
         if self._setup.ranks > 1:
             speed.share_out(self._pipeline, self._setup.ranks)
 

@@ -1,6 +1,7 @@
 """The speed-ups for a loaded pipeline: precision, one projection of the context, compilation."""
 
 from collections.abc import Callable
+from functools import cache
 from types import MethodType
 from typing import Any
 from unittest.mock import patch
@@ -12,6 +13,7 @@ from mutoscope.diffusion.acceleration import Compiler, faster_dtype
 from mutoscope.diffusion.attention import attend
 from mutoscope.diffusion.offloading import blocks_of
 from mutoscope.errors import MutoscopeError
+from mutoscope.models.diffusers import ltx
 from mutoscope.models.diffusers.loading import denoisers
 from mutoscope.protocol.setup import Precision
 
@@ -86,8 +88,22 @@ def share_out(pipeline: Any, ranks: int) -> None:
             raise MutoscopeError(
                 f"Diffusers cannot split a {type(part).__name__} over several ranks. Use --ranks 1."
             )
+        is_ltx = type(part).__name__ == "LTXVideoTransformer3DModel"
         # It divides by the count of accelerators, which on a CPU is 0.
         with patch("torch.accelerator.device_count", return_value=torch.cuda.device_count() or 1):
             part.enable_parallelism(
-                config=ContextParallelConfig(ulysses_degree=ranks, ulysses_anything=True)
+                config=ContextParallelConfig(ulysses_degree=ranks, ulysses_anything=True),
+                cp_plan=ltx.parallel_plan(part) if is_ltx else None,
             )
+        if is_ltx:
+            ltx.keep_text_whole(part)
+        for name, attention in part.named_modules():
+            if name.endswith(".attn1"):
+                attention.processor.__class__ = _uncompiled(attention.processor.__class__)
+
+
+@cache
+def _uncompiled(processor: Any) -> type:
+    """Its exchanges of uneven sizes cannot be traced. The rest of its block is still compiled."""
+    call = torch.compiler.disable(processor.__call__)
+    return type(processor.__name__, (processor,), {"__call__": call})

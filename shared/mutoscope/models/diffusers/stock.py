@@ -3,7 +3,6 @@
 import inspect
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
-from functools import partial
 from typing import Any
 
 import msgspec
@@ -12,12 +11,12 @@ from torch import Tensor
 
 from mutoscope.errors import JobError
 from mutoscope.media.video import Frame
+from mutoscope.models.diffusers import ltx
 from mutoscope.models.diffusers.families import Family, Traits
 from mutoscope.models.interface import Task
 from mutoscope.models.reporter import Reporter
 
 IN_THE_SCHEDULER = ("shift", "solver", "timesteps")
-LTX_WINDOW, LTX_CONTEXT = 12, 3  # latent frames, of eight frames each
 
 
 class Stock:
@@ -27,8 +26,8 @@ class Stock:
         self._pipeline, self._family, self._traits = pipeline, family, traits
         self._in_step = in_step
         self._accepted = inspect.signature(pipeline.__call__).parameters
-        if type(vae := pipeline.vae).__name__ == "AutoencoderKLLTXVideo":
-            vae.decode = partial(_decode_in_windows, vae.decode, vae.temporal_compression_ratio)
+        if type(pipeline.vae).__name__ == "AutoencoderKLLTXVideo":
+            ltx.decode_in_chunks(pipeline.vae)
 
     @property
     def usual_steps(self) -> int:
@@ -97,22 +96,3 @@ def check_finite(is_finite: bool, where: str) -> None:
             f"The model's {where} gave numbers that are not finite (NaN or infinity). Its weights "
             "or a LoRA may be damaged, or a parameter far too large.",
         )
-
-
-def _decode_in_windows(
-    decode: Callable[..., Any], stride: int, latents: Tensor, *more: Any, **named: Any
-) -> tuple[Tensor]:
-    """LTX-Video's decoder looks both ways in time, so each window has context that is cut off.
-
-    Diffusers' own tiles in time land one frame late, and blend each frame with its neighbour.
-    """
-    count, parts, done = latents.shape[2], [], 0
-    while done < count:
-        start = max(min(done - LTX_CONTEXT, count - LTX_WINDOW), 0)
-        end = count if start + LTX_WINDOW >= count else start + LTX_WINDOW - LTX_CONTEXT
-        frames = decode(latents[:, :, start : start + LTX_WINDOW], *more, **named)[0]
-        # A window's first latent frame becomes one frame, and each other `stride` of them.
-        first = max((done - start - 1) * stride + 1, 0)
-        parts.append(frames[:, :, first : (end - start - 1) * stride + 1])
-        done = end
-    return (torch.cat(parts, dim=2),)

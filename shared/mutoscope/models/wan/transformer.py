@@ -67,7 +67,7 @@ class Transformer:
         model, patch = self._model, self._model.config.patch_size[1]
         _, frames, height, width = latents.shape
         embedding = model.patch_embedding
-        patches = latents.view(-1, frames, height // patch, patch, width // patch, patch)
+        patches = latents.reshape(-1, frames, height // patch, patch, width // patch, patch)
         patches = patches.permute(1, 2, 4, 0, 3, 5).flatten(3).flatten(1, 2)
         cos, sin = (each.view(*patches.shape[:2], 1, -1, 2) for each in model.rope(latents[None]))
         shares = Shares(patches.shape[1]) if 1 < self._ranks <= patches.shape[1] else None
