@@ -1,20 +1,9 @@
 """Diffusers' real pipeline classes, small and with random weights."""
 
 import diffusers as d
-import numpy as np
-import pytest
 import torch
 import transformers as t
-from PIL import Image
 
-from mutoscope.models import Reporter, Task
-from mutoscope.models.params import read_params
-from mutoscope.models.spec import find_model
-from mutoscope.protocol.setup import Setup
-from samples import PHOTO
-
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
-PLAIN = {"compile": False, "precision": "float32", "project_once": False}
 WORDS = ["<pad>", "</s>", "<unk>", *["a", "cat", "dog", "runs", "sleeps", "blurry"]]
 SMALL_UNET = {
     "block_out_channels": (32, 64),
@@ -166,34 +155,3 @@ def saved(make, folder):
     torch.manual_seed(0)
     make().save_pretrained(folder)
     return folder
-
-
-def loaded(folder, device="cpu", **setup):
-    model = find_model(f"diffusers:{folder}", Setup(**PLAIN | setup))
-    model.load(device)
-    model.warm_up()
-    return model
-
-
-def picture(shape):
-    return Image.open(PHOTO).resize(shape[:2])
-
-
-def task_for(model, shape, prompt="a cat runs", **params):
-    return Task(
-        picture(shape), prompt, 5, *shape, read_params(model, {"steps": 2} | params, shape[:2])
-    )
-
-
-def ours(model, shape, reporter=None, **params):
-    clip = model.animate(task_for(model, shape, **params), reporter or Reporter())
-    return np.stack(list(clip.frames))
-
-
-def direct(pipeline, shape, **arguments):
-    pipeline.set_progress_bar_config(disable=True)
-    output = pipeline(
-        image=picture(shape), width=shape.width, height=shape.height, num_frames=shape.frames,
-        generator=torch.manual_seed(5), output_type="pil", **{"num_inference_steps": 2} | arguments,
-    )  # fmt: skip
-    return np.stack(output.frames[0])

@@ -26,7 +26,7 @@ from mutoscope.models.spec import find_model
 from mutoscope.protocol.geometry import Framing, Size
 from mutoscope.protocol.model_file import read_model_file
 from mutoscope.protocol.setup import Lora, Setup
-from pipelines import DEVICES, PLAIN, direct, loaded, ours, picture
+from pipeline_jobs import DEVICES, PLAIN, direct, loaded, ours, picture
 from samples import difference, frames_of, saved
 
 SMALL = Size(64, 32, 9)

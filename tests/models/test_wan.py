@@ -23,7 +23,7 @@ from mutoscope.models.diffusers.runner import Runner
 from mutoscope.models.wan import transformer, vae
 from mutoscope.protocol.geometry import Size
 from mutoscope.protocol.setup import Lora
-from pipelines import DEVICES, direct, loaded, ours, task_for
+from pipeline_jobs import DEVICES, direct, loaded, ours, picture, task_for
 from samples import PHOTO, difference, frames_of, noise, saved
 from stacks import JOBS, Stack
 
@@ -114,7 +114,7 @@ def test_a_last_frame_that_a_model_cannot_use_is_warned_of(folders, name):
 
 def test_a_first_and_last_frame_model_with_no_last_frame_ends_on_the_photo(folders):
     model, reporter = own(folders["wan_first_and_last"]), Reporter()
-    photo = base64.b64encode(saved(pipelines.picture(SHAPE))).decode()
+    photo = base64.b64encode(saved(picture(SHAPE))).decode()
     assert np.array_equal(ours(model, SHAPE, reporter), ours(model, SHAPE, last_frame=photo))
     assert "ends on the photo" in reporter.warnings[0]
 
