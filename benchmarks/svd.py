@@ -84,11 +84,10 @@ def prepare(name: str, options: argparse.Namespace) -> tuple[Any, Callable[[], l
         pipeline.unet = torch.compile(pipeline.unet, mode="reduce-overhead", fullgraph=True)
 
     def call() -> list[Image.Image]:
-        sizes = {"width": shape.width, "height": shape.height, "num_frames": shape.frames}
-        generator = torch.Generator().manual_seed(0)
-        return pipeline(
-            picture, num_inference_steps=steps, generator=generator, decode_chunk_size=8, **sizes
-        ).frames[0]
+        settings = {"width": shape.width, "height": shape.height, "num_frames": shape.frames}
+        settings |= {"min_guidance_scale": 1.5, "decode_chunk_size": 8}  # as it is served
+        settings["generator"] = torch.Generator().manual_seed(0)
+        return pipeline(picture, num_inference_steps=steps, **settings).frames[0]
 
     call()
     return pipeline, call

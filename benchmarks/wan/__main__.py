@@ -9,6 +9,7 @@ import copy
 import gc
 import logging
 import math
+import sys
 from statistics import median
 
 import diffusers
@@ -105,6 +106,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5, help="at least 2")
     parser.add_argument("--memory", type=float, metavar="GB", help="ours alone, in so much")
     options = parser.parse_args()
+    sys.stdout.reconfigure(line_buffering=True)
     logging.basicConfig(format="%(message)s")
     diffusers.utils.logging.set_verbosity_error()
     logging.getLogger("mutoscope").setLevel(logging.INFO)
