@@ -88,8 +88,9 @@ def test_with_speed_ups_off_our_frames_equal_those_of_a_direct_call(folders, nam
 def test_a_job_that_names_nothing_gets_what_the_model_was_made_for(
     folders, tmp_path, name, folder, wide, tall, frames, fps, steps
 ):
-    (tmp_path / folder).symlink_to(folders[name])
-    (model := find_model(f"diffusers:{tmp_path / folder}", Setup(**PLAIN))).load("cpu")
+    shutil.copytree(folders[name], tmp_path / folder)
+    (tmp_path / "current").symlink_to(folder)
+    (model := find_model(f"diffusers:{tmp_path}/current", Setup(**PLAIN))).load("cpu")
     made = [model.geometry.choose(photo, Framing()) for photo in ((4032, 2268), (3024, 4032))]
     assert made == [(*wide, frames), (*tall, frames)] and model.geometry.fps == fps
     assert read_params(model, {}, wide).steps == steps

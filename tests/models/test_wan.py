@@ -83,6 +83,17 @@ def test_every_parameter_reaches_our_path_as_it_would_stocks(folders):
     assert are_equal(frames, wanted)
 
 
+def test_a_checkpoint_with_eulers_scheduler_keeps_it_unless_a_job_names_another(folders, tmp_path):
+    pipeline = stock(folders["wan"], 7)
+    arguments = {"prompt": "a cat runs", "guidance_scale": 1, "num_inference_steps": 4}
+    with_unipc = direct(pipeline, SHAPE, **arguments)
+    pipeline.scheduler = diffusers.FlowMatchEulerDiscreteScheduler(shift=7)
+    pipeline.save_pretrained(tmp_path)
+    model = own(tmp_path)
+    assert are_equal(ours(model, SHAPE, steps=4, guidance=1), direct(pipeline, SHAPE, **arguments))
+    assert are_equal(ours(model, SHAPE, steps=4, guidance=1, solver="unipc"), with_unipc)
+
+
 def test_a_parameter_that_is_null_has_its_default(folders):
     model = own(folders["wan_a14b"])
     assert np.array_equal(

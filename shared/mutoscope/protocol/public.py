@@ -29,6 +29,7 @@ ID_IS_TAKEN = "This job_id already belongs to a different request."
 _POSITIVE = r"(?:[1-9][0-9]{0,4}(?:\.[0-9]{1,4})?|0\.[0-9]{0,3}[1-9]0{0,3})"
 ASPECT_RATIO = f"^{_POSITIVE}:{_POSITIVE}$"
 DATA_URL = re.compile(r"\s*data:[^,]{0,200};base64,", re.IGNORECASE)
+URL_SAFE = bytes.maketrans(b"-_", b"+/")
 
 
 def _at_most(keyword: str, limit: float) -> Meta:
@@ -147,10 +148,9 @@ def check_picture_bytes(size_bytes: int) -> None:
 def picture_from_text(text: str, field: str) -> bytes:
     """Base64 as tools write it: also in lines, unpadded, URL-safe, or as a browser's data URL."""
     prefix = DATA_URL.match(text)
-    digits = "".join(text[prefix.end() if prefix else 0 :].split())
-    digits = digits.replace("-", "+").replace("_", "/").rstrip("=")
     try:
-        return base64.b64decode(digits + "=" * (-len(digits) % 4), validate=True)
+        digits = text[prefix.end() if prefix else 0 :].encode().translate(URL_SAFE, b"= \t\r\n")
+        return base64.b64decode(digits + b"=" * (-len(digits) % 4), validate=True)
     except ValueError:
         raise JobError(
             "invalid",
@@ -172,7 +172,9 @@ def parse_request(source: bytes | dict[str, Any]) -> AnimateRequest:
                 raise JobError("too_large", "The body has far too many values beside its pictures.")
             try:  # plain base64 is decoded where it lies, with no copy
                 request = msgspec.json.decode(source, type=AnimateRequest)
-            except msgspec.ValidationError:
+            except msgspec.ValidationError as error:
+                if not str(error).endswith("`$.image`"):
+                    raise
                 return parse_request(msgspec.json.decode(source, type=dict))
         request.check()
     return request

@@ -6,7 +6,7 @@ Shapes and settings are those of each model's own repository, where diffusers' d
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from math import lcm
-from pathlib import PurePath
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta
@@ -195,9 +195,11 @@ class Family:
 
     def traits(self, pipeline: Any, source: str) -> Traits:
         """Some checkpoints differ in nothing but their weights and their names."""
-        parts = PurePath(source).parts
-        name = parts[-3] if "snapshots" in parts[-2:-1] else parts[-1] if parts else ""
-        return self.describe(pipeline, name.lower())
+        names = []
+        for path in (Path(source), Path(source).resolve()):  # it may be a link that a rollout moves
+            is_cached = path.parent.name == "snapshots"  # where Hugging Face names it by a hash
+            names.append(path.parents[1].name if is_cached else path.name)
+        return self.describe(pipeline, " ".join(names).lower())
 
     def argument(self, name: str) -> str:
         usual = {"steps": "num_inference_steps", "guidance": "guidance_scale"}

@@ -20,11 +20,12 @@ def scheduler_for(task: Task, pipeline: Any, own: Any, traits: Traits) -> Any:
             shift = params.shift or _wan_shift(task, pipeline, own, traits)
             if params.solver == "euler":
                 return _euler(_even_sigmas(params.steps or 1, shift))
-            if params.solver == "unipc" or "flow_shift" in own.config:
-                kind = diffusers.UniPCMultistepScheduler if params.solver else type(own)
-                flow = {"prediction_type": "flow_prediction", "use_flow_sigmas": True}
-                return _like(own, kind, flow_shift=shift, **flow)
-            return _like(own, type(own), shift=shift)
+            if params.solver == "unipc":
+                return diffusers.UniPCMultistepScheduler(
+                    prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=shift
+                )
+            name = "flow_shift" if "flow_shift" in own.config else "shift"
+            return own.from_config(own.config, **{name: shift})
         case LtxParams(timesteps=list(timesteps)):
             return _euler([timestep / 1000 for timestep in timesteps])
         case LtxParams(shift=float(shift)):
@@ -33,7 +34,8 @@ def scheduler_for(task: Task, pipeline: Any, own: Any, traits: Traits) -> Any:
             return _euler(linear_quadratic_schedule(params.steps).tolist())
         case CogVideoXParams(solver=str(solver)):
             kinds = {"dpm": "CogVideoXDPMScheduler", "ddim": "CogVideoXDDIMScheduler"}
-            return _like(own, getattr(diffusers, kinds[solver]), timestep_spacing="trailing")
+            kind = getattr(diffusers, kinds[solver])
+            return kind.from_config(own.config, timestep_spacing="trailing")
     return own
 
 
@@ -48,10 +50,6 @@ def _wan_shift(task: Task, pipeline: Any, own: Any, traits: Traits) -> float:
     if pixels < 0.75 * WAN_480P_PIXELS:  # the makers say nothing of these, so as for its own size
         pixels = traits.geometry.width * traits.geometry.height
     return 3.0 if pixels**2 < WAN_480P_PIXELS * WAN_720P_PIXELS else 5.0
-
-
-def _like(own: Any, kind: Any, **changes: Any) -> Any:
-    return kind.from_config(own.config, **changes)
 
 
 def _even_sigmas(steps: int, shift: float) -> list[float]:
