@@ -40,16 +40,15 @@ class Catalogue:
             self.models[info.name] = info
             self._local.add(info.name)
 
-    def served(self, routed: Collection[str]) -> list[str]:
-        """`routed` are the routing table's models."""
-        return sorted({*self._local, *routed})
-
     def info(self, model: str) -> ModelInfo:
         return self.models.get(model) or ModelInfo(model, {})
 
     def choose(self, name: str | None, params: dict[str, Any], routed: Collection[str]) -> str:
-        """The model for a request. Raises JobError if it is unknown, or its parameters are."""
-        served, name = self.served(routed), name or self.default(routed)
+        """The model for a request. Raises JobError if it is unknown, or its parameters are.
+
+        `routed` are the routing table's models.
+        """
+        served, name = sorted({*self._local, *routed}), name or self.default(routed)
         if not served or (name and name not in served and name in {*self._named, self._default}):
             raise JobError(
                 "overloaded",
@@ -60,7 +59,7 @@ class Catalogue:
         if name is None:
             raise JobError(
                 "invalid",
-                f"Name a `model`, of: {', '.join(sorted({*served, *self._named}))}. The gateway "
+                f"Name a `model`, of: {', '.join(sorted(self._named))}. The gateway "
                 "has no default, as it was started without --model.",
             )
         if name not in served:
@@ -80,7 +79,7 @@ class Catalogue:
         return [name for name, field in fields.items() if field.items() >= PICTURE.items()]
 
     def default(self, routed: Collection[str]) -> str | None:
-        """The model for requests that name none, whichever happens to be warm.
+        """The model for requests that name none. It does not depend on which is warm.
 
         If the gateway was told of none, it is the fleet's only model, or the built-in one.
         """

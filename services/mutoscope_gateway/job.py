@@ -16,7 +16,7 @@ from mutoscope.bus.files import Files
 from mutoscope.bus.link import Link
 from mutoscope.bus.tasks import end_task
 from mutoscope.errors import JobError
-from mutoscope.media.picture import check_header, read_picture
+from mutoscope.media.picture import check_header, check_pixels
 from mutoscope.protocol import subjects
 from mutoscope.protocol.geometry import Sides, Size
 from mutoscope.protocol.internal import Attempt, JobInput, Shape
@@ -249,9 +249,7 @@ class Job:
         await asyncio.sleep(INSPECT_AFTER_S)
         if placement.attempts.worker is None:
             try:
-                await asyncio.wrap_future(
-                    INSPECTOR.submit(read_picture, self._image, lambda *_: (2, 2))
-                )
+                await asyncio.wrap_future(INSPECTOR.submit(check_pixels, self._image))
             except JobError as error:
                 placement.end(error)
 

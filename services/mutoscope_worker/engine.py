@@ -141,13 +141,13 @@ class Engine:
                 return step()
             except SystemExit as error:
                 raise RuntimeError(f"it called exit({error.code!r})") from error
-            except BaseException as error:
-                # A future cannot hold the first, and would take the others for its own ending.
-                if isinstance(error, StopIteration | CancelledError) or not isinstance(
-                    error, Exception
-                ):
-                    raise RuntimeError(f"it raised {error!r}") from error
+            except (StopIteration, CancelledError) as error:
+                # A future cannot hold the first, and would take the second for its own ending.
+                raise RuntimeError(f"it raised {error!r}") from error
+            except Exception:
                 raise
+            except BaseException as error:  # such as KeyboardInterrupt, which would stop the loop
+                raise RuntimeError(f"it raised {error!r}") from error
 
         call = thread.submit(contextvars.copy_context().run, contained)
         self._calls = {call, *(each for each in self._calls if not each.done())}

@@ -120,8 +120,7 @@ def _device_of(brief: Brief) -> str:
     first = int(found[1] or 0)
     if torch.cuda.device_count() < first + brief.setup.ranks:
         raise MutoscopeError(f"--ranks {brief.setup.ranks} needs as many GPUs.")
-    torch.cuda.set_device(first + brief.rank)
-    return f"cuda:{first + brief.rank}"
+    return str(choose_device(f"cuda:{first + brief.rank}"))
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from mutoscope.bus.tracing import start_logging, tracer
 from mutoscope.cli.output import Show
 from mutoscope.client import Animation
 from mutoscope.errors import JobError
-from mutoscope.media.picture import check_header, read_picture
+from mutoscope.media.picture import check_header, check_pixels
 from mutoscope.models.diffusers.model import DiffusersModel
 from mutoscope.models.job import model_failure, run_job
 from mutoscope.models.params import read_params
@@ -27,7 +27,7 @@ def animate_locally(
     model = find_model(spec, setup)
     # Bad input should not have to wait for the model to load.
     read_params(model, job.params, (2, 2))
-    read_picture(job.image, lambda *_: (2, 2))
+    check_pixels(job.image)
     if isinstance(model, DiffusersModel):
         model.only_job = (check_header(job.image), job.asked)
     show("load", None)

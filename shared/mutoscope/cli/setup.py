@@ -57,7 +57,7 @@ def as_flags(setup: Setup) -> list[str]:
         "--compile" if setup.compile else "--no-compile",
         "--project-once" if setup.project_once else "--no-project-once",
         *(f"--{k}={getattr(setup, k)}" for k in ("backend", "precision", "ranks", "parallel")),
-        *(f"--shape={'x'.join(map(str, shape))}" for shape in setup.shapes),
+        *(f"--shape={shape}" for shape in setup.shapes),
         *(f"--lora={path}:{scale}" for path, scale, _ in setup.loras),
         *(f"--default={k}={msgspec.json.encode(v).decode()}" for k, v in setup.defaults.items()),
     ]

@@ -35,6 +35,11 @@ def check_header(data: bytes) -> tuple[int, int]:
     return _turned(stored.size, turn_of(stored))
 
 
+def check_pixels(data: bytes) -> None:
+    """Raises JobError for what shows only in decoding, which it does as small as it can."""
+    read_picture(data, lambda *_: (2, 2))
+
+
 def read_picture(data: bytes, sides_for: Callable[[int, int], tuple[int, int]]) -> Image.Image:
     """The whole picture (an animation's first frame), reduced if it is much larger than its video.
 

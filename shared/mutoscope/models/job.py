@@ -120,9 +120,8 @@ def _cropped(picture: Image.Image, shape: Size) -> Image.Image:
     """To the video's proportions, unless it is within the rounding of its sides to even numbers."""
     scale = min(picture.width / shape.width, picture.height / shape.height)
     width, height = (max(round(side * scale), 1) for side in shape[:2])
-    if max(picture.width - width, picture.height - height) <= scale * max(shape[:2]) / min(
-        shape[:2]
-    ):
+    rounding = scale * max(shape[:2]) / min(shape[:2])
+    if max(picture.width - width, picture.height - height) <= rounding:
         return picture
     left, top = (picture.width - width) // 2, (picture.height - height) // 2
     return picture.crop((left, top, left + width, top + height))

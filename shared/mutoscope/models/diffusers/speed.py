@@ -70,10 +70,11 @@ def compile_blocks(pipeline: Any, kinds: tuple[str, ...], compiler: Compiler) ->
     Without `kinds`, they are the members of the denoisers' lists of layers.
     """
     parts = list(denoisers(pipeline).values())
-    blocks = [block for part in parts for block in blocks_of(part)]
     if kinds:
         modules = (module for part in (*parts, pipeline.vae) for module in part.modules())
         blocks = [module for module in modules if type(module).__name__ in kinds]
+    else:
+        blocks = [block for part in parts for block in blocks_of(part)]
     forwards = {kind: compiler(kind.forward) for kind in {type(block) for block in blocks}}
     for block in blocks:
         block.forward = MethodType(forwards[type(block)], block)

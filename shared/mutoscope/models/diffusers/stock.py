@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack
 from typing import Any
 
 import msgspec
@@ -47,8 +46,7 @@ class Stock:
             if not self._in_step:
                 reporter.progress(1)
 
-        with reporter.stage("sample"), ExitStack() as hooks:
-            hooks.enter_context(pipeline.vae.decoder.register_forward_hook(on_chunk))
+        with reporter.stage("sample"), pipeline.vae.decoder.register_forward_hook(on_chunk):
             video = self.call(task, scheduler, on_step)
             # The pipeline would bring floats back from the device, and round them on one core.
             frames = [(each.float() * 255).round_().byte().movedim(0, -1) for each in video]

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, distributed
 
+from mutoscope.diffusion.distillation import relative_l2
 from mutoscope.models.diffusers.stock import Stock
 from mutoscope.models.interface import Task
 from mutoscope.models.wan.pipeline import WanPipeline
@@ -43,9 +44,9 @@ def _difference(
     for theirs in samples:
         before, state = state.sample, next(ours.sample(conditions, schedule, state))
         mine, wanted, before = (
-            ours.with_photo(each, conditions) for each in (state.sample, theirs, before)
+            ours.with_photo(each, conditions)[None] for each in (state.sample, theirs, before)
         )
-        error = float((mine - wanted).norm() / (wanted - before).norm())
+        error = float(relative_l2(mine - before, wanted - before))
         if not error <= MAX_STEP_ERROR[ours.dtype]:
             faults.append(f"step {state.step} differs by {error:.1%}")
         state = state._replace(sample=theirs)
