@@ -18,11 +18,16 @@ from mutoscope.cli.tables import (
     store_to_change,
 )
 from mutoscope.errors import MutoscopeError
+from mutoscope.protocol.sequences import Key
 
 app = typer.Typer()
 
 Types = Annotated[
     list[str] | None, text("COL=TYPE", "integer, float, boolean, time, text or 'list of' one.")
+]
+KeyedBy = Annotated[
+    Key | None,
+    typer.Option(help="What the --user column stands for. Default: person, in a new table."),
 ]
 
 
@@ -40,6 +45,7 @@ def load(
     user: Annotated[str | None, text("COL", "The users' column. Default: the table's.")] = None,
     time: Annotated[str | None, text("COL", "The times' column. Default: the table's.")] = None,
     partition: Annotated[str | None, text("NAME", "Replace the earlier load of this name.")] = None,
+    keyed_by: KeyedBy = None,
     names: Annotated[str | None, text("A,B,C", "The columns of a file with no header.")] = None,
     delimiter: Annotated[str | None, text("D", "Default: one of , tab ; | :: and space.")] = None,
     time_format: Annotated[str | None, text("F", "s, ms, us, ns, excel, or as %d/%m/%Y.")] = None,
@@ -62,7 +68,7 @@ def load(
             files, store_to_change(store, data), table, user=user, time=time, partition=partition,
             progress=show, names=_listed(names), delimiter=delimiter, time_format=time_format,
             decimal=decimal, encoding=encoding, types=dict(_pairs(type, "--type")),
-            skip_bad_rows=skip_bad_rows, scheduler=scheduler,
+            skip_bad_rows=skip_bad_rows, scheduler=scheduler, keyed_by=keyed_by,
         )  # fmt: skip
     for warning in loaded.warnings:
         warn(warning)
@@ -84,13 +90,16 @@ def create(
     store: StoreFolder = None,
     data: Data = None,
     type: Types = None,
+    keyed_by: KeyedBy = None,
     json: options.Json = False,
 ) -> None:
     """Make a table with no events, for live ones. To a table that exists, add columns."""
     from mutoscope.sequences import create_table
 
     types = dict(_pairs(type, "--type"))
-    made = create_table(store_to_change(store, data), table, user=user, time=time, types=types)
+    made = create_table(
+        store_to_change(store, data), table, user=user, time=time, types=types, keyed_by=keyed_by
+    )
     if json:
         print_json(made)
     else:

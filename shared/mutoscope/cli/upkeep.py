@@ -85,7 +85,7 @@ def compact(
 ) -> None:
     """Fold live events, apply the retention, merge the segments and erase forgotten users."""
     from mutoscope.ledger.forgetting import delete_users, erase_deleted
-    from mutoscope.sequences.operations import changes
+    from mutoscope.sequences.operations import changes, forgetting
 
     with progress_bar() as show:
         before, after = changes.compact(where := store_to_change(store, data), table, progress=show)
@@ -95,7 +95,7 @@ def compact(
         if not await erase_deleted(database):
             warn("PostgreSQL's log keeps the deleted rows for a while, as this role cannot end it.")
 
-    if _has_ledger(store, data) and (ids := set(changes.forgotten(where, table).tolist())):
+    if _has_ledger(store, data) and (ids := set(forgetting.forgotten(where, table).tolist())):
         in_ledger(data, erase)
     if json:
         print_json({"table": table, "segments_before": before, "segments": after})

@@ -10,6 +10,9 @@ from mutoscope.protocol.limits import MAX_SCAN_USERS
 Kind = Literal["integer", "float", "boolean", "time", "text", "empty"]
 """`empty` is a column that has had no value yet. The first load with one settles it."""
 
+Key = Literal["person", "item"]
+"""What a table's user column stands for. An item is anything that is no person."""
+
 SMALL_EVENTS, SCAN_EVENTS = 10_000, 200  # finding a user costs as much as reading the second
 Fault = Literal["behind", "expired"]
 

@@ -5,11 +5,11 @@ from mutoscope.sequences.operations.backups import backup, restore
 from mutoscope.sequences.operations.changes import (
     compact,
     create_table,
-    forget,
     load_events,
     retain,
 )
 from mutoscope.sequences.operations.exporting import export
+from mutoscope.sequences.operations.forgetting import forget
 from mutoscope.sequences.store import Store
 from mutoscope.sequences.table import Table
 from mutoscope.sequences.vocabulary import Vocabulary

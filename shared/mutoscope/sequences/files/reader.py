@@ -32,6 +32,7 @@ class Rows(NamedTuple):
     users: Ints
     columns: dict[str, Values]
     words: dict[str | None, pa.RecordBatch]
+    source: Source
 
 
 class _File:
@@ -212,7 +213,8 @@ class Reader:
             stored = streams(columns[column.name]) if column.name in columns else ()
             if not column.has_missing and (not stored or any(MISSING in each for each in stored)):
                 self._columns[key] = msgspec.structs.replace(column, has_missing=True)
-        return Rows(np.asarray(users), columns, {k: v for k, v in words.items() if v is not None})
+        known = {k: v for k, v in words.items() if v is not None}
+        return Rows(np.asarray(users), columns, known, file.source)
 
     def _explain(self, file: _File, batch: pa.RecordBatch, start: int, row: int, index: int) -> str:
         place = file.source.place(start + int(row))

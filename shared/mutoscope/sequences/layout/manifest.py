@@ -19,7 +19,7 @@ from msgspec import Struct, field
 
 from mutoscope.errors import MutoscopeError
 from mutoscope.protocol.ids import check_table
-from mutoscope.protocol.sequences import Column, Retention, Schema
+from mutoscope.protocol.sequences import Column, Key, Retention, Schema
 from mutoscope.protocol.tokens import Token
 from mutoscope.sequences.layout.sealed import damaged, read_sealed, write_sealed
 from mutoscope.sequences.layout.segment import DIRECTORY
@@ -45,6 +45,7 @@ class Version(Struct, omit_defaults=True):
     replaced_in: int | None = None
     columns: list[Column] | None = None  # if it changed them
     retention: Retention | None = None
+    keyed_by: Key | None = None  # if it said so
 
 
 class SegmentFacts(Struct, kw_only=True):
@@ -116,6 +117,7 @@ class Manifest(Struct, kw_only=True):
     tail: int = 0
     folded: int = 0
     ordered: int = 0  # the serial of the last Order that it has carried out
+    cursor: bytes = b""  # that of the last frame that it has folded
 
     @property
     def version(self) -> int:
@@ -128,6 +130,11 @@ class Manifest(Struct, kw_only=True):
     @property
     def retention(self) -> Retention:
         return next((v.retention for v in reversed(self.versions) if v.retention), Retention())
+
+    @property
+    def keyed_by(self) -> Key | None:
+        """None if no load has said, as none did in format 2."""
+        return next((v.keyed_by for v in reversed(self.versions) if v.keyed_by), None)
 
     @property
     def current(self) -> list[SegmentFacts]:

@@ -46,6 +46,7 @@ class Frame(msgspec.Struct, omit_defaults=True):
     columns: list[tuple[Column, list[bytes]]] = []
     words: dict[str, tuple[bytes, list[str]]] = {}
     order: Order | None = None
+    cursor: bytes = b""  # how the store finds its place in the stream again
 
     def events(self, columns: list[Column]) -> Events:
         """Under a table's columns, which a load may have changed since the events were checked."""

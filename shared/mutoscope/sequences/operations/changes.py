@@ -1,21 +1,19 @@
 """The calls that change a table. `store` is a folder, or a running stack's `admin_nats_url`."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from datetime import timedelta
 from typing import Any
 
 import pyarrow as pa
 
 from mutoscope.errors import MutoscopeError
-from mutoscope.protocol.sequences import Retention
-from mutoscope.protocol.stream import Note
-from mutoscope.sequences.asking import as_users
+from mutoscope.protocol.sequences import Key, Retention
 from mutoscope.sequences.files.addresses import Address
 from mutoscope.sequences.files.finding import Paths, open_sources
 from mutoscope.sequences.files.reader import Reader
 from mutoscope.sequences.files.source import ReadOptions
-from mutoscope.sequences.layout.ids import Ints, ints_of
-from mutoscope.sequences.operations.backups import tell_backups
+from mutoscope.sequences.layout.notes import merged
+from mutoscope.sequences.operations.forgetting import barred
 from mutoscope.sequences.operations.targets import open_target
 from mutoscope.sequences.writing.build import Progress
 from mutoscope.sequences.writing.change import quietly, scratch_folder
@@ -23,7 +21,6 @@ from mutoscope.sequences.writing.loading import Loaded, load
 from mutoscope.sequences.writing.on_dask import builders_at
 
 TOKENS = timedelta(days=7)
-MAX_FORGOTTEN_AT_ONCE = 100_000
 LONGEST = timedelta(days=365_000)
 
 
@@ -35,6 +32,7 @@ def load_events(
     user: str | None = None,
     time: str | None = None,
     partition: str | None = None,
+    keyed_by: Key | None = None,
     scheduler: str | None = None,
     progress: Progress = quietly,
     **reading: Any,
@@ -53,39 +51,30 @@ def load_events(
         )
         if not (user and time):
             raise MutoscopeError("A table's first load needs --user and --time.")
+        keyed_by = keyed_by or (None if known else "person")
+        if keyed_by == "person":
+            turn.notes = merged(turn.notes, barred(target))
         options = ReadOptions(user=user, time=time, **reading)
         sources = open_sources(events, options, scratch_folder(turn.scratch))
-        return load(
-            turn, table, Reader(sources, options, known, progress), partition, builders, progress
-        )
+        reader = Reader(sources, options, known, progress)
+        return load(turn, table, reader, partition, keyed_by, builders, progress)
 
 
 def create_table(
-    store: Address, table: str, *, user: str, time: str, types: Mapping[str, str]
+    store: Address,
+    table: str,
+    *,
+    user: str,
+    time: str,
+    types: Mapping[str, str],
+    keyed_by: Key | None = None,
 ) -> Loaded:
     """A table with no events, for live ones. To a table that exists, it adds the new columns."""
     names = [user, time, *types]
     empty = pa.table([pa.array([], pa.string())] * len(names), names)
-    return load_events(empty, store, table, user=user, time=time, types=dict(types))
-
-
-def forget(store: Address, table: str | None, users: Iterable[int | str]) -> list[str]:
-    """Hides the users for good, in one table or in all. `compact` then removes their bytes.
-
-    Returns a warning for each backup that could not be told.
-    """
-    if len(ids := as_users(users)) > MAX_FORGOTTEN_AT_ONCE:
-        raise MutoscopeError(f"Forget at most {MAX_FORGOTTEN_AT_ONCE:,} users at once.")
-    with open_target(store, quietly) as target:
-        if not (tables := target.tables() if table is None else [table]):
-            raise MutoscopeError("The store has no tables.")
-        notes = [target.note(name, Note(ids.tobytes())) for name in tables]
-    return [warning for each in notes for warning in tell_backups(each)]
-
-
-def forgotten(store: Address, table: str) -> Ints:
-    with open_target(store, quietly) as target:
-        return ints_of(target.note(table, Note()).forgotten)
+    return load_events(
+        empty, store, table, user=user, time=time, keyed_by=keyed_by, types=dict(types)
+    )
 
 
 def retain(

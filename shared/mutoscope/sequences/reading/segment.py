@@ -144,3 +144,10 @@ class Segment:
                 return Rdict(links, rocks_options(), access_type=AccessType.read_only(False))
             except Exception as error:
                 raise damaged(self.folder, error) from error
+
+
+def open_segment(table: Path, facts: SegmentFacts) -> Segment:
+    try:
+        return Segment(table, facts)
+    except OSError as error:
+        raise damaged(table / facts.name, error) from error

@@ -14,9 +14,9 @@ from mutoscope.sequences.layout import manifest as manifests
 from mutoscope.sequences.layout import notes
 from mutoscope.sequences.layout.ids import Ints
 from mutoscope.sequences.layout.manifest import Manifest, SegmentFacts
-from mutoscope.sequences.layout.sealed import Stamp, damaged, stamp_of
+from mutoscope.sequences.layout.sealed import Stamp, stamp_of
 from mutoscope.sequences.reading.memory import MemorySegment
-from mutoscope.sequences.reading.segment import Readable, Segment
+from mutoscope.sequences.reading.segment import Readable, Segment, open_segment
 from mutoscope.sequences.reading.tail import Tail
 from mutoscope.sequences.reading.view import Sight, View
 
@@ -74,11 +74,8 @@ class State:
         return View(self.manifest, [in_memory.get(f.name) or self._open(f) for f in wanted])
 
     def _open(self, facts: SegmentFacts) -> Readable:
-        try:
-            if facts.name not in self.opened:
-                self.opened[facts.name] = Segment(self.folder, facts)
-        except OSError as error:
-            raise damaged(self.folder / facts.name, error) from error
+        if facts.name not in self.opened:
+            self.opened[facts.name] = open_segment(self.folder, facts)
         return self.opened[facts.name]
 
 

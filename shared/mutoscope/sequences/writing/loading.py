@@ -11,12 +11,13 @@ import numpy as np
 
 from mutoscope.errors import MutoscopeError
 from mutoscope.protocol.ids import new_identity
+from mutoscope.protocol.sequences import Key
 from mutoscope.sequences.files.reader import Reader
 from mutoscope.sequences.layout import manifest as manifests
 from mutoscope.sequences.layout.events import Events
 from mutoscope.sequences.layout.ids import among, shards_of, user_keys
 from mutoscope.sequences.layout.manifest import ARRIVAL, SERIAL_STEP, Change, Manifest, Version
-from mutoscope.sequences.layout.notes import hidden_keys
+from mutoscope.sequences.layout.notes import add_note, hidden_keys
 from mutoscope.sequences.layout.segment import USER_WORDS, words_name
 from mutoscope.sequences.writing.build import Builders, Progress, build_segment
 from mutoscope.sequences.writing.change import scratch_folder
@@ -45,6 +46,7 @@ def load(
     table: str,
     reader: Reader,
     partition: str | None,
+    keyed_by: Key | None,
     builders: Builders,
     progress: Progress,
 ) -> Loaded:
@@ -57,6 +59,7 @@ def load(
     version = Version(
         0, turn.serial, 0, partition, None, None if columns == manifest.columns else columns
     )
+    version.keyed_by = keyed_by
     change = Change(manifest.version + 1, version, manifests.place(columns, manifest.places))
     if forgotten := _build(reader, change, turn, builders, progress):
         reader.warnings.append(f"{forgotten:,} events were left out, as their users are forgotten.")
@@ -122,5 +125,6 @@ def _first_version(table: str, user: str, change: Change, turn: Turn) -> list[Pa
         if facts:
             manifest.segments.append(facts)
             (turn.scratch / facts.name).rename(folder / facts.name)
+        add_note(folder, turn.notes)
         manifests.write_manifest(folder, manifest)
     return folders
