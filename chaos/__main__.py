@@ -17,12 +17,14 @@ from chaos import (
     limits,
     partition,
     poison,
+    power,
     restarts,
     soak,
     store,
     store_limits,
 )
 from chaos.promise import Promise, Trial
+from chaos.replicas import seeds
 
 TRIALS: dict[str, Trial] = {
     "kills": kills.trial,
@@ -32,6 +34,8 @@ TRIALS: dict[str, Trial] = {
     "partition": partition.trial,
     "callers": callers.trial,
     "store": store.trial,
+    "power": power.trial,
+    "replicas": seeds.trial,
     "disk": disk.trial,
     "epoch": epoch.trial,
     "limits": limits.trial,

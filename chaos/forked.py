@@ -1,8 +1,9 @@
-"""What the `store` trial's processes run. Their server imports this, so each starts warm."""
+"""What the processes of the `store` and `power` trials run. Their server imports this, so each starts warm."""
 
 import logging
 import os
 import sys
+import time
 from multiprocessing.connection import Connection
 from pathlib import Path
 
@@ -25,6 +26,20 @@ from mutoscope.sequences.reading.view import Sight, View
 def serve(log: Path, *arguments: str) -> None:
     os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT), sys.stderr.fileno())
     app(["run", *arguments], prog_name="mutoscope")
+
+
+def serve_noting_syncs(journal: Path, log: Path, *arguments: str) -> None:
+    """The journal gets a file's inode and size, as two int64, once that much of it is synced."""
+    notes, sync = os.open(journal, os.O_WRONLY | os.O_APPEND | os.O_CREAT), os.fsync
+
+    def noted(descriptor: int) -> None:
+        found = os.fstat(descriptor)
+        time.sleep(0.003)  # so that a cut often finds a write under way
+        sync(descriptor)
+        os.write(notes, np.array([found.st_ino, found.st_size], np.int64).tobytes())
+
+    os.fsync = noted
+    serve(log, *arguments)
 
 
 def change(ready: Connection, store: str, deed: str, argument: int | str) -> None:

@@ -23,7 +23,7 @@ from mutoscope.live.directory import TURN_S
 from mutoscope.sequences import Store, load_events, restore
 from mutoscope.stack import nats_server
 
-KILLS, BATCH, LIVE = 200, 50, 10**9
+KILLS, BATCH, LIVE = 1000, 50, 10**9
 DEEDS = ("load", "compact", "forget", "backup")
 FORKS = multiprocessing.get_context("forkserver")
 
@@ -136,7 +136,7 @@ class Trial:
 
 
 async def trial() -> Promises:
-    """200 kills, of loads, compactions, forgets, backups, and the services behind live events."""
+    """1,000 kills, of loads, compactions, forgets, backups, and the services behind live events."""
     FORKS.set_forkserver_preload(["chaos.forked"])
     with ExitStack() as exits:
         it, faults = Trial(Path(exits.enter_context(tempfile.TemporaryDirectory()))), list[str]()

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import msgspec
 
+from histories import CROWD
 from mutoscope.bus.background import Background
 from mutoscope.bus.connection import open_connection
 from mutoscope.bus.link import Link
@@ -13,6 +14,7 @@ from mutoscope.live.checking import check_events, parse_events
 from mutoscope.live.inlet import Inlet
 from mutoscope.protocol import subjects
 from mutoscope.protocol.stream import Entry
+from mutoscope.replication.quorum import shard_of
 from mutoscope.sequences import Store
 from mutoscope.sequences.operations.targets import open_target
 from mutoscope.sequences.writing.appender import Appender
@@ -23,6 +25,10 @@ from mutoscope_store.store import StoreService
 
 def as_sent(events):
     return parse_events(msgspec.json.encode({"events": events}))
+
+
+def of_shard(shard, shards=2):
+    return [user for user in CROWD if shard_of(user, shards) == shard]
 
 
 class InFolder:
@@ -40,7 +46,8 @@ class InFolder:
         if schema.identity not in self._appenders:
             self._appenders[schema.identity] = Appender(self.writable / table)
         appender, batch = self._appenders[schema.identity], check_events(as_sent(events), schema)
-        appender.append([Entry(appender.serial + 1, at_s or time.time(), batch, {})])
+        at_ns = int(at_s * 1e9) if at_s else time.time_ns()
+        appender.append([Entry(appender.cursor.serial + 1, at_ns, batch, {})])
 
     def fold(self, table):
         settle_folder(self.writable / table)
@@ -55,8 +62,9 @@ class OnBus:
 
     def __enter__(self):
         self._background = Background()
-        self._link = self._background.run(self._connect("gateway", subjects.SERVICE_INBOX))
-        self.inlet = Inlet(self._link, self._settings.get("backlog_bytes", 10**8))
+        self.link = self._background.run(self._connect("gateway", subjects.SERVICE_INBOX))
+        self.inlet = Inlet(self.link, self._settings.get("backlog_bytes", 10**8))
+        self._background.run(self.inlet.open())
         self.start(*((n, r) for n in range(self.shards) for r in range(self.replicas)))
         self.store = Store.connect(self.writable, patience_s=5)
         return self
@@ -64,8 +72,11 @@ class OnBus:
     def __exit__(self, *_):
         self.store.close()
         self.stop(*self.services)
-        self._background.run(self._link.close())
+        self._background.run(self.link.close())
         self._background.close()
+
+    def run(self, work):
+        return self._background.run(work)
 
     def path(self, shard, replica=0):
         return self.folder / f"{shard}-of-{self.shards}.{replica}"

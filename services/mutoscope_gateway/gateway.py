@@ -58,7 +58,7 @@ class Gateway(Service):
         self._gauge = Gauge(link, self.region, settings.config.interval_s, self._measure)
         database = Database(settings.postgres_url) if settings.postgres_url else None
         recorder = Recorder(database) if database else None
-        inlet = Inlet(link, settings.backlog_bytes)
+        self._inlet = inlet = Inlet(link, settings.backlog_bytes)
         self._history = (
             JobHistory(link, settings.record, inlet, database) if settings.record else None
         )
@@ -89,8 +89,9 @@ class Gateway(Service):
         if self._ledger:
             await self._ledger.open()
         link.spawn(self._callers.keep_reading())
+        await self._inlet.open()
         if self._history:
-            link.spawn(self._history.keep_writing())
+            self._history.start()
         await self._feed.open()
         await self._bus.open()
 

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections import deque
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from itertools import islice
 
@@ -24,6 +25,7 @@ COLUMNS = [
     *(Column(name, "text") for name in ("prompt", "model", "job_id")),
     *(Column(name, "integer") for name in ("size", "frames")),
 ]
+ROW_FIELDS = ("entry", "job_id", "caller", "user", "prompt", "model")
 BATCH, WRITE_EVERY_S, RETRY_S, LABEL_SEARCH_S = 500, 0.1, 1.0, 1.0
 LAST_WRITE_S = 0.5
 MAX_UNWRITTEN = 100_000
@@ -36,7 +38,8 @@ class JobHistory:
 
     def __init__(self, link: Link, table: str, inlet: Inlet, database: Database | None) -> None:
         self._link, self._table, self._inlet, self._database = link, table, inlet, database
-        self._events: deque[tuple[JobRecord, Token]] = deque()
+        self._jobs: deque[tuple[JobRecord, Token]] = deque()
+        self._events: deque[JobRecord] = deque()
         self._rows: deque[rows.Row] = deque(maxlen=MAX_UNWRITTEN)
         self._writing = asyncio.Lock()
         self._has_table = False
@@ -52,56 +55,71 @@ class JobHistory:
         return self._link.spawn(token())
 
     def finish(self, record: JobRecord, token: Token) -> None:
-        if len(self._events) < MAX_UNWRITTEN:
-            self._events.append((record, token))
+        if len(self._jobs) + len(self._events) < MAX_UNWRITTEN:
+            self._jobs.append((record, token))
         else:
             log.error("Job %r is left out of %s, as too many wait.", record.job_id, self._table)
 
-    async def keep_writing(self) -> None:
+    def start(self) -> None:
+        """Apart, so that rows and their labels do not wait for a store."""
+        self._link.spawn(self._keep_writing(self._write_rows))
+        self._link.spawn(self._keep_writing(self._write_events))
+
+    async def close(self) -> None:
+        """Events that no store acknowledges in time are at least in the stream."""
+        with suppress(TimeoutError, MutoscopeError):
+            await asyncio.wait_for(self._write_rows(), LAST_WRITE_S)
+        with suppress(TimeoutError, MutoscopeError):
+            left = list(self._events)
+            sends = [self._send(left[at : at + BATCH]) for at in range(0, len(left), BATCH)]
+            await asyncio.wait_for(asyncio.gather(*sends), LAST_WRITE_S)
+            self._events.clear()
+        if doubted := len(self._jobs) + max(len(self._events), len(self._rows)):
+            log.error("%d jobs may not be recorded in %s.", doubted, self._table)
+
+    async def _keep_writing(self, write: Callable[[], Awaitable[None]]) -> None:
         complaint = None
         while True:
             try:
-                await self._flush()
+                await write()
                 complaint = None
             except MutoscopeError as error:
                 if complaint != (complaint := str(error)):
                     log.warning("Jobs wait to be recorded in %s. %s", self._table, complaint)
             await asyncio.sleep(RETRY_S if complaint else WRITE_EVERY_S)
 
-    async def close(self) -> None:
-        with suppress(TimeoutError, MutoscopeError):
-            await asyncio.wait_for(self._flush(), LAST_WRITE_S)
-        if lost := len(self._events) + len(self._rows):
-            log.error("%d jobs could not be recorded in %s.", lost, self._table)
-
-    async def _flush(self) -> None:
+    async def _write_rows(self) -> None:
         async with self._writing:
             try:
                 if not self._has_table:
                     await self._inlet.create(self._table, "user", COLUMNS)
                     self._has_table = True
-                while self._events:
-                    await self._write_events(list(islice(self._events, BATCH)))
+                while self._jobs:
+                    record, token = self._jobs[0]
+                    self._add(record, await token or await self._inlet.token(self._table))
+                    self._jobs.popleft()
             finally:
                 while self._database and (some := list(islice(self._rows, BATCH))):
                     await rows.add(self._database, some)
                     for _ in some:
                         self._rows.popleft()
 
-    async def _write_events(self, jobs: list[tuple[JobRecord, Token]]) -> None:
+    def _add(self, record: JobRecord, token: str) -> None:
+        self._events.append(record)
+        if self._database:
+            same = {name: getattr(record, name) for name in ROW_FIELDS}
+            row = rows.Row(**same, sequences=self._table, time=record.created_at, token=token)
+            self._rows.append(row)
+
+    async def _write_events(self) -> None:
+        while some := list(islice(self._events, BATCH)):
+            await self._send(some)
+            for _ in some[: len(self._events)]:  # `close` may have sent them too
+                self._events.popleft()
+
+    async def _send(self, records: list[JobRecord]) -> None:
         schema = await self._inlet.schema(self._table)
-        tokens = [await token or await self._inlet.token(self._table) for _, token in jobs]
-        await self._inlet.send(self._table, [_event(record, schema) for record, _ in jobs])
-        for (record, _), token in zip(jobs, tokens, strict=True):
-            self._events.popleft()
-            if self._database:
-                same = {
-                    k: getattr(record, k)
-                    for k in ("entry", "job_id", "caller", "user", "prompt", "model")
-                }
-                self._rows.append(
-                    rows.Row(**same, sequences=self._table, time=record.created_at, token=token)
-                )
+        await self._inlet.send_patiently(self._table, [_event(each, schema) for each in records])
 
 
 async def label(database: Database, caller: str, job_id: str, labels: Labels) -> Labelled | None:

@@ -13,16 +13,16 @@ from nats.errors import Error as NatsError
 from mutoscope.bus.link import Link
 from mutoscope.bus.settings import Settings
 from mutoscope.errors import Behind, MutoscopeError
-from mutoscope.live.roster import REPORT_EVERY_S
 from mutoscope.live.stores import ROLL_CALL_S
 from mutoscope.protocol import subjects
 from mutoscope.protocol.public import StoreStatus
-from mutoscope.protocol.stream import Borrow, Done, Stage, StoreReport
+from mutoscope.protocol.stream import Borrow, Done, Probe, Stage, StoreReport
+from mutoscope.replication.roster import REPORT_EVERY_S
 from mutoscope.sequences.layout.manifest import table_folder, table_names
 from mutoscope.sequences.reading.folder import Folder
 from mutoscope.sequences.remote.shelves import Borrowed, Shelves
 from mutoscope.sequences.writing.copying import Snapshot
-from mutoscope_store.replica import Replica
+from mutoscope_store.follower import Follower
 from mutoscope_store.surroundings import Surroundings
 
 log = logging.getLogger(__name__)
@@ -37,7 +37,7 @@ class Keeper:
         self._link, self._folder = link, folder
         self._around = Surroundings(link, settings, folder)
         self._shelves = Shelves(link)
-        self._replicas: dict[str, Replica] = {}
+        self._followers: dict[str, Follower] = {}
         self._lock = os.open(folder.path, os.O_RDONLY)
         self._is_writer = False
         self._looking = asyncio.Lock()
@@ -52,8 +52,10 @@ class Keeper:
 
         await link.open()
         await self._shelves.open()
+        await self._around.commits.open()
         await link.serve(subjects.STANDING, everywhere, self._on_report)
         await link.serve(subjects.APPENDED, everywhere, self._on_appended)
+        await link.serve(subjects.READY, everywhere, self._on_probe)
         await link.serve(subjects.ALIVE, link.address, on_alive)
         await link.serve(subjects.BORROW, link.address, self._on_borrow)
         await link.serve(subjects.STAGE, link.address, self._on_stage)
@@ -63,7 +65,7 @@ class Keeper:
         link.spawn(self._keep_reporting())
         await self._look()
         link.spawn(self._keep_looking())
-        await asyncio.gather(*(replica.catch_up() for replica in self._replicas.values()))
+        await asyncio.gather(*(follower.catch_up() for follower in self._followers.values()))
         await self._report()
 
     async def stop(self) -> None:
@@ -71,13 +73,14 @@ class Keeper:
         os.close(self._lock)
 
     def status(self) -> StoreStatus:
-        troubles = {name: r.trouble for name, r in self._replicas.items() if r.trouble}
-        behind = sum(replica.behind for replica in self._replicas.values())
+        replicas = {name: follower.replica for name, follower in self._followers.items()}
+        troubles = {name: replica.trouble for name, replica in replicas.items() if replica.trouble}
+        behind = sum(replica.behind for replica in replicas.values())
         return StoreStatus(*self._around.settings.shard, behind, troubles)
 
     def check_fit(self, table: str) -> None:
         """Called from many threads. Raises Behind if another replica should answer."""
-        if (replica := self._replicas.get(table)) and (cause := replica.unfit):
+        if (follower := self._followers.get(table)) and (cause := follower.replica.unfit):
             raise Behind(cause)
 
     async def _keep_looking(self) -> None:
@@ -99,7 +102,7 @@ class Keeper:
 
     async def _report(self) -> None:
         if self._is_writer:
-            tables = {name: replica.standing for name, replica in self._replicas.items()}
+            tables = {name: each.replica.standing for name, each in self._followers.items()}
             report = StoreReport(self._link.address, *self._around.settings.shard, tables)
             await self._link.tell(subjects.STANDING, subjects.EVERYWHERE, report)
 
@@ -112,12 +115,16 @@ class Keeper:
             began_s = time.monotonic()
             with suppress(NatsError):
                 await around.survey()
-            for name in {*table_names(self._folder.path), *around.listings} - self._replicas.keys():
+            for name in {
+                *table_names(self._folder.path),
+                *around.listings,
+            } - self._followers.keys():
                 with suppress(MutoscopeError):  # a folder whose name is no table's
-                    self._replicas[name] = Replica(name, around)
+                    self._followers[name] = Follower(name, around)
             self._is_writer = True
-            if steps := [replica.next_step() for replica in self._replicas.values()]:
-                await asyncio.wait(steps, timeout=STEP_WAIT_S)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(STEP_WAIT_S):
+                    await asyncio.gather(*(each.next_round() for each in self._followers.values()))
             self._looked_s = began_s
 
     def _take_folder(self) -> bool:
@@ -139,8 +146,12 @@ class Keeper:
         self._around.roster.hear(report, time.monotonic())
 
     async def _on_appended(self, table: str) -> None:
-        if replica := self._replicas.get(table):
-            replica.nudge()
+        if follower := self._followers.get(table):
+            follower.nudge()
+
+    async def _on_probe(self, probe: Probe) -> None:
+        if follower := self._followers.get(probe.table):
+            follower.probe(probe.receipt)
 
     async def _on_borrow(self, borrow: Borrow) -> Done:
         def snapshot() -> Snapshot:

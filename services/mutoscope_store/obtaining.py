@@ -4,33 +4,39 @@ import asyncio
 import shutil
 from pathlib import Path
 
+from mutoscope.errors import Behind
 from mutoscope.protocol.stream import Listing, Note
+from mutoscope.replication.actions import Stored
 from mutoscope.sequences.layout import manifest as manifests
 from mutoscope.sequences.layout import notes
 from mutoscope.sequences.layout.manifest import Manifest, Version
 from mutoscope.sequences.layout.sealed import unseal
 from mutoscope.sequences.remote.shelves import Borrowed
 from mutoscope.sequences.writing.change import adopt, changing
+from mutoscope_store.folder import TableFolder
 from mutoscope_store.surroundings import Surroundings
 
 COPY = "copy"
 
 
-async def from_writer(folder: Path, listing: Listing, around: Surroundings) -> bool:
-    """False if this store was given nothing to make the listed table from."""
+async def from_writer(folder: Path, listing: Listing, around: Surroundings) -> None:
+    """Raises Behind if this store was given nothing to make the listed table from."""
     schema = listing.schema
     for staged in folder.glob(f"staged-*-{schema.identity}"):
         await asyncio.to_thread(_adopt, folder, staged, "staged-*")
-        return True
+        return
     extent = around.extents.get(schema.identity)
-    if not listing.blank or (extent and extent.first > 1):
-        return False
+    if not listing.blank or (extent and extent.first > extent.base + 1):
+        raise Behind(
+            f"The bus lists a table {schema.table} that this store lacks. If no replica has it, "
+            "load it anew, or run `mutoscope events restore --replace`."
+        )
     manifest = Manifest(
         table=schema.table,
         identity=schema.identity,
         user=schema.user,
         shard=around.settings.shard,
-        versions=[Version(int(schema.identity[:16], 16) // 1000, 0, columns=schema.columns)],
+        versions=[Version(_made_us(schema.identity), 0, columns=schema.columns)],
         places=manifests.place(schema.columns, {}),
     )
 
@@ -39,15 +45,25 @@ async def from_writer(folder: Path, listing: Listing, around: Surroundings) -> b
             manifests.write_manifest(folder, manifest)
 
     await asyncio.to_thread(create)
-    return True
 
 
-async def from_replica(address: str, folder: Path, around: Surroundings) -> None:
+def is_blank(manifest: Manifest) -> bool:
+    """Whether it was made from its listing, and a store that lacks it can make it so too."""
+    return [version.made_us for version in manifest.versions] == [_made_us(manifest.identity)]
+
+
+async def from_replica(address: str, folder: Path, around: Surroundings) -> Stored:
     shelf = await Borrowed.of(around.link, address, folder.name, whole=True)
     try:
         await asyncio.to_thread(shelf.copy_to, folder / COPY)
     finally:
         await shelf.give_back()
+    copy = await asyncio.to_thread(TableFolder(folder / COPY, around.settings.shard).inspect)
+    assert copy
+    return copy
+
+
+async def adopt_copy(folder: Path) -> None:
     await asyncio.to_thread(_adopt, folder, folder / COPY, COPY)
 
 
@@ -59,6 +75,10 @@ async def notes_from(address: str, folder: Path, around: Surroundings) -> None:
 
     await asyncio.to_thread(add)
     await shelf.give_back()
+
+
+def _made_us(identity: str) -> int:
+    return int(identity[:16], 16) // 1000
 
 
 def _adopt(folder: Path, source: Path, leftovers: str) -> None:

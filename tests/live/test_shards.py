@@ -6,26 +6,22 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
-import numpy as np
 import pyarrow as pa
 import pytest
 
 from fleet import wait_for
 from histories import CROWD, Twin, at, files_with, make_events
-from hosted import OnBus
+from hosted import OnBus, of_shard
 from mutoscope import JobError, MutoscopeError
-from mutoscope.protocol.ids import user_id
+from mutoscope.replication import upkeep
 from mutoscope.sequences import Store, compact, forget, load_events, retain
-from mutoscope.sequences.layout.ids import shards_of, user_keys
+from mutoscope.sequences.reading import tail
 from mutoscope.sequences.reading.folder import Folder
 from mutoscope.sequences.remote import shelves
 from mutoscope.sequences.table import Table
+from mutoscope.sequences.writing import appender
+from mutoscope.sequences.writing.change import changing
 from mutoscope_store import compactor
-
-
-def of_shard(shard, shards=2):
-    owners = shards_of(user_keys(np.array(list(map(user_id, CROWD)))), shards)
-    return [user for user, owner in zip(CROWD, owners, strict=True) if owner == shard]
 
 
 def holds(world, twin, shard, replica):
@@ -97,11 +93,14 @@ def test_a_load_shows_on_all_shards_or_on_none(fleet, monkeypatch):
         assert world.store.table("t").version == 4 and not list(fleet.folder.glob("*/t/staged-*"))
 
 
-def test_with_a_shard_down_a_scan_names_it_and_events_wait_for_it(fleet):
+def test_with_a_shard_down_a_scan_names_it_and_only_its_users_events_are_refused(fleet):
     with OnBus(fleet, shards=2) as world, Store.connect(fleet.url, patience_s=0.2) as store:
         twin = loaded(world)
         world.stop((1, 0))
-        world.send("t", twin.sent(make_events(1, 200, CROWD, first_id=5000)))
+        with pytest.raises(JobError, match="No store of shard 1 of 2") as caught:
+            world.send("t", make_events(1, 200, CROWD, first_id=4000))
+        assert caught.value.code == "overloaded" and caught.value.retry_after_s
+        world.send("t", twin.sent(make_events(1, 200, of_shard(0), first_id=5000)))
         wait_for(lambda: twin.agrees(store.table("t"), of_shard(0)), 5)
         for read in (lambda t: t.scan(CROWD), lambda t: t.scan(of_shard(1)[:1]), Table.stats):
             with pytest.raises(MutoscopeError, match="Shard 1 of 2: No store answers"):
@@ -178,18 +177,19 @@ def test_a_store_that_has_missed_events_for_good_says_so_and_gives_no_short_hist
             store.table("t")
 
 
-def test_senders_are_refused_when_the_store_is_far_behind_and_nothing_acknowledged_is_lost(fleet):
-    with OnBus(fleet, backlog_bytes=200_000, fold_events=500) as world:
-        twin = loaded(world)
-        world.stop((0, 0))
+def test_senders_are_refused_when_the_stream_is_full_and_nothing_acknowledged_is_lost(fleet):
+    with OnBus(fleet, shards=2, backlog_bytes=200_000, fold_events=500) as world:
+        twin, users = loaded(world), of_shard(0)
+        world.stop((1, 0))
         with pytest.raises(JobError) as caught:
             for number in range(1000):
                 world.send(
-                    "t", events := make_events(number, 100, CROWD, first_id=10_000 + 100 * number)
+                    "t", events := make_events(number, 100, users, first_id=10_000 + 100 * number)
                 )
                 twin.sent(events)
         assert caught.value.code == "overloaded" and caught.value.retry_after_s and number > 20
-        world.start((0, 0))
+        assert "MB behind" in caught.value.message
+        world.start((1, 0))
         wait_for(lambda: twin.agrees(world.store.table("t"), CROWD), 10)
 
         def is_taken():
@@ -199,6 +199,22 @@ def test_senders_are_refused_when_the_store_is_far_behind_and_nothing_acknowledg
                 return False
 
         wait_for(is_taken, 5)
+
+
+def test_events_are_taken_and_seen_however_long_a_compaction_holds_the_table(fleet, monkeypatch):
+    monkeypatch.setattr(appender, "FILE_BYTES", 5000)
+    with OnBus(fleet, fold_events=30) as world:
+        twin = loaded(world)
+        with changing(world.path(0) / "t"):
+            for number in range(30):
+                events = make_events(number, 100, CROWD, first_id=10_000 + 100 * number)
+                world.send("t", twin.sent(events))
+            wait_for(lambda: twin.agrees(world.store.table("t"), CROWD), 5)
+            segments = Folder(world.path(0)).state("t").tail
+            assert len(segments) > 20
+            assert sum(bool(each.batches) for each in segments) <= tail.HELD_FILES + 1
+        wait_for(lambda: not Folder(world.path(0)).state("t").tail, 20)
+        assert twin.agrees(world.store.table("t"), CROWD)
 
 
 def test_a_bus_that_has_lost_its_streams_takes_events_again(fleet):
@@ -218,7 +234,7 @@ def test_a_bus_that_has_lost_its_streams_takes_events_again(fleet):
 
 
 def test_a_store_folds_its_tail_and_applies_its_retention_by_itself(fleet, monkeypatch):
-    monkeypatch.setattr(compactor, "SOONEST_TRIM_S", 0.5)
+    monkeypatch.setattr(upkeep, "SOONEST_TRIM_S", 0.5)
     monkeypatch.setattr(compactor, "TRIM_EVERY_S", 0.5)
     with OnBus(fleet, shards=2) as world:
         load_events(pa.table({"u": [1], "t": [at(0)]}), world.writable, "t", user="u", time="t")

@@ -59,7 +59,7 @@ def bare(stack, table, body):
     return json.loads(asyncio.run(send()).data)
 
 
-def test_events_come_three_ways_and_are_taken_while_the_stores_are_down(stack, client, spans):
+def test_events_come_three_ways_and_are_refused_while_no_store_can_sync(stack, client, spans):
     create_table(stack.admin, "clicks", user="user", time="time", types={"item": "text"})
     table, trace = stack.store.table("clicks"), "ab" * 16
 
@@ -69,21 +69,17 @@ def test_events_come_three_ways_and_are_taken_while_the_stores_are_down(stack, c
     for pid in (frozen := stores(stack)):
         os.kill(pid, signal.SIGSTOP)
     try:
-        assert bare(stack, "clicks", {"events": [event(3, event_id="a")] * 2}) == {"accepted": 2}
-        headers = {"traceparent": f"00-{trace}-{'cd' * 8}-01"}
-        posted = stack.call(
-            "POST", "/v1/tables/clicks/events", headers, json={"events": [event(1)]}
-        )
-        assert posted.json() == {"accepted": 1}
-        assert (
-            client.send_events(
-                "clicks", [event(2, time=np.datetime64("2025-03-14T00:00:02"), item=np.int8(2))]
-            )
-            == 1
-        )
+        refusal = stack.call("POST", "/v1/tables/clicks/events", json={"events": [event(0)]})
     finally:
         for pid in frozen:
             os.kill(pid, signal.SIGCONT)
+    assert refusal.status_code == 503 and "no event was taken" in refusal.json()["error"]["message"]
+    second = event(2, time=np.datetime64("2025-03-14T00:00:02"), item=np.int8(2))
+    assert client.send_events("clicks", [second]) == 1
+    assert bare(stack, "clicks", {"events": [event(3, event_id="a")] * 2}) == {"accepted": 2}
+    headers = {"traceparent": f"00-{trace}-{'cd' * 8}-01"}
+    posted = stack.call("POST", "/v1/tables/clicks/events", headers, json={"events": [event(1)]})
+    assert posted.json() == {"accepted": 1}
     refused = bare(stack, "clicks", {"events": [event(9), event(9, item=[])]})["error"]
     assert refused["code"] == "invalid" and "events[1], column 'item'" in refused["message"]
     for name in ("absent", "a.b"):

@@ -2,16 +2,18 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
+from typing import Any
 
 from nats.errors import Error as NatsError
 
 from mutoscope.bus.link import Link
+from mutoscope.bus.tasks import end_task
 from mutoscope.errors import MutoscopeError
-from mutoscope.live.roster import Roster
 from mutoscope.protocol import subjects
 from mutoscope.protocol.stream import Standing, StoreReport
+from mutoscope.replication.roster import Roster
 
 ROLL_CALL_S, POLL_S, LOOK_S = 0.1, 0.01, 3.0
 PATIENCE_S = 15.0
@@ -56,6 +58,17 @@ class Stores:
         """That of the latest table of this name that a store has, or "" if none has one."""
         reports = (report for replicas in await self.all() for report in replicas)
         return max((r.tables[table].identity for r in reports if table in r.tables), default="")
+
+    async def attend(self, table: str, work: Coroutine[Any, Any, None]) -> None:
+        """Waits for work that needs a store of each shard, for as long as each has a sound one."""
+        working = asyncio.create_task(work)
+        watching = asyncio.create_task(self.until(table, lambda _: False))
+        try:
+            done, _ = await asyncio.wait([working, watching], return_when=asyncio.FIRST_COMPLETED)
+            (working if working in done else watching).result()
+        finally:
+            end_task(working)
+            end_task(watching)
 
     async def until(self, table: str, is_there: Callable[[Standing], bool]) -> list[str]:
         """Waits for every replica that is not stuck. Returns the address of one for each shard."""

@@ -1,13 +1,16 @@
-"""Each table's JetStream stream, which is named for the table's identity.
+"""Each table's JetStream stream, whose subject has the table's identity.
 
 A stream has no limits and no consumers. Stores fetch records by number, and purge those that they
 all hold. A limit of the server's own could drop an acknowledged record, so gateways keep to one.
+
+A stream that is made anew gets a name of its own, so that no request for the old one reaches it.
 """
 
 import asyncio
+import secrets
 from contextlib import suppress
 from datetime import UTC, datetime
-from typing import NamedTuple
+from itertools import takewhile
 
 import msgspec
 from nats.aio.client import Client as Nats
@@ -20,23 +23,10 @@ from mutoscope.bus.link import Link
 from mutoscope.bus.tracing import trace_headers
 from mutoscope.errors import JobError, MutoscopeError
 from mutoscope.protocol import subjects
-from mutoscope.protocol.stream import FORMAT, Entry, Padding, Record
+from mutoscope.protocol.stream import FORMAT, Entry, Extent, Padding, Record
 
 PREFIX = "mutoscope-events-"
 TIMEOUT_S = 5.0
-READ_BYTES, READ_RECORDS = 4_000_000, 256
-LOST_MARGIN = 1_000_000  # more records than one shard can have been ahead of another
-
-
-class Extent(NamedTuple):
-    """A stream holds the serials from `first` to `last`. Its own numbers count from `base`."""
-
-    table: str
-    identity: str
-    base: int
-    first: int
-    last: int
-    size_bytes: int
 
 
 class _Config(msgspec.Struct):
@@ -47,18 +37,19 @@ class _Config(msgspec.Struct):
 class _State(msgspec.Struct):
     first_seq: int
     last_seq: int
+    last_ts: str
     bytes: int
 
 
 class _Info(msgspec.Struct):
     config: _Config | None = None
     state: _State | None = None
-    error: dict[str, object] = {}
 
 
 class _Page(msgspec.Struct):
     total: int = -1
     streams: list[_Info] | None = None
+    missing: list[str] | None = None  # in a cluster: those whose servers did not answer
 
 
 class Streams:
@@ -71,85 +62,93 @@ class Streams:
 
     async def survey(self) -> tuple[dict[str, Extent], int]:
         """Every table's stream by identity, and a number that changes when the directory does."""
-        infos: list[_Info] = []
-        while True:
-            asked = msgspec.json.encode({"offset": len(infos)})
-            reply = await self._nats.request("$JS.API.STREAM.LIST", asked, TIMEOUT_S)
-            if (page := msgspec.json.decode(reply.data, type=_Page)).total < 0:
-                raise NatsError("JetStream does not list its streams")
-            infos += page.streams or []
-            if not page.streams or len(infos) >= page.total:
-                break
+        infos = await self._list()
         extents = {each.identity: each for each in map(_extent, infos) if each}
         states = {info.config.name: info.state for info in infos if info.config}
         directory = states.get(f"KV_{subjects.TABLES_BUCKET}")
         return extents, directory.last_seq if directory else 0
 
     async def extent(self, identity: str) -> Extent | None:
-        reply = await self._nats.request(f"$JS.API.STREAM.INFO.{PREFIX}{identity}", b"", TIMEOUT_S)
-        info = msgspec.json.decode(reply.data, type=_Info)
-        if info.error and info.error.get("code") != 404:
-            raise NatsError(info.error.get("description"))
-        return _extent(info)
+        infos = await self._list(subjects.table_stream(identity))
+        return _extent(infos[0]) if infos else None
 
-    async def create(self, table: str, identity: str, reached: int) -> None:
-        """A table that has `reached` a serial in a stream that is gone goes on well past that."""
-        base = reached and (reached // LOST_MARGIN + 2) * LOST_MARGIN
+    async def create(self, table: str, identity: str, base: int) -> None:
         config = StreamConfig(
-            name=PREFIX + identity,
+            name=f"{PREFIX}{identity}-{secrets.token_hex(4)}",
             description=f"{table} {base}",
             subjects=[subjects.table_stream(identity)],
             allow_direct=True,
         )
-        with suppress(BadRequestError):  # another store was first
+        with suppress(BadRequestError):  # another store was first, and has the subject
             await self._jetstream.add_stream(config)
 
-    async def delete(self, identity: str) -> None:
+    async def delete(self, extent: Extent) -> None:
         with suppress(NotFoundError):
-            await self._jetstream.delete_stream(PREFIX + identity)
+            await self._jetstream.delete_stream(extent.name)
 
-    async def publish(self, extent: Extent, record: Record) -> tuple[int, int]:
-        """Returns the record's serial and its size, once the server has written it."""
+    async def publish(self, table: str, identity: str, record: Record) -> int:
+        """Returns the record's size. The server has it then, and may still lose it."""
         if len(body := msgspec.msgpack.encode(record)) > (room := room_bytes(self._nats)):
             raise JobError("too_large", f"This takes {len(body):,} bytes, and a message {room:,}.")
-        subject, headers = subjects.table_stream(extent.identity), trace_headers() or None
-        receipt = await self._jetstream.publish(subject, body, headers=headers)
-        await self._link.tell(subjects.APPENDED, subjects.EVERYWHERE, extent.table)
-        return extent.base + receipt.seq, len(body)
+        subject, headers = subjects.table_stream(identity), trace_headers() or None
+        await self._jetstream.publish(subject, body, headers=headers)
+        await self._link.tell(subjects.APPENDED, subjects.EVERYWHERE, table)
+        return len(body)
 
-    async def read(self, extent: Extent, after: int) -> list[Entry]:
-        """Some of the records that follow a serial."""
-        first, held = max(after, extent.base) + 1, extent.last - extent.first + 1
-        count = min(READ_BYTES * held // max(extent.size_bytes, 1) + 1, READ_RECORDS)
-        serials = range(first, min(first + count, extent.last + 1))
-        return await asyncio.gather(*(self._fetch(extent, serial) for serial in serials))
+    async def read(self, extent: Extent, first: int, last: int) -> list[Entry]:
+        """Up to the first record that the stream does not have."""
+        reconnects = self._nats.stats["reconnects"]
+        found = await asyncio.gather(*(self._fetch(extent, n) for n in range(first, last + 1)))
+        if reconnects != self._nats.stats["reconnects"]:
+            raise NatsError("the records may be from before and after a power cut")
+        return list(filter(None, takewhile(bool, found)))
 
     async def purge(self, extent: Extent, before: int) -> None:
         """The last record always stays. Asked for a number of 1, or one past its end, the server
         empties the stream, with whatever has just arrived."""
         if (before := min(before, extent.last)) > extent.first:
-            await self._jetstream.purge_stream(PREFIX + extent.identity, seq=before - extent.base)
+            await self._jetstream.purge_stream(extent.name, seq=before - extent.base)
 
-    async def _fetch(self, extent: Extent, serial: int) -> Entry:
+    async def _list(self, subject: str = "") -> list[_Info]:
+        infos: list[_Info] = []
+        while True:
+            asked = msgspec.json.encode({"offset": len(infos), "subject": subject})
+            reply = await self._nats.request("$JS.API.STREAM.LIST", asked, TIMEOUT_S)
+            page = msgspec.json.decode(reply.data, type=_Page)
+            if page.total < 0 or page.missing:
+                raise NatsError("JetStream does not list its streams")
+            infos += page.streams or []
+            if not page.streams or len(infos) >= page.total:
+                return infos
+
+    async def _fetch(self, extent: Extent, serial: int) -> Entry | None:
         asked = b'{"seq":%d}' % (serial - extent.base)
-        subject = f"$JS.API.DIRECT.GET.{PREFIX}{extent.identity}"
-        message = await self._nats.request(subject, asked, TIMEOUT_S)
-        if "Nats-Time-Stamp" not in (headers := message.headers or {}):
+        message = await self._nats.request(f"$JS.API.DIRECT.GET.{extent.name}", asked, TIMEOUT_S)
+        if (headers := message.headers or {}).get("Status") == "404":
+            return None
+        if "Nats-Time-Stamp" not in headers:
             raise NatsError(f"the stream does not give its record {serial}")
-        at = datetime.fromisoformat(headers["Nats-Time-Stamp"][:19]).replace(tzinfo=UTC)
         # A client can have JetStream deliver a file of its own here, under the file's subject.
         is_ours = headers["Nats-Subject"] == subjects.table_stream(extent.identity)
-        return Entry(
-            serial, at.timestamp(), _decode(message.data) if is_ours else Padding(), headers
-        )
+        record = _decode(message.data) if is_ours else Padding()
+        return Entry(serial, _nanoseconds(headers["Nats-Time-Stamp"]), record, headers)
 
 
 def _extent(info: _Info) -> Extent | None:
     if not (info.config and info.state and info.config.name.startswith(PREFIX)):
         return None
-    (table, base), state = info.config.description.split(), info.state
+    name, state = info.config.name, info.state
+    table, base = info.config.description.split()
     first, last = (int(base) + number for number in (max(state.first_seq, 1), state.last_seq))
-    return Extent(table, info.config.name.removeprefix(PREFIX), int(base), first, last, state.bytes)
+    identity, last_ns = name.removeprefix(PREFIX).partition("-")[0], _nanoseconds(state.last_ts)
+    return Extent(name, table, identity, int(base), first, last, last_ns, state.bytes)
+
+
+def _nanoseconds(stamp: str) -> int:
+    """Of a time in UTC as Go writes it. A datetime would keep only its microseconds."""
+    seconds = int(datetime.fromisoformat(stamp[:19]).replace(tzinfo=UTC).timestamp())
+    fraction = "".join(takewhile(str.isdigit, stamp[20:])) if stamp[19] == "." else ""
+    return seconds * 10**9 + int(fraction.ljust(9, "0"))
 
 
 def _decode(data: bytes) -> Record:

@@ -13,8 +13,16 @@ from mutoscope.protocol.sequences import Column, Schema
 FORMAT = 1
 
 
+class Receipt(Struct, frozen=True):
+    """Whom to tell once a record is synced, and the number that they know it by."""
+
+    address: str
+    number: int
+
+
 class _Record(Struct, tag=True, kw_only=True):
     format: int = FORMAT
+    receipt: Receipt | None = None
 
 
 class Batch(_Record):
@@ -24,6 +32,16 @@ class Batch(_Record):
     ids: list[str | None]
     columns: list[Column]
     values: list[list[Any]]
+
+
+class Salvaged(_Record):
+    """What one replica kept of records that the bus lost: events, or hashes of their event ids.
+
+    A store leaves out the events that it has already.
+    """
+
+    events: Batch | None = None
+    seen: bytes = b""
 
 
 class Note(_Record):
@@ -46,16 +64,54 @@ class Padding(_Record):
     filler: bytes = b""
 
 
-Record = Batch | Note | Order | Padding
+Record = Batch | Salvaged | Note | Order | Padding
 
 
 class Entry(NamedTuple):
     """A record as it is read back, with the time at which the stream took it."""
 
     serial: int
-    at_s: float
+    at_ns: int
     record: Record
     trace: dict[str, str]
+
+
+class Extent(NamedTuple):
+    """A stream holds the serials from `first` to `last`. Its own numbers count from `base`."""
+
+    name: str
+    table: str
+    identity: str
+    base: int
+    first: int
+    last: int
+    last_ns: int
+    size_bytes: int
+
+
+class Join(NamedTuple):
+    """The last record that a replica had read when it took up a `stream`. See Cursor for `safe`."""
+
+    serial: int
+    at_ns: int
+    stream: str
+    safe: int
+
+
+class Probe(Struct):
+    """Asks a table's stores to acknowledge this receipt once they are level with its stream."""
+
+    table: str
+    receipt: Receipt
+
+
+class Synced(Struct):
+    """The numbers of receipts that a store acknowledges or, with `trouble`, cannot."""
+
+    shard: int
+    shards: int
+    numbers: list[int]
+    trouble: str | None = None
 
 
 class Listing(Struct):
@@ -67,7 +123,10 @@ class Listing(Struct):
 
 
 class Standing(Struct):
-    """How far one store has come with one table, in serials. `trouble` says why it is stuck."""
+    """How far one store has come with one table, in serials. `trouble` says why it is stuck.
+
+    Replicas that follow the stream have `joins`, and those with the same ones have one history.
+    """
 
     identity: str
     version: int
@@ -77,6 +136,16 @@ class Standing(Struct):
     ordered: int
     forgotten: int
     trouble: str | None = None
+    joins: tuple[Join, ...] | None = None
+
+    @property
+    def is_following(self) -> bool:
+        return self.joins is not None and not self.trouble
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether it has carried out every order that it has read."""
+        return self.folded >= self.ordered
 
 
 class StoreReport(Struct):

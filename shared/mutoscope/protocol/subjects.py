@@ -166,6 +166,12 @@ ALIVE = Channel[None, bool](
 APPENDED = Channel[str, None](
     "appended", "everywhere", str, None, "Tells stores that this table's stream has grown."
 )
+READY = Channel[stream.Probe, None](
+    "ready", "everywhere", stream.Probe, None, "Asks stores whether they can take a record now."
+)
+SYNCED = Channel[stream.Synced, None](
+    "synced", "process", stream.Synced, None, "Tells a sender that its records are on disk."
+)
 LOOK = Channel[None, bool](
     "look", "everywhere", None, bool, "Has stores list what is new in their folders, and report."
 )
@@ -184,5 +190,5 @@ STAGE = Channel[stream.Stage, stream.Done](
 CHANNELS: tuple[Channel[Any, Any], ...] = (
     HELLO, MODELS, REPORT, OFFER, ASSIGN, START, ADVANCE, OUTCOME, PROBE, OWNS, DROP, LOAD,
     TABLE, DRAIN, RELOAD, SCHEMA, VACANCY, RECALL, STOP, PEEK, CHUNK, FIND, TICKET, CALL, ALIVE,
-    APPENDED, LOOK, STANDING, BORROW, PIECE, STAGE,
+    APPENDED, READY, SYNCED, LOOK, STANDING, BORROW, PIECE, STAGE,
 )  # fmt: skip

@@ -6,19 +6,22 @@ from mutoscope.errors import MutoscopeError
 from mutoscope.sequences.layout.manifest import Manifest
 from mutoscope.sequences.layout.sealed import damaged
 from mutoscope.sequences.layout.tail import Frame, frames_in
-from mutoscope.sequences.reading.memory import MemorySegment
+from mutoscope.sequences.reading.memory import MemorySegment, contents_of
 
 TIER_RATIO = 4
+HELD_FILES = 3  # more pile up only while a compaction holds the fold back, and those are spilled
 
 
 class Tail:
     """`damage` is why it stops at `serial`, if its files go on."""
 
     def __init__(self, table: Path, manifest: Manifest) -> None:
-        self.serial = manifest.folded
         self.damage: MutoscopeError | None = None
         self._live, self._manifest = table / manifest.live, manifest
-        self._number, self._offset = manifest.tail, 0
+        self._rewind()
+
+    def _rewind(self) -> None:
+        self.serial, self._number, self._offset = self._manifest.folded, self._manifest.tail, 0
         self._files: dict[int, list[MemorySegment]] = {}
 
     @property
@@ -38,12 +41,19 @@ class Tail:
         return is_alike and manifest.tail <= self._number
 
     def read_on(self) -> None:
+        if self.damage:  # its writer may have cut it back, and filled it again
+            self._rewind()
         while True:
             path, following = map(Path, self.watched)
             is_closed = following.exists()  # asked first, so that nothing can follow what is read
             self._add(self._frames(path))
             if self.damage or not is_closed:
                 return
+            if len(self._files) > HELD_FILES and (held := self._files.get(self._number)):
+                batches = [batch for segment in held for batch in segment.batches]
+                words = [pair for segment in held for pair in segment.pairs]
+                places = self._manifest.places
+                self._files[self._number] = [MemorySegment(batches, words, places, spilled=True)]
             self._number, self._offset = self._number + 1, 0
 
     def _frames(self, path: Path) -> list[Frame]:
@@ -61,14 +71,13 @@ class Tail:
         return frames
 
     def _add(self, frames: list[Frame]) -> None:
-        manifest, columns = self._manifest, self._manifest.columns
-        if not (batches := [frame.events(columns) for frame in frames if frame.keys]):
+        batches, words = contents_of(frames, manifest := self._manifest)
+        if not batches:
             return
-        words = [pair for frame in frames for pair in frame.dictionaries(manifest)]
         segments = self._files.setdefault(self._number, [])
         count = sum(len(batch.keys) for batch in batches)
         while segments and segments[-1].facts.events <= TIER_RATIO * count:
             older = segments.pop()
-            batches, words = [older.events, *batches], older.pairs + words
+            batches, words = older.batches + batches, older.pairs + words
             count += older.facts.events
         segments.append(MemorySegment(batches, words, manifest.places))

@@ -18,12 +18,13 @@ from mutoscope.bus.background import Background
 from mutoscope.bus.connection import check_role, open_connection
 from mutoscope.bus.link import Link
 from mutoscope.errors import MutoscopeError
+from mutoscope.live.commits import Commits
 from mutoscope.live.directory import Directory
 from mutoscope.live.stores import Stores, have_stores_look
-from mutoscope.live.streams import Extent, Streams
+from mutoscope.live.streams import Streams
 from mutoscope.protocol import subjects
 from mutoscope.protocol.ids import check_table
-from mutoscope.protocol.stream import Listing, Note, Order, Padding, Stage, Standing
+from mutoscope.protocol.stream import Extent, Listing, Note, Order, Padding, Record, Stage, Standing
 from mutoscope.protocol.tokens import Token
 from mutoscope.sequences.layout import manifest as manifests
 from mutoscope.sequences.layout import notes
@@ -71,14 +72,15 @@ class BusTarget:
 
     def note(self, table: str, note: Note) -> Note:
         extent = self.run(self.extent(table))
-        serial = extent.last if note == Note() else self.run(self.streams.publish(extent, note))[0]
-        stores = self.run(self.stores.until(table, lambda s: _has_read(s, extent, serial)))
+        if note != Note():
+            extent = self.run(self.commit(extent, note))
+        stores = self.run(self.stores.until(table, lambda each: _has_read(each, extent)))
         return self.describe(table, stores[:1])[1]
 
     @contextmanager
     def snapshots(self, table: str) -> Iterator[list[Files]]:
         with self._held(table):
-            stores = self.run(self.settled(extent := self.run(self.extent(table)), extent.last))
+            stores = self.run(self.settled(self.run(self.extent(table))))
             shelves = [self.run(Borrowed.of(self.link, each, table, whole=True)) for each in stores]
         try:
             yield list(shelves)
@@ -93,16 +95,21 @@ class BusTarget:
     async def extent(self, table: str) -> Extent:
         if not (identity := await self.stores.identity(check_table(table))):
             raise await asyncio.to_thread(self.no_table, table)
+        await self.stores.attend(table, self._commits.level(table))
         if (extent := await self.streams.extent(identity)) is None:
-            await have_stores_look(self.link)
-        if (extent := extent or await self.streams.extent(identity)) is None:
             raise NatsError(f"{table} has no stream")
         return extent
 
-    async def settled(self, extent: Extent, serial: int) -> list[str]:
-        """Once the stores have read so far, and have carried out what they read."""
+    async def commit(self, extent: Extent, record: Record) -> Extent:
+        """Returns the stream as it is once a store of every shard has synced the record."""
+        table = extent.table
+        await self.stores.attend(table, self._commits.commit(table, extent.identity, record))
+        return await self.extent(table)
+
+    async def settled(self, extent: Extent) -> list[str]:
+        """Once the stores have read to its end, and have carried out what they read."""
         return await self.stores.until(
-            extent.table, lambda s: _has_read(s, extent, serial) and s.folded >= s.ordered
+            extent.table, lambda s: _has_read(s, extent) and s.is_settled
         )
 
     def describe(self, table: str, stores: list[str]) -> tuple[list[Manifest], Note]:
@@ -139,8 +146,10 @@ class BusTarget:
         self._exits.push_async_callback(link.close)
         self.streams, self.directory = Streams(link), Directory(link.nats)
         self.stores, self._shelves = Stores(link), Shelves(link)
+        self._commits = Commits(link)
         await link.open()
         await self._shelves.open()
+        await self._commits.open()
         await check_role(link.nats, "change tables", "admin_nats_url")
         await self.stores.open()
 
@@ -171,8 +180,7 @@ class _BusTurn:
         if held and replaces:
             self.serial = 2**62  # so that no order for the old table sweeps the new one away
         elif held:
-            self._extent = bus.run(bus.extent(table))
-            self._catch_up(self._extent.last)
+            self._catch_up(bus.run(bus.extent(table)))
 
     def commit(self, change: Change | None, compacts: bool = False) -> None:
         bus, extent = self._bus, self._extent
@@ -183,10 +191,16 @@ class _BusTurn:
                     snapshot.add_segment(self.scratch, facts)
             self._stage(change.staged, snapshots)
         order = Order(msgspec.msgpack.encode(change) if change else None, compacts)
-        serial, _ = bus.run(bus.streams.publish(extent, order))
         bus.progress("wait for the stores", None)
         try:
-            self._catch_up(serial)
+            extent = bus.run(bus.commit(extent, order))
+        except MutoscopeError as error:
+            raise MutoscopeError(
+                f"The change was sent, and not every shard has taken it. Once they are back, "
+                f"`events stats` shows whether it took effect. {error}"
+            ) from error
+        try:
+            self._catch_up(extent)
         except MutoscopeError as error:
             raise MutoscopeError(
                 f"The change is committed, and not yet on every shard. {error}"
@@ -216,22 +230,21 @@ class _BusTurn:
                 "Nothing was changed, as the bus was away too long. Run this again."
             )
 
-    def _catch_up(self, serial: int) -> None:
-        stores = self._bus.run(self._bus.settled(self._extent, serial))
+    def _catch_up(self, extent: Extent) -> None:
+        self._extent, stores = extent, self._bus.run(self._bus.settled(extent))
         self.manifests, self.notes = self._bus.describe(self._table, stores)
-        self.serial = serial if serial > self._extent.base else self.manifests[0].folded
+        self.serial = extent.last if extent.last > extent.base else self.manifests[0].folded
         if len({manifest.version for manifest in self.manifests}) > 1:
             raise MutoscopeError(f"The shards of {self._table} are at different versions.")
 
     async def _erase_stream(self) -> None:
         bus, extent = self._bus, self._extent
         for _ in range(PADDINGS):
-            await bus.streams.publish(extent, PADDING)
-        marker, _ = await bus.streams.publish(extent, Padding())
-        await bus.stores.until(self._table, lambda each: each.durable >= marker)
-        await bus.streams.purge(extent._replace(last=marker), marker)
+            await bus.streams.publish(extent.table, extent.identity, PADDING)
+        extent = await bus.commit(extent, Padding())
+        await bus.stores.until(self._table, lambda each: each.durable >= extent.last)
+        await bus.streams.purge(extent, extent.last)
 
 
-def _has_read(standing: Standing, extent: Extent, serial: int) -> bool:
-    is_empty = serial <= extent.base
-    return standing.identity == extent.identity and (is_empty or standing.applied >= serial)
+def _has_read(standing: Standing, extent: Extent) -> bool:
+    return standing.identity == extent.identity and standing.applied >= extent.last

@@ -39,6 +39,9 @@ class Repeats:
             runs.append(np.sort(hashes))
         self._runs = {w: runs for w, runs in self._runs.items() if w >= self.window - 1}
 
+    def hashes(self) -> list[Ints]:
+        return [run for runs in self._runs.values() for run in runs]
+
     def admit(
         self, window: int, users: Ints, ids: list[str | None]
     ) -> tuple[NDArray[np.bool_], Ints]:
@@ -53,7 +56,7 @@ class Repeats:
         ]
         hashes, firsts = np.unique(np.array(found, np.uint64).view(np.int64), return_index=True)
         is_new = np.ones(len(hashes), bool)
-        for run in (run for runs in self._runs.values() for run in runs):
+        for run in self.hashes():
             is_new &= ~among(hashes, run)
         admitted = np.ones(len(ids), bool)
         admitted[named] = False

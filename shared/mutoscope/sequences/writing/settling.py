@@ -5,22 +5,28 @@ A store runs `python -m mutoscope.sequences.writing.settling TABLE_FOLDER` for a
 
 import os
 import sys
+from collections.abc import Iterator
+from itertools import groupby, pairwise
+from operator import itemgetter
 from pathlib import Path
 
 import msgspec
 
 from mutoscope.errors import Damaged, MutoscopeError
+from mutoscope.protocol.stream import Order
 from mutoscope.sequences.layout.manifest import Change, Manifest, read_manifest, write_manifest
 from mutoscope.sequences.layout.notes import hidden_keys, read_notes
-from mutoscope.sequences.layout.sealed import locked, make_durable
+from mutoscope.sequences.layout.sealed import locked, make_durable, write_sealed
 from mutoscope.sequences.layout.tail import LOCK, Frame, last_file, read_frames
-from mutoscope.sequences.reading.memory import MemorySegment
+from mutoscope.sequences.reading.memory import MemorySegment, contents_of
+from mutoscope.sequences.reading.segment import Readable
 from mutoscope.sequences.writing.build import Progress
 from mutoscope.sequences.writing.change import changing, quietly
 from mutoscope.sequences.writing.repeats import save_seen
 from mutoscope.sequences.writing.rewriter import Rewriter
 
 DAMAGED_STATUS = 65
+LAST_ORDER = "order"
 
 
 def settle(table: Path, manifest: Manifest, progress: Progress = quietly) -> Rewriter:
@@ -31,21 +37,20 @@ def settle(table: Path, manifest: Manifest, progress: Progress = quietly) -> Rew
     rewriter = Rewriter(table, manifest, hidden_keys(read_notes(table)), progress)
     if end == manifest.tail:
         return rewriter
-    frames = [frame for frame, _, _ in read_frames(live, manifest, end)]
     make_durable(*(live / str(number) for number in range(manifest.tail, end)))
-    save_seen(live, frames, end)
-    waiting: list[Frame] = []
-    for frame in frames:
-        waiting.append(frame)
-        if order := frame.order:
-            _fold(rewriter, waiting)
-            if order.change:
-                change = msgspec.msgpack.decode(order.change, type=Change)
-                rewriter.apply(change, table / change.staged)
-            if order.compacts:
-                rewriter.compact()
-            manifest.ordered, waiting = frame.serial, []
-        manifest.folded = frame.serial
+    waiting: list[Readable] = []
+    for path, in_file in groupby(read_frames(live, manifest, end), key=itemgetter(1)):
+        frames = [frame for frame, _, _ in in_file]
+        save_seen(live, frames, int(path.name) + 1)
+        for run in _between_orders(frames):
+            batches, words = contents_of(run, manifest)
+            if batches:  # a file at a time is in memory, however many have piled up
+                waiting.append(MemorySegment(batches, words, manifest.places, bool(waiting)))
+            if order := run[-1].order:
+                _fold(rewriter, waiting)
+                _carry_out(order, rewriter)
+                manifest.ordered, waiting = run[-1].serial, []
+        manifest.folded, manifest.cursor = frames[-1].serial, frames[-1].cursor
     _fold(rewriter, waiting)
     manifest.tail = end
     rewriter.tidy()
@@ -68,12 +73,24 @@ def _close_last_file(live: Path) -> int:
     return number
 
 
-def _fold(rewriter: Rewriter, frames: list[Frame]) -> None:
-    manifest = rewriter.manifest
-    if batches := [frame.events(manifest.columns) for frame in frames if frame.keys]:
-        words = [pair for frame in frames for pair in frame.dictionaries(manifest)]
-        if facts := rewriter.write([MemorySegment(batches, words, manifest.places)]):
-            manifest.segments.append(facts)
+def _between_orders(frames: list[Frame]) -> Iterator[list[Frame]]:
+    ends = [number for number, frame in enumerate(frames, 1) if frame.order]
+    return (frames[a:b] for a, b in pairwise([0, *ends, len(frames)]) if a < b)
+
+
+def _fold(rewriter: Rewriter, segments: list[Readable]) -> None:
+    if segments and (facts := rewriter.write(segments)):
+        rewriter.manifest.segments.append(facts)
+
+
+def _carry_out(order: Order, rewriter: Rewriter) -> None:
+    if order.change:
+        change, manifest = msgspec.msgpack.decode(order.change, type=Change), rewriter.manifest
+        if change.number == manifest.version + 1:
+            write_sealed(rewriter.table / manifest.live / LAST_ORDER, Order(order.change))
+        rewriter.apply(change, rewriter.table / change.staged)
+    if order.compacts:
+        rewriter.compact()
 
 
 if __name__ == "__main__":

@@ -26,12 +26,19 @@ class Roster:
     def replicas(
         self, me: str, shard: tuple[int, int], table: str, now_s: float
     ) -> Iterator[tuple[str, Standing]]:
-        """The other stores of a shard that have the table, and are not stuck."""
+        """The other stores of a shard that follow the table's stream, and are not stuck."""
         for report, heard_s in self._heard.values():
             is_twin = (report.shard, report.shards) == shard and report.address != me
             theirs = report.tables.get(table) if is_twin and now_s - heard_s < SILENCE_S else None
-            if theirs and theirs.identity and not theirs.trouble:
+            if theirs and theirs.is_following:
                 yield report.address, theirs
+
+    def followers(self, table: str, identity: str, now_s: float) -> list[list[Standing]]:
+        """For each shard, the replicas that follow this table's stream, and are not stuck."""
+        shards = ([r.tables.get(table) for r in replicas] for replicas in self.by_shard(now_s))
+        return [
+            [s for s in each if s and s.identity == identity and s.is_following] for each in shards
+        ]
 
     def safe_to_purge(self, table: str, identity: str, now_s: float, within_s: float) -> int:
         """The serial that every shard holds durably, in each of its replicas that is not stuck."""
