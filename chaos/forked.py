@@ -1,4 +1,4 @@
-"""What the processes of the `store` and `power` trials run. Their server imports this, so each starts warm."""
+"""What the `store` and `power` trials run. The fork server imports this, so each starts warm."""
 
 import logging
 import os

@@ -186,8 +186,8 @@ async def cuts(shards: int, replicas: int) -> Promises:
         yield Promise(
             f"With {shards} shard(s) of {replicas}, each replica has every acknowledged event once",
             all(are_whole()),
-            f"{acknowledged:,} acknowledged, and {[len(it.held(n)) for n in range(replicas)]} held. "
-            f"The bus {tally(losses.elements())}",
+            f"{acknowledged:,} acknowledged, and {[len(it.held(n)) for n in range(replicas)]} held."
+            f" The stores lost {it.thrown_bytes:,} bytes, and the bus {tally(losses.elements())}",
         )
         if tokens:
             same = [

@@ -25,5 +25,5 @@ async def trial() -> Promises:
     yield Promise(
         "Nothing acknowledged is lost or doubled, and the replicas end alike",
         not broken,
-        f"{len(broken)} seeds break a promise{''.join(f'; {b}' for b in broken[:5])}. In all: {figures}",
+        f"{'; '.join([f'{len(broken)} seeds break a promise', *broken[:5]])}. In all: {figures}",
     )

@@ -108,6 +108,19 @@ def test_events_and_tokens_outlive_a_power_cut_though_senders_beat_the_stores(fl
         assert world.store.table("t", token=token).scan(CROWD).events() == events
 
 
+def test_a_table_whose_listing_was_lost_is_not_called_absent_while_no_store_can_say(fleet):
+    with OnBus(fleet) as world:
+        with unsynced(fleet):
+            loaded(world)
+            world.stop((0, 0))
+        fleet.start_nats()
+        wait_for(lambda: world.link.nats.is_connected)
+        world.inlet._tables.clear()
+        with pytest.raises(JobError, match="No store answers") as caught:
+            world.send("t", make_events(1, 1))
+        assert caught.value.code == "overloaded"
+
+
 def test_a_running_store_notices_that_its_stream_went_back(fleet):
     with OnBus(fleet) as world:
         twin = loaded(world)

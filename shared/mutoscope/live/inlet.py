@@ -53,19 +53,23 @@ class Inlet:
 
     async def send(self, name: str, events: list[Event]) -> None:
         """Returns once the events are on the stores' disks."""
+        check_table(name)
         with _needing_jetstream():
             try:
                 async with asyncio.timeout(ANSWER_S):
-                    await self._send(await self._table(check_table(name)), events)
+                    await self._send(await self._table(name), events)
                 return
             except JobError as error:
                 if error.code != "invalid":
                     raise
-                await have_stores_look(self._link)  # a load may just have changed the table
+                # A load may just have changed the table, or the bus have lost its listing.
+                if not await have_stores_look(self._link, PROBE_S) and name not in self._tables:
+                    cause = f"No store answers, so no event was taken for {name}."
+                    raise JobError("overloaded", cause, RETRY_S) from None
             except NoStreamResponseError:
                 pass  # the table was replaced, or its stream is being made anew
             async with asyncio.timeout(ANSWER_S):
-                await self._send(await self._look(check_table(name)), events)
+                await self._send(await self._look(name), events)
 
     async def send_patiently(self, name: str, events: list[Event]) -> None:
         """For events with ids. They wait in the stream for as long as a store is away."""
@@ -154,6 +158,7 @@ class Inlet:
 
     async def _look(self, name: str) -> _Table:
         if (listing := await self._directory.get(name)) is None:
+            self._tables.pop(name, None)
             raise JobError(
                 "invalid",
                 f"There is no table {name!r}. `mutoscope events create` or `load` makes one.",

@@ -19,10 +19,10 @@ ROLL_CALL_S, POLL_S, LOOK_S = 0.1, 0.01, 3.0
 PATIENCE_S = 15.0
 
 
-async def have_stores_look(link: Link) -> bool:
+async def have_stores_look(link: Link, timeout_s: float = LOOK_S) -> bool:
     """They list what is new in their folders, and report. False if none answers."""
     with suppress(NatsError):
-        return await link.ask(subjects.LOOK, subjects.EVERYWHERE, None, LOOK_S)
+        return await link.ask(subjects.LOOK, subjects.EVERYWHERE, None, timeout_s)
     return False
 
 
