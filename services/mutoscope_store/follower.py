@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import shutil
 import time
 from contextlib import suppress
 
@@ -151,6 +152,8 @@ class Follower:
                         await self._publish(Order(msgspec.msgpack.encode(change)))
 
     async def _inspect(self) -> act.Stored | None:
+        if (copy := self._folder.path / obtaining.COPY).exists():  # it was not adopted
+            await asyncio.to_thread(shutil.rmtree, copy)
         if self._has_damage:
             self._has_damage = False
             self._folder.distrust()

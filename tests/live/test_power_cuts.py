@@ -196,4 +196,5 @@ def test_a_replica_keeps_a_load_that_the_others_lost_and_says_so(fleet):
         world.start((0, 0))
         assert "that the others lack" in world.services[0, 0]._keeper.status().troubles["t"]
         assert own_table(world, 0, 0).stats().events == 355
+        wait_for(lambda: not (world.path(0) / "t" / "copy").exists())
         assert twin.agrees(world.store.table("t"), CROWD)
