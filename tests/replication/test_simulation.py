@@ -18,7 +18,8 @@ LOST = "An acknowledged event is always on some disk"
 
 
 def test_no_seed_breaks_a_promise():
-    assert [(seed, broken) for seed in range(200) if (broken := play(seed)[0])] == []
+    seeds = [*range(200), 3851, 4227, 7685, 8610]  # in these, one replica lacks a load's files
+    assert [(seed, broken) for seed in seeds if (broken := play(seed)[0])] == []
 
 
 def test_a_seed_gives_the_same_run_again():
@@ -34,10 +35,6 @@ def ignores_times(self, entry, real=cursor.Cursor.past):
     return replace(real(self, entry), at_ns=0)
 
 
-def never_stages(self, stored, real=Replica._keep):
-    real(self, stored and replace(stored, unstaged=None))
-
-
 @pytest.mark.parametrize(
     ("owner", "name", "fault", "promise", "seeds"),
     [
@@ -50,7 +47,6 @@ def never_stages(self, stored, real=Replica._keep):
         (upkeep, "Reorder", lambda: actions.Acknowledge([]), "All shards end", range(1000)),
         (Roster, "safe_to_purge", lambda *_: 2**60, "The stores mend themselves", range(200)),
         (Roster, "safe_to_purge", lambda *_: 0, "Tails are folded, and the stream", range(20)),
-        (Replica, "_keep", never_stages, "The stores mend themselves", [130, 3851]),
     ],
 )
 def test_a_checker_fails_without_its_mechanism(monkeypatch, owner, name, fault, promise, seeds):

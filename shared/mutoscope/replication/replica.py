@@ -214,7 +214,7 @@ class Replica:
             sound = [
                 address
                 for address, theirs in twins
-                if theirs.identity > ours.identity
+                if (theirs.identity, theirs.version) > (ours.identity, ours.version)
                 or (theirs.identity == ours.identity and theirs.folded >= ours.ordered)
             ]
             if sound:
@@ -258,8 +258,10 @@ class Replica:
             f"This store has read {self._table} up to record {ours.applied}, and the stream now "
             f"begins at {extent.first}. It needs a replica, or `events restore --replace`."
         )
-        for address, theirs in self._twins(now_s):
-            if theirs.identity == ours.identity and theirs.is_settled and ours.is_settled:
+        # One that is stuck on an order may be waiting for files that only this one has.
+        for address, theirs in self._twins(now_s) or self._twins(now_s, are_stuck=True):
+            is_final = theirs.is_settled or theirs.trouble
+            if theirs.identity == ours.identity and is_final and ours.is_settled:
                 if theirs.version < ours.version:  # then it is they who must copy from us
                     return self._renew(extent, now_s)
                 return self._copy_from(address, error, now_s)
@@ -343,9 +345,10 @@ class Replica:
         self.rounds += 1
         return self._begin() if self._is_woken else []
 
-    def _twins(self, now_s: float) -> list[tuple[str, Standing]]:
+    def _twins(self, now_s: float, are_stuck: bool = False) -> list[tuple[str, Standing]]:
         """The shard's other replicas that follow the stream, the most advanced first."""
         found = self._roster.replicas(self._address, self._shard, self._table, now_s)
+        found = (pair for pair in found if bool(pair[1].trouble) == are_stuck)
         return sorted(found, key=lambda pair: _progress(pair[1]), reverse=True)
 
 

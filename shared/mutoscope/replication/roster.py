@@ -26,11 +26,11 @@ class Roster:
     def replicas(
         self, me: str, shard: tuple[int, int], table: str, now_s: float
     ) -> Iterator[tuple[str, Standing]]:
-        """The other stores of a shard that follow the table's stream, and are not stuck."""
+        """The other stores of a shard that follow the table's stream."""
         for report, heard_s in self._heard.values():
             is_twin = (report.shard, report.shards) == shard and report.address != me
             theirs = report.tables.get(table) if is_twin and now_s - heard_s < SILENCE_S else None
-            if theirs and theirs.is_following:
+            if theirs and theirs.joins is not None:
                 yield report.address, theirs
 
     def followers(self, table: str, identity: str, now_s: float) -> list[list[Standing]]:
