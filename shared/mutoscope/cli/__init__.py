@@ -1,14 +1,16 @@
 """The `mutoscope` command. A command's module is imported only when that command is chosen."""
 
 import gc
+import resource
 import sys
+from contextlib import suppress
 from importlib import import_module
 from typing import Any
 
 import typer
 from typer.core import TyperCommand, TyperGroup
 
-from mutoscope.errors import JobError, MutoscopeError
+from mutoscope.errors import JobError, MutoscopeError, naming_shortages
 
 # Each has a module of its name here, with a function of that name or an `app` of subcommands.
 COMMANDS = {
@@ -26,6 +28,7 @@ COMMANDS = {
     "keys": "Make and revoke the keys of HTTP callers.",
     "model": "Make, score and export the built-in model, and time any.",
 }
+OPEN_FILES = 65_536
 PLAIN: dict[str, Any] = {
     "add_completion": False,
     "pretty_exceptions_enable": False,
@@ -61,10 +64,21 @@ def _mutoscope() -> None:
     """Animates photos on a fleet of GPUs, and feeds training with user histories."""
 
 
+def _allow_more_files() -> None:
+    """The usual soft limit is 1,024, and a process may raise its own as far as the hard one."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = OPEN_FILES if hard == resource.RLIM_INFINITY else min(OPEN_FILES, hard)
+    if 0 <= soft < wanted:
+        with suppress(ValueError, OSError):  # macOS has a lower ceiling of its own
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
 def main() -> None:
     gc.set_threshold(50_000)  # at the usual 700, a fifth of importing torch goes on collections
+    _allow_more_files()
     try:
-        app(prog_name="mutoscope")
+        with naming_shortages():
+            app(prog_name="mutoscope")
     except JobError as error:
         retry = f" Try again in {error.retry_after_s:g} s." if error.retry_after_s else ""
         sys.exit(f"Error ({error.code}): {error}{retry}")

@@ -1,6 +1,12 @@
-"""One open segment."""
+"""One open segment.
 
+RocksDB keeps a file descriptor for each SST file, and a memory map needs none. So a segment that
+would take too many is read through its maps alone, and each file is checked whole on its first use.
+"""
+
+import errno
 import os
+import resource
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +20,8 @@ import pyarrow as pa
 from rocksdict import AccessType, Rdict
 from xxhash import xxh3_64_hexdigest
 
-from mutoscope.sequences.layout.ids import Ints, offsets_of
+from mutoscope.errors import MutoscopeError, shortage_in
+from mutoscope.sequences.layout.ids import Ints, distinct, offsets_of
 from mutoscope.sequences.layout.manifest import SegmentFacts
 from mutoscope.sequences.layout.sealed import damaged, stamp_of
 from mutoscope.sequences.layout.segment import DATABASE, DIRECTORY, rocks_options
@@ -22,6 +29,7 @@ from mutoscope.sequences.reading.soundness import are_sound, chunk_counts
 
 COLD_READ_S = 40e-6  # a read from the page cache takes a tenth of this, and one from disk far more
 COLD_THREADS = 8
+DESCRIPTOR_SHARE = 0.5  # of the process's limit. The rest is for sockets, and for writing.
 
 
 @cache
@@ -69,6 +77,7 @@ class Segment:
         self._parts = [self._files[name] if name else pa.py_buffer(b"") for name in facts.files]
         self._bases = np.array([part.address for part in self._parts])
         self._database = self._open_database()
+        self._is_checked = np.zeros(len(self._parts), bool)
         self._is_cold = True
         self._known: dict[int, Ints] = {}
 
@@ -81,19 +90,15 @@ class Segment:
         return known[chunks]
 
     def fetch(self, group: int, shape: int, chunks: Ints) -> Ints:
-        """Gets ascending chunks from RocksDB, and gives the addresses of their mapped bytes."""
+        """Checks ascending chunks, and gives the addresses of their mapped bytes."""
         parts = self.part_starts.searchsorted(chunks, "right") - 1
-        numbers = parts << 48 | group << 32 | chunks - self.part_starts[parts]
         starts = self._starts[chunks, self.facts.groups.index(group)]
-        values = self._multi_get(numbers.astype(">u8").view("V8").tolist())
-        for value, part, start in zip(values, parts.tolist(), starts.tolist(), strict=True):
-            file = self._parts[part]
-            if not (
-                0 <= start <= len(file) - len(value)
-                and value.startswith(file[start : start + len(value)])
-            ):
-                raise damaged(self.folder, "a chunk is not where the directory says")
-        addresses, sizes = self._bases[parts] + starts, np.array(list(map(len, values)))
+        if self._database is None:
+            sizes = self._check_files(parts, starts)
+        else:
+            numbers = parts << 48 | group << 32 | chunks - self.part_starts[parts]
+            sizes = self._check_values(numbers, parts, starts)
+        addresses = self._bases[parts] + starts
         if not are_sound(addresses, sizes, self._counts[chunks], shape):
             raise damaged(self.folder, "a chunk breaks the format")
         return addresses
@@ -106,6 +111,28 @@ class Segment:
         if name in self._files and name not in self._words:
             self._words[name] = pa.ipc.open_file(self._checked(name)).read_all().to_batches()
         return self._words.get(name, [])
+
+    def _check_values(self, numbers: Ints, parts: Ints, starts: Ints) -> Ints:
+        """Gets the chunks of these keys from RocksDB, and returns their sizes."""
+        values = self._multi_get(numbers.astype(">u8").view("V8").tolist())
+        for value, part, start in zip(values, parts.tolist(), starts.tolist(), strict=True):
+            file = self._parts[part]
+            if not (
+                0 <= start <= len(file) - len(value)
+                and value.startswith(file[start : start + len(value)])
+            ):
+                raise damaged(self.folder, "a chunk is not where the directory says")
+        return np.array(list(map(len, values)))
+
+    def _check_files(self, parts: Ints, starts: Ints) -> Ints:
+        """Returns the room that each chunk has before its file ends."""
+        for part in distinct(parts[~self._is_checked[parts]]).tolist():
+            self._checked(self.facts.files[part] or "")
+            self._is_checked[part] = True
+        room = np.array([len(self._parts[part]) for part in parts.tolist()]) - starts
+        if (starts < 0).any() or (room <= 0).any():
+            raise damaged(self.folder, "a chunk is not where the directory says")
+        return room
 
     def _multi_get(self, keys: list[bytes]) -> list[bytes]:
         """One call or, while reads are slow, several at once."""
@@ -121,9 +148,9 @@ class Segment:
     def _get(self, keys: list[bytes]) -> tuple[list[bytes], float]:
         start_s = time.perf_counter()
         try:
-            values = self._database.get(keys)  # type: ignore[arg-type]
+            values = self._database.get(keys)  # type: ignore[arg-type, union-attr]
         except Exception as error:  # rocksdict raises nothing more specific
-            raise damaged(self.folder, error) from error
+            raise _unreadable(self.folder, error) from error
         if values is None or not all(values):
             raise damaged(self.folder, "a chunk is missing")
         return values, time.perf_counter() - start_s
@@ -133,21 +160,38 @@ class Segment:
             raise damaged(self.folder / name)
         return self._files[name]
 
-    def _open_database(self) -> Rdict:
+    def _open_database(self) -> Rdict | None:
+        try:
+            return self._open_links() if _can_spare(len(self._parts)) else None
+        except Exception:  # the checksums tell whether the cause was in a file, or in the machine
+            return None
+
+    def _open_links(self) -> Rdict:
         # Even a read-only handle writes a file beside the database, and readers would race on it.
         # So each opens links in a folder of its own, and the store can be mounted read-only.
         with tempfile.TemporaryDirectory(prefix="mutoscope-") as links:
             for name in self.facts.checksums:
                 if name.startswith(DATABASE):
                     Path(links, Path(name).name).symlink_to((self.folder / name).absolute())
-            try:
-                return Rdict(links, rocks_options(), access_type=AccessType.read_only(False))
-            except Exception as error:
-                raise damaged(self.folder, error) from error
+            return Rdict(links, rocks_options(), access_type=AccessType.read_only(False))
 
 
 def open_segment(table: Path, facts: SegmentFacts) -> Segment:
     try:
         return Segment(table, facts)
     except OSError as error:
-        raise damaged(table / facts.name, error) from error
+        raise _unreadable(table / facts.name, error) from error
+
+
+def _can_spare(descriptors: int) -> bool:
+    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    in_use = len(os.listdir("/dev/fd"))  # noqa: PTH208
+    return limit == resource.RLIM_INFINITY or in_use + descriptors <= limit * DESCRIPTOR_SHARE
+
+
+def _unreadable(folder: Path, error: Exception) -> MutoscopeError:
+    """Only a file that is gone, wrong or on a failing disk is damage, which a copy would mend."""
+    is_gone = isinstance(error, FileNotFoundError | NotADirectoryError | IsADirectoryError)
+    if is_gone or str(error).startswith("Corruption") or os.strerror(errno.EIO) in str(error):
+        return damaged(folder, error)
+    return shortage_in(error) or MutoscopeError(f"Cannot read {folder}: {error}.")
