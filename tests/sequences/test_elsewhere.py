@@ -2,23 +2,30 @@
 
 import gzip
 import os
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from urllib.parse import urlencode
 
+import boto3
+import numpy as np
 import pyarrow as pa
 import pyarrow.dataset as ds
 import pyarrow.parquet as pq
 import pytest
 from pyarrow import fs
 
-from fleet import wait_for
+from fleet import command, wait_for
 from histories import CROWD, Twin, at, files_with, make_events
 from mutoscope import MutoscopeError
 from mutoscope.join import JoinedDataset
-from mutoscope.sequences import Store, backup, export, forget, load_events, restore
+from mutoscope.sequences import Store, backup, compact, export, forget, load_events, restore
+from mutoscope.sequences.files import uploading
 from mutoscope.sequences.layout.manifest import read_manifest
+from mutoscope.sequences.layout.notes import read_notes
+from mutoscope.sequences.operations import exporting
 from mutoscope.sequences.writing import spill
 from mutoscope.stack.nats_server import choose_port
 
@@ -65,9 +72,25 @@ def test_a_dask_cluster_builds_the_same_table_though_a_worker_is_killed(tmp_path
 
 
 @pytest.fixture(scope="module")
-def s3(tmp_path_factory):
+def port():
+    return choose_port(0)
+
+
+@pytest.fixture
+def client(s3, port):
+    """A second opinion on what the server holds."""
+    return boto3.client("s3", endpoint_url=f"http://127.0.0.1:{port}", region_name="us-east-1")
+
+
+def keys(client, prefix):
+    listed = client.list_objects_v2(Bucket="lake", Prefix=prefix).get("Contents", [])
+    return [each["Key"] for each in listed]
+
+
+@pytest.fixture(scope="module")
+def s3(tmp_path_factory, port):
     """A function from a path to its address, and the file system."""
-    port, log = choose_port(0), tmp_path_factory.mktemp("s3") / "log"
+    log = tmp_path_factory.mktemp("s3") / "log"
     query = urlencode(
         {"endpoint_override": f"127.0.0.1:{port}", "scheme": "http", "region": "us-east-1"}
     )
@@ -130,3 +153,151 @@ def test_rows_backups_and_exports_may_lie_in_s3(s3, tmp_path):
     with pytest.raises(MutoscopeError, match="no file at s3://lake/absent") as caught:
         load_events(address("absent"), twin.store, "t")
     assert "hidden" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    "name", ["two words", "été", "a#1", "100%", "a%20b", "a+b", "why?", "a?b=c"]
+)
+def test_a_key_is_taken_as_it_is_written(s3, client, tmp_path, name):
+    address, _ = s3
+    (twin := Twin(tmp_path / "store")).load(make_events(0, 50))
+    table, file = Store.open(twin.store).table("t"), f"odd/{name}/log/{name}.parquet"
+    export(table, address(file))
+    assert keys(client, f"odd/{name}/") == [file]
+    for n, path in enumerate((file, f"odd/{name}/log/", f"odd/{name}/*/{name}.parquet")):
+        load_events(address(path), twin.store, f"t{n}", user="user", time="time")
+        assert twin.agrees(Store.open(twin.store).table(f"t{n}"))
+    (batch,) = JoinedDataset(table, address(file))
+    assert len(batch.rows["id"]) == 50
+
+    backup(twin.store, "t", address(f"odd/{name}/{name}"))
+    assert forget(twin.store, "t", ["ann"]) == []
+    assert f"odd/{name}/{name}/backup.json" in keys(client, "odd/")
+    restore(tmp_path / "other", "t", address(f"odd/{name}/{name}"))
+    restored = Store.open(tmp_path / "other").table("t")
+    assert restored.scan(["ann"]).events() == [[]] and twin.agrees(restored, ["7", "007"])
+
+
+def test_a_key_needs_no_options_where_the_environment_names_the_server(
+    client, port, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{port}")
+    monkeypatch.setenv("AWS_DEFAULT_REGION", "us-east-1")
+    Twin(tmp_path).load(make_events(0, 50))
+    export(Store.open(tmp_path).table("t"), "s3://lake/plain/what? #1.parquet")
+    assert keys(client, "plain/") == ["plain/what? #1.parquet"]
+
+
+def test_a_table_keeps_a_backups_address_as_a_uri_as_format_2_did(s3, tmp_path):
+    Twin(tmp_path).load(make_events(0, 50))
+    backup(tmp_path, "t", s3[0]("kept/day one"))
+    assert read_notes(tmp_path / "t").backups[0].startswith("s3://lake/kept/day%20one?")
+
+
+@pytest.fixture
+def large(tmp_path, monkeypatch):
+    """A table whose export takes three parts, of the least size that S3 allows."""
+    monkeypatch.setattr(uploading, "PART_BYTES", 5 * 2**20)
+    monkeypatch.setattr(exporting, "VALUES_A_GROUP", 300_000)
+    count = 1_400_000
+    events = {
+        "u": np.arange(count) % 100,
+        "t": np.arange(count).view("datetime64[us]"),
+        "n": np.random.default_rng(0).integers(2**62, size=count),
+    }
+    load_events(pa.table(events), tmp_path, "t", user="u", time="t")
+    return Store.open(tmp_path).table("t"), events["n"]
+
+
+def test_an_export_goes_up_in_parts_and_appears_once_with_no_copy(s3, client, large):
+    (address, system), (table, numbers), seen = s3, large, []
+    export(table, address("big/t.parquet"), progress=lambda *_: seen.extend(keys(client, "big/")))
+    assert seen == [] and keys(client, "big/") == ["big/t.parquet"]
+    # Only an object that was put together from its parts, and never copied, has such a tag.
+    assert re.search(r'-[3-9]"$', client.head_object(Bucket="lake", Key="big/t.parquet")["ETag"])
+    found = pq.read_table("lake/big/t.parquet", filesystem=system)["n"]
+    assert np.array_equal(np.sort(found), np.sort(numbers))
+
+
+def test_the_parts_that_s3_allows_have_room_for_its_largest_object():
+    sizes = [uploading.part_bytes(number) for number in range(10_000)]
+    assert sum(sizes) >= 5 * 2**40 and 5 * 2**20 <= min(sizes) <= max(sizes) <= 5 * 2**30
+
+
+@pytest.mark.parametrize("share", [0.01, 0.9])
+def test_an_interrupted_export_leaves_no_part_of_itself_and_the_earlier_one_whole(
+    s3, client, large, tmp_path, share
+):
+    def interrupt(_, done):
+        if done > share:
+            raise KeyboardInterrupt
+
+    client.put_object(Bucket="lake", Key="cut/old", Body=b"earlier")
+    (folder := tmp_path / "cut").mkdir()
+    (folder / "old").write_bytes(b"earlier")
+    for place in (s3[0]("cut/old"), s3[0]("cut/new"), folder / "old", folder / "new"):
+        with pytest.raises(KeyboardInterrupt):
+            export(large[0], place, progress=interrupt)
+    assert keys(client, "cut/") == ["cut/old"]
+    assert client.get_object(Bucket="lake", Key="cut/old")["Body"].read() == b"earlier"
+    assert "Uploads" not in client.list_multipart_uploads(Bucket="lake")
+    assert [path.read_bytes() for path in folder.iterdir()] == [b"earlier"]
+
+
+def test_an_export_that_the_server_refuses_says_so_without_the_secret(s3, large):
+    with pytest.raises(MutoscopeError, match=r"s3://absent/t.*NoSuchBucket") as caught:
+        export(large[0], s3[0]("t").replace("@lake", "@absent"))
+    assert "hidden" not in str(caught.value)
+
+
+@pytest.fixture
+def empty_folder(tmp_path, monkeypatch):
+    """Where a URL that was taken for a path would become a folder."""
+    (folder := tmp_path / "here").mkdir()
+    monkeypatch.chdir(folder)
+    yield
+    assert list(folder.iterdir()) == []
+
+
+@pytest.mark.parametrize("scheme", ["s3", "gs", "https", "S3", "s3a", "file"])
+def test_a_url_that_cannot_be_used_is_refused_by_name(tmp_path, empty_folder, scheme):
+    (twin := Twin(tmp_path / "store")).load(events := make_events(0, 5))
+    backup(twin.store, "t", saved := tmp_path / "saved")
+    table, url = Store.open(twin.store).table("t"), f"{scheme}://me:hid/den@lake.invalid/x"
+    as_store = [
+        Store.open,
+        lambda url: load_events(pa.Table.from_pylist(events), url, "t", user="user", time="time"),
+        lambda url: forget(url, None, ["ann"]),
+        lambda url: compact(url, "t"),
+        lambda url: backup(url, "t", tmp_path / "other"),
+        lambda url: restore(url, "t", saved),
+    ]
+    as_place = [
+        lambda url: backup(twin.store, "t", url),
+        lambda url: restore(twin.store, "u", url),
+        lambda url: export(table, url),
+        lambda url: load_events(url, twin.store, "t"),
+    ]
+    for call in as_store + (as_place if scheme != "s3" else []):
+        for address in (url, Path(url)):
+            with pytest.raises(MutoscopeError, match=f"{scheme}://lake.invalid/x") as caught:
+                call(address)
+            assert "hid/den" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "events create --store s3://lake/x --table t --user u --time t",
+        "events stats --store s3://lake/x --table t",
+        "events forget ann --data s3://lake/x",
+        "events reshard --store ../store --to s3://lake/x",
+        "events reshard --data s3://lake/x --shards 2",
+        "events export gs://lake/x --store ../store --table t",
+        "up --data s3://lake/x --model sleep:0 --port 0",
+    ],
+)
+def test_a_command_makes_no_folder_of_a_url(tmp_path, empty_folder, line):
+    Twin(tmp_path / "store").load(make_events(0, 5))
+    done = command(*line.split())
+    assert done.returncode == 1 and re.match(r"Error: .*(s3|gs)://lake/x", done.stderr)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from mutoscope.errors import MutoscopeError
+from mutoscope.protocol.urls import local_folder
 from mutoscope.stack.stack_file import StackFile
 
 if TYPE_CHECKING:
@@ -23,7 +24,7 @@ EITHER = "Give either --store DIR or --data DIR, or set MUTOSCOPE_NATS_URL."
 
 def store_to_change(store: Path | None, data: Path | None) -> Path | str:
     if store and not data:
-        return store
+        return local_folder(store, "a store")
     if data and not store:
         return StackFile.read(data).admin_nats_url
     if store or not (url := os.environ.get("MUTOSCOPE_NATS_URL")):
@@ -37,6 +38,6 @@ def open_store(store: Path | None, data: Path | None, flight: bool = False) -> "
     if store and data:
         raise MutoscopeError(EITHER)
     if store:
-        return Store.open(store)
+        return Store.open(local_folder(store, "a store"))
     url = StackFile.read(data).reader_nats_url if data else None
     return Store.connect(url, flight=flight, patience_s=10)

@@ -11,6 +11,7 @@ from typing import TypeVar
 import msgspec
 
 from mutoscope.errors import MutoscopeError
+from mutoscope.protocol.urls import local_folder
 
 NAME = "stack.json"
 STORE = "store"  # the sequence store's folder, beside it
@@ -39,7 +40,7 @@ class StackFile(msgspec.Struct, kw_only=True):
     @classmethod
     def read(cls, folder: Path) -> "StackFile":
         try:
-            return read_private(folder / NAME, cls)
+            return read_private(local_folder(folder, "a stack") / NAME, cls)
         except FileNotFoundError as error:
             raise MutoscopeError(
                 f"No stack is ready in {folder}. Start one with `mutoscope up --data {folder}`, "

@@ -10,6 +10,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from mutoscope.errors import MutoscopeError
+from mutoscope.protocol.urls import local_folder
+from mutoscope.stack import credentials
 from mutoscope.stack.stack_file import STORE, alone_in
 
 
@@ -18,8 +20,23 @@ def store_folder(data: Path, shard: int, shards: int, replica: int) -> Path:
     return data / STORE if is_plain else data / f"shards-{shards}" / f"{shard}.{replica}"
 
 
+def stack_of(store: Path) -> Path | None:
+    """The stack's folder, if this is that of one of its stores, or the stack's own."""
+    for folder in (store.absolute(), store.resolve()):  # either may be the link to the other
+        around = [folder]
+        if folder.name == STORE or folder.match("shards-[0-9]*"):
+            around.append(folder.parent)
+        elif folder.parent.match("shards-[0-9]*"):
+            around.append(folder.parents[1])
+        for data in around:
+            if (data / credentials.NAME).exists() and (data / "jetstream").is_dir():
+                return data
+    return None
+
+
 def stored_layout(data: Path) -> tuple[int, int] | None:
     """The shards and the replicas that the folders with tables in them are of."""
+    local_folder(data, "a stack")
     found = {(1, 0)} if any(data.glob(f"{STORE}/*/manifest.json")) else set()
     for path in data.glob("shards-[0-9]*/[0-9]*.[0-9]*/*/manifest.json"):
         found.add(

@@ -1,18 +1,21 @@
 """Writes a table as one Parquet file, which `events load` and any other tool can read."""
 
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from mutoscope.errors import naming_shortages
 from mutoscope.protocol.sequences import Column
-from mutoscope.sequences.files.addresses import Address, is_remote, resolve
+from mutoscope.sequences.files.addresses import Address, is_remote, parse
 from mutoscope.sequences.history import History
 from mutoscope.sequences.layout.arrow import TYPES, arrow_type
 from mutoscope.sequences.layout.ids import MISSING, Ints, streams
+from mutoscope.sequences.layout.sealed import make_durable
 from mutoscope.sequences.table import Table
 from mutoscope.sequences.writing.build import Progress
 from mutoscope.sequences.writing.change import quietly
@@ -20,38 +23,50 @@ from mutoscope.sequences.writing.change import quietly
 USERS_A_SCAN, VALUES_A_GROUP = 50_000, 4_000_000
 
 
+@naming_shortages()
 def export(table: Table, to: Address, *, progress: Progress = quietly) -> int:
-    """Each user's events lie together, oldest first. Returns their number."""
+    """Each user's events lie together, oldest first. Returns their number.
+
+    The file appears only once it is whole, and an earlier one stays until then.
+    """
+    writing = _whole_object(to) if is_remote(to) else _whole_file(Path(to))
     table = Table(table._source, table.name, token=table.token)
     users, columns = np.sort(table.users()), table._schema.columns
     pages = np.array_split(users, len(users) // USERS_A_SCAN + 1)
     are_numbers = all((table.text(table.user_column, p) == p.astype(str)).all() for p in pages)
     fields = [(table.user_column, TYPES["integer" if are_numbers else "text"])]
     schema = pa.schema(fields + [(column.name, arrow_type(column)) for column in columns])
-    system, path = resolve(to)
-    if not is_remote(to):
-        Path(path).parent.mkdir(parents=True, exist_ok=True)
-    draft, done, events = f"{path}.partial", 0, 0
-    try:
-        with (
-            system.open_output_stream(draft, None) as stream,
-            pq.ParquetWriter(stream, schema, compression="zstd") as file,
-        ):
-            for some in _groups(table, pages):
-                history = table.scan(some)
-                names = some if are_numbers else table.text(table.user_column, some)
-                values = [_as_arrow(history, column) for column in columns]
-                file.write_table(
-                    pa.table([names.repeat(np.diff(history.offsets)), *values], schema=schema)
-                )
-                events += int(history.offsets[-1])
-                progress("export", (done := done + len(some)) / len(users))
-        system.move(draft, path)
-    except BaseException:
-        with suppress(OSError):
-            system.delete_file(draft)
-        raise
+    done = events = 0
+    with writing as stream, pq.ParquetWriter(stream, schema, compression="zstd") as file:
+        for some in _groups(table, pages):
+            history = table.scan(some)
+            names = some if are_numbers else table.text(table.user_column, some)
+            values = [_as_arrow(history, column) for column in columns]
+            file.write_table(
+                pa.table([names.repeat(np.diff(history.offsets)), *values], schema=schema)
+            )
+            events += int(history.offsets[-1])
+            progress("export", (done := done + len(some)) / len(users))
     return events
+
+
+def _whole_object(address: Address) -> AbstractContextManager[Any]:
+    from mutoscope.sequences.files.uploading import Uploader  # boto3 takes long to import
+
+    return Uploader(address).open(parse(address).path)
+
+
+@contextmanager
+def _whole_file(path: Path) -> Iterator[Any]:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f"{path.name}.partial")
+    try:
+        with draft.open("wb") as file:
+            yield file
+        make_durable(draft)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def _groups(table: Table, pages: list[Ints]) -> Iterator[Ints]:
