@@ -1,52 +1,26 @@
-"""`mutoscope events forget`, `retain`, `compact`, `backup`, `restore`, `export` and `reshard`."""
+"""`mutoscope events retain`, `backup`, `restore`, `export` and `reshard`."""
 
-import os
 import re
 from datetime import timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 from rich.filesize import decimal as in_bytes
 
 from mutoscope.cli import options
-from mutoscope.cli.ledger import in_ledger
+from mutoscope.cli.forgetting import compact as compact
+from mutoscope.cli.forgetting import forget as forget
 from mutoscope.cli.options import text
-from mutoscope.cli.output import print_json, progress_bar, warn
+from mutoscope.cli.output import print_json, progress_bar
 from mutoscope.cli.tables import Data, StoreFolder, TableName, Version, open_store, store_to_change
 from mutoscope.errors import MutoscopeError
 from mutoscope.protocol.limits import MAX_SHARDS
-from mutoscope.protocol.sequences import Retention
-from mutoscope.stack.stack_file import POSTGRES_URL, StackFile
-
-if TYPE_CHECKING:
-    from mutoscope.ledger.database import Database
+from mutoscope.protocol.sequences import Key, Retention
+from mutoscope.protocol.urls import is_url, local_folder
 
 UNITS_S = {"w": 604_800, "d": 86_400, "h": 3600, "m": 60, "s": 1}
 Backup = Annotated[str, typer.Argument(metavar="PLACE", help="A folder, or an s3:// address.")]
-
-
-def forget(
-    users: Annotated[list[str], typer.Argument(metavar="USER...")],
-    table: Annotated[str | None, text("T", "Default: every table.")] = None,
-    store: StoreFolder = None,
-    data: Data = None,
-    json: options.Json = False,
-) -> None:
-    """Hide users at once and for good, in every version. `compact` then erases their bytes."""
-    from mutoscope import sequences
-    from mutoscope.ledger.forgetting import delete_users
-    from mutoscope.protocol.ids import user_id
-
-    for warning in sequences.forget(store_to_change(store, data), table, users):
-        warn(warning)
-    ids = set(map(user_id, users))
-    if _has_ledger(store, data):
-        in_ledger(data, lambda database: delete_users(database, ids))
-    if json:
-        print_json({"table": table, "forgotten": len(ids)})
-    else:
-        print(f"Users forgotten: {len(ids):,}. `mutoscope events compact` erases their bytes.")
 
 
 def retain(
@@ -80,29 +54,6 @@ def retain(
         print(f"{table} keeps {kept(retention)}.")
 
 
-def compact(
-    table: TableName, store: StoreFolder = None, data: Data = None, json: options.Json = False
-) -> None:
-    """Fold live events, apply the retention, merge the segments and erase forgotten users."""
-    from mutoscope.ledger.forgetting import delete_users, erase_deleted
-    from mutoscope.sequences.operations import changes, forgetting
-
-    with progress_bar() as show:
-        before, after = changes.compact(where := store_to_change(store, data), table, progress=show)
-
-    async def erase(database: "Database") -> None:
-        await delete_users(database, ids)
-        if not await erase_deleted(database):
-            warn("PostgreSQL's log keeps the deleted rows for a while, as this role cannot end it.")
-
-    if _has_ledger(store, data) and (ids := set(forgetting.forgotten(where, table).tolist())):
-        in_ledger(data, erase)
-    if json:
-        print_json({"table": table, "segments_before": before, "segments": after})
-    else:
-        print(f"Compacted {table}. Segments: {before} before, and {after} now.")
-
-
 def backup(
     place: Backup,
     table: TableName,
@@ -129,6 +80,9 @@ def restore(
     replace: Annotated[
         bool, typer.Option("--replace", help="Give up what the table holds now.")
     ] = False,
+    keyed_by: Annotated[
+        Key | None, typer.Option(help="What the table's key stands for. Default: as it was.")
+    ] = None,
     json: options.Json = False,
 ) -> None:
     """Make a table from a backup, checking every file. Forgotten users stay forgotten."""
@@ -136,7 +90,9 @@ def restore(
 
     with progress_bar() as show:
         where = store_to_change(store, data)
-        copied = sequences.restore(where, table, place, replace=replace, progress=show)
+        copied = sequences.restore(
+            where, table, place, replace=replace, keyed_by=keyed_by, progress=show
+        )
     if json:
         print_json(copied)
     else:
@@ -154,7 +110,7 @@ def export(
     """Write a table's events as one Parquet file."""
     from mutoscope import sequences
 
-    if not file.startswith("s3://"):
+    if not is_url(file):
         options.check_writable(Path(file))
     with open_store(store, data, flight=True) as opened, progress_bar() as show:
         events = sequences.export(opened.table(table, version), file, progress=show)
@@ -174,9 +130,12 @@ def reshard(
     json: options.Json = False,
 ) -> None:
     """Rebuild a stopped store as another number of shards. Versions and tokens are kept."""
+    from mutoscope.sequences.layout.barred import listed
     from mutoscope.sequences.operations.resharding import reshard as rebuild
     from mutoscope.stack.stores import resharding
 
+    for folder in (*(store or ()), *(to or ())):
+        local_folder(folder, "a store")
     with progress_bar() as show:
         if data and shards and not (store or to):
             with resharding(data, shards) as (sources, targets):
@@ -186,9 +145,9 @@ def reshard(
         else:
             raise MutoscopeError("Give --data DIR and --shards N, or else --store and --to.")
     if json:
-        print_json({"tables": tables, "shards": len(targets)})
+        print_json({"tables": listed(tables), "shards": len(targets)})
     else:
-        print(f"Rebuilt {', '.join(tables)}. Shards: {len(targets)}.")
+        print(f"Rebuilt {', '.join(listed(tables)) or 'the store'}. Shards: {len(targets)}.")
 
 
 def kept(retention: Retention) -> str:
@@ -218,9 +177,3 @@ def _span(given: str | None, flag: str) -> timedelta | None:
             f"{flag} takes a number and s, m, h, d or w, such as 90d. Got {given!r}."
         )
     return timedelta(seconds=float(found[1]) * UNITS_S[found[2][0]] if found else 0)
-
-
-def _has_ledger(store: Path | None, data: Path | None) -> bool:
-    if data:
-        return bool(StackFile.read(data).postgres_url)
-    return not store and bool(os.environ.get(POSTGRES_URL))

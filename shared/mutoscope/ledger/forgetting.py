@@ -1,32 +1,39 @@
 """Takes forgotten users out of the ledger, and then out of PostgreSQL's files."""
 
 from collections.abc import Collection
+from typing import Literal
 
 from mutoscope.ledger.database import Database
 from mutoscope.protocol.ids import user_id
 
 
-async def delete_users(database: Database, ids: Collection[int]) -> None:
+async def names_of(database: Database, ids: Collection[int]) -> list[str]:
     """A store keeps only a forgotten user's id, so every name here is checked against those."""
     names = await database.run_long(
         'SELECT "user" FROM jobs WHERE "user" IS NOT NULL UNION SELECT "user" FROM rows'
     )
-    if doomed := [name for (name,) in names if user_id(name) in ids]:
+    return [name for (name,) in names if user_id(name) in ids]
+
+
+async def delete_users(database: Database, ids: Collection[int]) -> set[int]:
+    """Their jobs, with any videos, and their rows. Returns the ids of those who had any."""
+    if doomed := await names_of(database, ids):
         await database.run_long(
             """WITH of_jobs AS (DELETE FROM jobs WHERE "user" = ANY($1)),
                 of_rows AS (DELETE FROM rows WHERE "user" = ANY($1))
             INSERT INTO deletions DEFAULT VALUES""",
             doomed,
         )
+    return set(map(user_id, doomed))
 
 
-async def erase_deleted(database: Database) -> bool:
-    """Rewrites the tables, which blocks them meanwhile. False if the old log could not be ended."""
+async def erase_deleted(database: Database) -> Literal["nothing", "all but the log", "all"]:
+    """Rewrites the tables, which blocks them meanwhile. Returns what that erased."""
     if (last := await database.value("SELECT max(number) FROM deletions")) is None:
-        return True
+        return "nothing"
     await database.run_long("VACUUM FULL jobs, background, rows")
     if is_superuser := await database.value("SELECT current_setting('is_superuser')::boolean"):
         await database.run_long("SELECT pg_switch_wal()")
         await database.run_long("CHECKPOINT")
     await database.fetch("DELETE FROM deletions WHERE number <= $1", last)
-    return is_superuser
+    return "all" if is_superuser else "all but the log"

@@ -8,9 +8,9 @@ shard-N/        the files of the table's folder
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import msgspec
 import pyarrow as pa
@@ -18,16 +18,30 @@ from pyarrow import fs
 
 from mutoscope.errors import MutoscopeError
 from mutoscope.protocol.ids import new_identity
+from mutoscope.protocol.sequences import Key
 from mutoscope.protocol.stream import Note
-from mutoscope.sequences.files.addresses import Address, is_remote, resolve, shown
+from mutoscope.sequences.files.addresses import (
+    Address,
+    escaped,
+    is_remote,
+    resolve,
+    shown,
+    unescaped,
+)
 from mutoscope.sequences.layout import manifest as manifests
 from mutoscope.sequences.layout.notes import merged
 from mutoscope.sequences.layout.sealed import damaged, seal, unseal, write_sealed
-from mutoscope.sequences.operations.targets import open_target
+from mutoscope.sequences.operations.barring import barred, covers, heed
+from mutoscope.sequences.operations.key_names import keyed_by as key_of
+from mutoscope.sequences.operations.targets import manifests_of, open_target
 from mutoscope.sequences.writing.build import Progress
 from mutoscope.sequences.writing.change import quietly, scratch_folder
 from mutoscope.sequences.writing.copying import Files, copy_files, into
 from mutoscope.sequences.writing.rebuilding import rebuild
+from mutoscope.sequences.writing.target import Target
+
+if TYPE_CHECKING:
+    from mutoscope.sequences.files.uploading import Uploader
 
 INDEX, FORGOTTEN = "backup.json", "forgotten.json"
 READ_BYTES = 16_000_000
@@ -50,6 +64,13 @@ class _Place:
     def __init__(self, address: Address) -> None:
         self.system, self.root = resolve(address)
         self.label, self._is_remote = shown(address), is_remote(address)
+        self.note, self._address = Note(backups=[escaped(address)]), address
+
+    @cached_property
+    def _uploader(self) -> "Uploader":
+        from mutoscope.sequences.files.uploading import Uploader  # boto3 takes long to import
+
+        return Uploader(self._address)
 
     def names(self) -> list[str]:
         listed = self.system.get_file_info(fs.FileSelector(self.root, allow_not_found=True))
@@ -75,7 +96,7 @@ class _Place:
 
     def open(self, prefix: str, name: str) -> Any:
         if self._is_remote:
-            return self.system.open_output_stream(f"{self.root}/{prefix}{name}", None)
+            return self._uploader.open(f"{self.root}/{prefix}{name}")
         return into(Path(self.root))(prefix + name)
 
 
@@ -104,7 +125,7 @@ def backup(store: Address, table: str, to: Address, *, progress: Progress = quie
                 copy_files(shard, partial(place.open, f"shard-{number}/"), count)
         place.write(INDEX, _Index(table, [shard.files for shard in shards]))
         with suppress(PermissionError):  # a store that cannot be written forgets nobody either
-            place.write(FORGOTTEN, Note(target.note(table, Note(backups=[place.label])).forgotten))
+            place.write(FORGOTTEN, Note(target.note(table, place.note).forgotten))
     manifest = place.read(f"shard-0/{manifests.NAME}", manifests.Manifest)
     return Copied(table, manifest.version if manifest else 0, _size_bytes(shards))
 
@@ -115,6 +136,7 @@ def restore(
     source: Address,
     *,
     replace: bool = False,
+    keyed_by: Key | None = None,
     progress: Progress = quietly,
 ) -> Copied:
     """Checks every file, and makes the table from them, for as many shards as the store has.
@@ -133,13 +155,22 @@ def restore(
                 f"The table {table} exists. Pass --replace to give up what it holds, or restore "
                 "under another name."
             )
+        notes = merged(turn.notes, place.read(FORGOTTEN, Note) or Note(), place.note)
+        saved = place.read(f"shard-0/{manifests.NAME}", manifests.Manifest)
+        if saved is None:
+            raise damaged(place.label, f"shard-0/{manifests.NAME} is missing")
+        keyed_by = keyed_by or _key_now(target, table, saved.user) or key_of(saved)
+        if keyed_by == "person":
+            notes = merged(notes, barred(target))
+        elif keyed_by is None and not covers(notes, barred(target)):
+            raise MutoscopeError(
+                f"The store has forgotten users, and the backup does not say whether its key, "
+                f"{saved.user}, is a person. Pass --keyed-by person or --keyed-by item."
+            )
         copies = [scratch_folder(turn.scratch) for _ in shards]
         count = _counter(shards, partial(progress, "copy"))
         for shard, copy in zip(shards, copies, strict=True):
             copy_files(shard, into(copy), count)
-        notes = merged(
-            turn.notes, place.read(FORGOTTEN, Note) or Note(), Note(backups=[place.label])
-        )
         folders = [scratch_folder(turn.scratch) for _ in range(turn.shards)]
         made, serial = rebuild(copies, folders, notes, progress)
         old = made[0]
@@ -147,20 +178,31 @@ def restore(
         identity = new_identity(max(old.identity, turn.identity))
         for manifest, folder in zip(made, folders, strict=True):
             manifest.table, manifest.identity, manifest.ancestors = table, identity, eras
+            manifest.versions[-1].keyed_by = keyed_by
             manifests.write_manifest(folder, manifest)
         turn.replace(folders)
+        if keyed_by == "person":
+            heed(target, table)
     return Copied(table, old.version, _size_bytes(shards))
 
 
 def tell_backups(notes: Note) -> Iterator[str]:
     """So that a restore forgets too, though the store be lost. Yields any warnings."""
-    for address in notes.backups:
+    for address in map(unescaped, notes.backups):
         try:
             if INDEX in (place := _Place(address)).names():
                 known = place.read(FORGOTTEN, Note) or Note()
                 place.write(FORGOTTEN, merged(known, Note(notes.forgotten)))
         except (MutoscopeError, OSError, pa.ArrowException) as error:
             yield f"The backup at {address} was not told, so run this again: {error}"
+
+
+def _key_now(target: Target, table: str, user: str) -> Key | None:
+    """The table that is replaced may have been told its key since the backup."""
+    with suppress(MutoscopeError):
+        if (now := manifests_of(target, table)[0]).user == user:
+            return now.keyed_by
+    return None
 
 
 def _size_bytes(shards: list[Files]) -> int:

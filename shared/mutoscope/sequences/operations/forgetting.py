@@ -1,39 +1,172 @@
 """Forgets users: hides them at once, and bars them from later loads and live events."""
 
-from collections.abc import Iterable
+import shlex
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
 
-from mutoscope.errors import MutoscopeError
+import numpy as np
+
+from mutoscope.errors import Damaged, MutoscopeError
+from mutoscope.protocol.sequences import Key
 from mutoscope.protocol.stream import Note
 from mutoscope.sequences.asking import as_users
 from mutoscope.sequences.files.addresses import Address
+from mutoscope.sequences.layout.barred import listed
 from mutoscope.sequences.layout.ids import Ints, ints_of
+from mutoscope.sequences.layout.manifest import Manifest, check_shard
 from mutoscope.sequences.operations.backups import tell_backups
-from mutoscope.sequences.operations.targets import open_target
+from mutoscope.sequences.operations.barring import bar, covers, heed
+from mutoscope.sequences.operations.barring import barred as barred
+from mutoscope.sequences.operations.key_names import keyed_by
+from mutoscope.sequences.operations.targets import is_served, manifests_of, open_target
+from mutoscope.sequences.store import Store
 from mutoscope.sequences.writing.change import quietly
 from mutoscope.sequences.writing.target import Target
 
 MAX_FORGOTTEN_AT_ONCE = 100_000
+NOTICE_S = 0.05  # for so long, a dataset may rely on what it last heard of who is forgotten
+PATIENCE_S = 5.0
+
+
+@dataclass
+class Forgetting:
+    """What one forget did. `keys` has every table that it looked at, and None where in doubt."""
+
+    users: dict[int, int | str]  # by id, as the caller wrote them
+    found: set[int] = field(default_factory=set)
+    keys: dict[str, Key | None] = field(default_factory=dict)
+    tables: list[str] = field(default_factory=list)  # those in which the users are now hidden
+    warnings: list[str] = field(default_factory=list)
+    failures: list[str] = field(default_factory=list)
+
+    @property
+    def not_found(self) -> list[int | str]:
+        return [user for id, user in self.users.items() if id not in self.found]
+
+    def undone(self, flags: list[str]) -> list[str]:
+        """What keeps the forget from being complete. `flags` name the store in a command."""
+        in_doubt = (name for name, key in self.keys.items() if not key and name not in self.tables)
+        return self.failures + [
+            f"Nobody was forgotten in {name}. {how_to_record_key(name, flags)}" for name in in_doubt
+        ]
 
 
 def forget(store: Address, table: str | None, users: Iterable[int | str]) -> list[str]:
-    """Hides the users for good, in one table or in all. `compact` then removes their bytes.
+    """Hides the users for good, in one table or in every table of people, later ones included.
 
-    Returns a warning for each backup that could not be told.
+    `compact` then removes their bytes. Returns warnings: of users who were not found, and of
+    backups that could not be told. If it cannot do every table, it does the others and then raises.
     """
+    done = forget_in_tables(store, table, users)
+    if undone := done.undone(["--data", "DIR"] if is_served(store) else ["--store", str(store)]):
+        raise MutoscopeError("\n".join(undone))
+    return done.warnings + [f"No events were found for {user}." for user in done.not_found]
+
+
+def forget_in_tables(store: Address, table: str | None, users: Iterable[int | str]) -> Forgetting:
+    users = list(users) if isinstance(users, Iterator) else users
     if len(ids := as_users(users)) > MAX_FORGOTTEN_AT_ONCE:
         raise MutoscopeError(f"Forget at most {MAX_FORGOTTEN_AT_ONCE:,} users at once.")
+    names = np.asarray(users).ravel().tolist() if hasattr(users, "__array__") else users
+    done = Forgetting(dict(zip(ids.tolist(), names, strict=True)))
+    with open_target(store, quietly) as target, _reader(store) as reader:
+        _check_whole(store, target)
+        if table is not None:
+            _forget_in(target, reader, table, done, whatever_its_key=True)
+        else:
+            # First, so that a table which is committed after the listing finds them barred.
+            bar(target, Note(ids.tobytes()))
+            for name in listed(target.tables()):
+                try:
+                    _forget_in(target, reader, name, done, whatever_its_key=False)
+                except (MutoscopeError, OSError) as error:
+                    done.failures.append(f"Nobody was forgotten in {name}. {error}")
+    time.sleep(NOTICE_S)
+    return done
+
+
+@dataclass
+class Erasable:
+    """Whose bytes a compaction of these tables erases. `in_doubt` may still hold such people."""
+
+    tables: list[str]
+    people: set[int]
+    has_forgotten: bool = False
+    in_doubt: list[str] = field(default_factory=list)
+
+
+def prepare_to_erase(store: Address, table: str | None) -> Erasable:
+    """Also completes a forget that met a table's first load, if that was killed as it ended."""
     with open_target(store, quietly) as target:
-        if not (tables := target.tables() if table is None else [table]):
-            raise MutoscopeError("The store has no tables.")
-        notes = [target.note(name, Note(ids.tobytes())) for name in tables]
-    return [warning for each in notes for warning in tell_backups(each)]
+        _check_whole(store, target)
+        everywhere = barred(target)
+        tables = listed(target.tables()) if table is None else [table]
+        found = Erasable(tables, set(ints_of(everywhere.forgotten).tolist()))
+        for name in tables:
+            with suppress(MutoscopeError):  # its compaction will say so
+                if (key := keyed_by(manifests_of(target, name)[0])) == "person":
+                    heed(target, name)
+                notes = target.note(name, Note())
+                found.has_forgotten |= bool(notes.forgotten)
+                if key == "person":
+                    found.people.update(ints_of(notes.forgotten).tolist())
+                elif key is None and not covers(notes, everywhere):
+                    found.in_doubt.append(name)
+    found.has_forgotten |= bool(found.people)
+    return found
 
 
-def forgotten(store: Address, table: str) -> Ints:
-    with open_target(store, quietly) as target:
-        return ints_of(target.note(table, Note()).forgotten)
+def how_to_record_key(table: str, flags: list[str]) -> str:
+    command = shlex.join(["mutoscope", "events", "create", *flags, "--table", table])
+    return (
+        f"The table {table} does not say whether its key is a person or an item. Record that with "
+        f"`{command} --keyed-by person`, or `--keyed-by item`, and run `events forget` again."
+    )
 
 
-def barred(target: Target) -> Note:
-    """Whom a new table of people must leave out."""
-    return Note()
+def _reader(store: Address) -> Store:
+    if is_served(store):
+        return Store.connect(str(store), flight=False, patience_s=PATIENCE_S)
+    return Store.open(store)
+
+
+def _check_whole(store: Address, target: Target) -> None:
+    """A mistyped folder has none of the users, and one shard's has only some."""
+    if is_served(store):
+        return
+    if not Path(store).is_dir():
+        raise MutoscopeError(f"There is no store at {store}.")
+    for name in target.tables():
+        with suppress(Damaged):
+            check_shard(manifests_of(target, name)[0], (0, 1))
+
+
+def _forget_in(
+    target: Target, reader: Store, table: str, done: Forgetting, whatever_its_key: bool
+) -> None:
+    shards, ids = manifests_of(target, table), np.array(list(done.users), np.int64)
+    done.keys[table] = keyed_by(shards[0])
+    if not (whatever_its_key or done.keys[table] == "person"):
+        return
+    target.note(table, Note())  # which waits until the stores have every acknowledged event
+    try:
+        done.found.update(_with_events(reader, table, shards, ids))
+    except MutoscopeError as error:
+        done.warnings.append(f"The users are hidden in {table}, but it was not searched. {error}")
+    notes = target.note(table, Note(ids.tobytes()))
+    done.tables.append(table)
+    done.warnings += tell_backups(notes)
+
+
+def _with_events(reader: Store, table: str, shards: list[Manifest], ids: Ints) -> list[int]:
+    """In the latest version, or in the last one before a load or a trim dropped some events."""
+    earlier = {facts.until - 1 for shard in shards for facts in shard.segments if facts.until}
+    has_events = np.zeros(len(ids), bool)
+    for version in (None, *earlier):
+        if not has_events.all():
+            history = reader.table(table, version).scan(ids, last=1, columns=[])
+            has_events |= np.diff(history.offsets) > 0
+    return ids[has_events].tolist()

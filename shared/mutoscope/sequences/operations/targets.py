@@ -1,18 +1,46 @@
 """A folder, or a bus, by what the caller names."""
 
-from contextlib import AbstractContextManager, closing
-from pathlib import Path
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from typing import TYPE_CHECKING, cast
 
+from mutoscope.errors import naming_shortages
+from mutoscope.protocol.urls import local_folder
 from mutoscope.sequences.files.addresses import Address
+from mutoscope.sequences.layout.manifest import Manifest, read_manifest, table_folder
 from mutoscope.sequences.writing.build import Progress
 from mutoscope.sequences.writing.target import FolderTarget, Target
+
+if TYPE_CHECKING:
+    from mutoscope.sequences.remote.target import BusTarget
 
 BUS_SCHEMES = ("nats://", "tls://")
 
 
-def open_target(store: Address, progress: Progress) -> AbstractContextManager[Target]:
-    if isinstance(store, str) and store.startswith(BUS_SCHEMES):
+def is_served(store: Address) -> bool:
+    return isinstance(store, str) and store.startswith(BUS_SCHEMES)
+
+
+@contextmanager
+def open_target(store: Address, progress: Progress) -> Iterator[Target]:
+    with naming_shortages(), closing(_target(store, progress)) as target:
+        yield target
+
+
+def manifests_of(target: Target, table: str) -> list[Manifest]:
+    """One for each shard. Unlike a turn, this waits for no writer."""
+    if isinstance(target, FolderTarget):
+        if manifest := read_manifest(table_folder(target._store, table)):
+            return [manifest]
+    elif table in target.tables():
+        bus = cast("BusTarget", target)
+        return bus.describe(table, bus.run(bus.stores.until(table, lambda s: bool(s.identity))))[0]
+    raise target.no_table(table)
+
+
+def _target(store: Address, progress: Progress) -> Target:
+    if is_served(store):
         from mutoscope.sequences.remote.target import BusTarget
 
-        return closing(BusTarget(store, progress))
-    return closing(FolderTarget(Path(store), progress))
+        return BusTarget(str(store), progress)
+    return FolderTarget(local_folder(store, "a store"), progress)

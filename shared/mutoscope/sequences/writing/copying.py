@@ -79,7 +79,7 @@ class Snapshot:
             for number in range(manifest.tail, max(int(path.name) for path in ends) + 1):
                 end = ends.get(path := live / str(number), 0)
                 self.add(f"{live.name}/{number}", path.read_bytes()[:end] if end else b"")
-            for path in live.glob("seen-*"):
+            for path in (path for path in live.iterdir() if path.match("seen-*")):
                 with suppress(FileNotFoundError):
                     self.add(f"{live.name}/{path.name}", path.read_bytes())
 
