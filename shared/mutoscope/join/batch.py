@@ -106,12 +106,27 @@ class Tensors(Mapping[str, Tensor]):
         )
         return events, (events >= starts) & (events < ends)
 
+    def _only(self, rows: Tensor) -> "Tensors":
+        """`rows` is a mask."""
+        events = rows.repeat_interleave(self.lengths)
+        items = {k: events.repeat_interleave(v.diff()) for k, v in self.item_offsets.items()}
+        return Tensors(
+            {name: tensor[items.get(name, events)] for name, tensor in self.tensors.items()},
+            _kept_offsets(self.offsets, rows),
+            {name: mask[events] for name, mask in self.missing.items()},
+            {name: _kept_offsets(each, events) for name, each in self.item_offsets.items()},
+        )
+
     def _map(self, change: Callable[[Tensor], Tensor]) -> "Tensors":
         tensors, missing, item_offsets = (
             {name: change(tensor) for name, tensor in each.items()}
             for each in (self.tensors, self.missing, self.item_offsets)
         )
         return Tensors(tensors, change(self.offsets), missing, item_offsets)
+
+
+def _kept_offsets(offsets: Tensor, kept: Tensor) -> Tensor:
+    return torch.cat([offsets[:1], offsets.diff()[kept].cumsum(0)])
 
 
 @dataclass(frozen=True, eq=False)
@@ -134,7 +149,13 @@ class Batch:
     def pin_memory(self) -> "Batch":
         return self._map(Tensor.pin_memory)
 
+    def _only(self, rows: Tensor) -> "Batch":
+        return self._with_parts(lambda part: part._only(rows))
+
     def _map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
-        targets = None if self.targets is None else self.targets._map(change)
-        rows, history = self.rows._map(change), self.history._map(change)
+        return self._with_parts(lambda part: part._map(change))
+
+    def _with_parts(self, change: Callable[[Tensors], Tensors]) -> "Batch":
+        targets = None if self.targets is None else change(self.targets)
+        rows, history = change(self.rows), change(self.history)
         return dataclasses.replace(self, rows=rows, history=history, targets=targets)

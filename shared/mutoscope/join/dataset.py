@@ -3,12 +3,14 @@
 import contextvars
 import dataclasses
 import os
+import warnings
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from datetime import timedelta
 from itertools import accumulate, chain, repeat
-from typing import Any
+from time import monotonic
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -21,21 +23,32 @@ from mutoscope.errors import MutoscopeError
 from mutoscope.join.batch import Batch, Tensors
 from mutoscope.join.order import Order
 from mutoscope.join.progress import Progress
-from mutoscope.join.reading import Wanted, read_rows
+from mutoscope.join.reading import Wanted, is_query, read_rows
 from mutoscope.join.rows import RowFile
 from mutoscope.protocol.sequences import Column, Join, Scan
 from mutoscope.sequences import Table, asking
 from mutoscope.sequences.arrays import answer_join, part_of
 from mutoscope.sequences.files.finding import Paths
 from mutoscope.sequences.history import unpacked
-from mutoscope.sequences.layout.ids import EARLIEST, LATEST, Ints, Values
+from mutoscope.sequences.layout.ids import EARLIEST, LATEST, NOTHING, Ints, Values, distinct
 from mutoscope.sequences.names import find_name
+from mutoscope.sequences.operations.forgetting import NOTICE_S
 from mutoscope.sequences.remote.client import Remote
 
 Span = timedelta | np.timedelta64
 STATE_FORMAT = 1
 USERS_A_SCAN = 50_000
 BUNDLE_VALUES, BUNDLE_BATCHES = 2**20, 8
+FORGOTTEN = "forgotten"
+
+
+class _Bundle(NamedTuple):
+    """The batches of one join, and which of their users were forgotten when it began."""
+
+    batches: list[Batch]
+    users: Ints
+    forgotten: Ints
+    asked_s: float
 
 
 class JoinedDataset(IterableDataset[Batch]):
@@ -43,7 +56,7 @@ class JoinedDataset(IterableDataset[Batch]):
 
     A row sees its user's events strictly before its `time`, before its `position` in the user's
     sequence, or both, and of those only what its `token` saw. With a `horizon`, the events from its
-    time until then are its targets.
+    time until then are its targets. A forgotten user's rows are left out of their batches.
     """
 
     def __init__(
@@ -101,6 +114,7 @@ class JoinedDataset(IterableDataset[Batch]):
 
         wanted = Wanted(user, time, position is not None, token, query, read_options or {})
         self._rows = read_rows(rows, wanted, table)
+        self._loses_rows = is_query(rows)  # whether a forget takes rows from their very source
         if not self._rows.has_time and (lookback is not None or horizon is not None):
             raise MutoscopeError("`lookback` and `horizon` need the rows' `time`.")
         self._position = None if position is None else _find_position(self._rows, position)
@@ -138,7 +152,9 @@ class JoinedDataset(IterableDataset[Batch]):
                 )
                 users = users[np.concatenate([np.diff(scan.offsets) for scan in scans]) == least]
         rows = pa.table({table.user_column: users, table.time_column: np.full(len(users), start)})
-        return cls(table, rows, horizon=horizon, **options)
+        dataset = cls(table, rows, horizon=horizon, **options)
+        dataset._loses_rows = True
+        return dataset
 
     def __len__(self) -> int:
         """This rank's batches in an epoch."""
@@ -161,7 +177,15 @@ class JoinedDataset(IterableDataset[Batch]):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Also goes back to the table as it was when the state was saved."""
-        for name, ours in {"format": STATE_FORMAT, **dataclasses.asdict(self._order)}.items():
+        expected = {"format": STATE_FORMAT, **dataclasses.asdict(self._order)}
+        if self._loses_rows and (lost := state.get("rows", 0) - expected["rows"]) > 0:
+            del expected["rows"]
+            warnings.warn(
+                f"{lost:,} rows have gone since the state was saved, as a forgotten user's do. The "
+                "others have moved up, so the rest of this epoch may repeat or miss some.",
+                stacklevel=2,
+            )
+        for name, ours in expected.items():
             if state.get(name) != ours:
                 raise MutoscopeError(
                     f"The state has {name} = {state.get(name)}, and this dataset has {ours}."
@@ -175,13 +199,13 @@ class JoinedDataset(IterableDataset[Batch]):
         self._columns = {part: table._columns_of(scan) for part, scan in self._scans.items()}
 
     def _batches(self, epoch: int, steps: range) -> Iterator[Batch]:
-        size, ahead = self._bundle_size, deque[Future[list[Batch]]]()
+        size, ahead = self._bundle_size, deque[Future[_Bundle]]()
         bundles = (steps[start : start + size] for start in range(0, len(steps), size))
         # Waiting for the network needs more threads than joining does.
         threads = self._prefetch if isinstance(self.table._source, Remote) else 1
         pool = ThreadPoolExecutor(max(threads, 1), "prefetch")
 
-        def prefetched() -> Iterator[list[Batch]]:
+        def prefetched() -> Iterator[_Bundle]:
             for bundle in bundles:
                 ahead.append(pool.submit(contextvars.copy_context().run, self._join, epoch, bundle))
                 if len(ahead) > self._prefetch:
@@ -191,11 +215,29 @@ class JoinedDataset(IterableDataset[Batch]):
 
         joined = prefetched() if self._prefetch else (self._join(epoch, each) for each in bundles)
         try:
-            for batch in chain.from_iterable(joined):
+            for batch in chain.from_iterable(map(self._without_forgotten, joined)):
                 self._progress.done += steps.step
                 yield batch
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
+
+    def _without_forgotten(self, bundle: _Bundle) -> Iterator[Batch]:
+        """Every step keeps its batch, so ranks stay level and a saved state stays good."""
+        forgotten, asked_s = bundle.forgotten, bundle.asked_s
+        for batch in bundle.batches:
+            if monotonic() - asked_s > NOTICE_S:  # a forget may have returned since the join
+                asked_s, forgotten = monotonic(), self._forgotten_among(bundle.users)
+            if len(forgotten):
+                is_gone = np.isin(batch.rows[self._rows.user].numpy(), forgotten)
+                yield batch._only(torch.from_numpy(~is_gone)) if is_gone.any() else batch
+            else:
+                yield batch
+
+    def _forgotten_among(self, users: Ints) -> Ints:
+        users = distinct(users)
+        never = np.full(len(users), EARLIEST)
+        scan = _for(self.table._request(0, [], None), users, never, never)
+        return self.table._source.answer(scan).get(FORGOTTEN, NOTHING)
 
     @property
     def _bundle_size(self) -> int:
@@ -206,12 +248,13 @@ class JoinedDataset(IterableDataset[Batch]):
         a_row = max(scan.last, 1) * max(len(columns) + len(scan.where), 1)
         return max(min(BUNDLE_VALUES // (a_row * self._order.batch_size), BUNDLE_BATCHES), 1)
 
-    def _join(self, epoch: int, steps: range) -> list[Batch]:
+    def _join(self, epoch: int, steps: range) -> _Bundle:
         with tracer.start_as_current_span("batch", attributes={"epoch": epoch, "step": steps[0]}):
             chosen = [self._order.batch(epoch, step, self._rank) for step in steps]
             users, values, limits = self._rows.take(np.concatenate(chosen))
             source, join = self.table._source, self._request(users, values, limits)
             is_away = self._uses_connector and isinstance(source, Remote)
+            asked_s = monotonic()
             arrays = source.answer(join) if is_away else answer_join(source, join)  # type: ignore[arg-type]
             edges = [0, *accumulate(map(len, chosen))]
             parts = {
@@ -221,7 +264,9 @@ class JoinedDataset(IterableDataset[Batch]):
             columns = [Column(self._rows.user, "integer"), *self._rows.columns]
             rows = Tensors._split(columns, [users, *values], np.arange(len(users) + 1), edges)
             targets = parts.get("targets", [None] * len(steps))
-            return list(map(Batch, rows, parts["history"], targets, repeat(epoch), steps))
+            batches = list(map(Batch, rows, parts["history"], targets, repeat(epoch), steps))
+            forgotten = part_of(arrays, "history").get(FORGOTTEN, NOTHING)
+            return _Bundle(batches, users, forgotten, asked_s)
 
     def _request(self, users: Ints, values: list[Values], limits: Ints | None) -> Join:
         times = np.asarray(values[0]) if self._rows.has_time else np.full(len(users), LATEST)

@@ -39,18 +39,21 @@ class Wanted(NamedTuple):
     read_options: Mapping[str, Any]
 
 
+def is_query(rows: Paths | pa.Table) -> bool:
+    return isinstance(rows, str) and rows.startswith(postgres.SCHEMES)
+
+
 def read_rows(rows: Paths | pa.Table, wanted: Wanted, table: Table) -> RowFile:
-    is_query = isinstance(rows, str) and rows.startswith(postgres.SCHEMES)
-    if wanted.query and not is_query:
+    if wanted.query and not is_query(rows):
         raise MutoscopeError("With a `query`, `rows` is a postgresql:// URL.")
     usual = (
         ("user", "time")
-        if is_query and not wanted.query
+        if is_query(rows) and not wanted.query
         else (table.user_column, table.time_column)
     )
     user, time = wanted.user or usual[0], wanted.time or (None if wanted.has_position else usual[1])
     with tempfile.TemporaryDirectory(prefix="mutoscope-") as folder:
-        if is_query:
+        if is_query(rows):
             query, arguments = (wanted.query, ()) if wanted.query else (FOR_TRAINING, (table.name,))
             sources = [postgres.query_source(str(rows), query, arguments, Path(folder))]
         else:
