@@ -1,6 +1,6 @@
 """Time and memory, at the benchmark's size and at ten times it.
 
-`python -m chaos.scale STEP FOLDER` runs one step, and prints its events and its seconds.
+`python -m chaos.scale STEP FOLDER` runs one step, and prints its events and its times.
 """
 
 import asyncio
@@ -25,7 +25,7 @@ from mutoscope import sequences
 EVENTS, TIMES = 30_000_000, 10
 OPEN_FILES = 1024
 DISK_BYTES_AN_EVENT = 80  # the log, the load's spill, and the table with its rewrite or its backup
-SLACK = 2.0  # for a busy machine, and for a table that no longer fits the page cache
+SLACK = 2.0  # for a table that no longer fits the caches
 MEMORY_GROWTH, LOOK_EVERY_S = 2.0, 0.02
 USERS_A_SCAN = 256
 
@@ -35,6 +35,7 @@ class Run(NamedTuple):
 
     events: int
     took_s: float
+    cpu_s: float
     peak_mb: float
     failure: str
 
@@ -59,11 +60,13 @@ async def trial(events: int = EVENTS) -> Promises:
         is_whole = (small.events, large.events) == (events, TIMES * events)
         yield Promise(f"A {step} meets every event", is_whole, f"{small}; then {large}")
         if is_whole:
-            slower, larger = large.took_s / small.took_s, large.peak_mb / small.peak_mb
+            # The time on the clock is reported, but it depends on the disk and on its other users.
+            slower, busier = large.took_s / small.took_s, large.cpu_s / small.cpu_s
+            larger = large.peak_mb / small.peak_mb
             yield Promise(
-                f"Its time grows at most {TIMES * SLACK:g} times, and its memory {MEMORY_GROWTH:g}",
-                slower <= TIMES * SLACK and larger <= MEMORY_GROWTH,
-                f"{slower:.1f} and {larger:.2f} times",
+                f"Its CPU time grows at most {TIMES * SLACK:g} times, and memory {MEMORY_GROWTH:g}",
+                busier <= TIMES * SLACK and larger <= MEMORY_GROWTH,
+                f"{busier:.1f} and {larger:.2f} times; {slower:.1f} times on the clock",
             )
 
 
@@ -91,9 +94,9 @@ async def run_apart(step: str, folder: Path) -> Run:
     printed, complaint = (each.decode() for each in ending.result())
     if process.returncode:
         last_line = complaint.strip().rpartition("\n")[2]
-        return Run(0, 0, 0, f"it ended with status {process.returncode}: {last_line}")
-    events, took_s = printed.split()
-    return Run(int(events), float(took_s), peak_bytes / 1e6, "")
+        return Run(0, 0, 0, 0, f"it ended with status {process.returncode}: {last_line}")
+    events, took_s, cpu_s = printed.split()
+    return Run(int(events), float(took_s), float(cpu_s), peak_bytes / 1e6, "")
 
 
 def size_bytes(pid: int, field: str) -> int:
@@ -152,8 +155,8 @@ def main(step: str, folder: Path) -> None:
     idle_bytes = size_bytes(os.getpid(), "VmData") - size_bytes(os.getpid(), "RssAnon")
     resource.setrlimit(resource.RLIMIT_DATA, (idle_bytes + CAP_BYTES,) * 2)
     resource.setrlimit(resource.RLIMIT_NOFILE, (OPEN_FILES,) * 2)
-    start_s = time.monotonic()
-    print(STEPS[step](folder), time.monotonic() - start_s)
+    start_s, start_cpu_s = time.monotonic(), time.process_time()
+    print(STEPS[step](folder), time.monotonic() - start_s, time.process_time() - start_cpu_s)
 
 
 if __name__ == "__main__":

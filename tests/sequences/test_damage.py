@@ -6,7 +6,10 @@ from random import Random
 import pytest
 from chaos.parsers import PARSERS
 
+from histories import Twin, make_events
 from mutoscope import MutoscopeError
+from mutoscope.errors import Damaged
+from mutoscope.sequences import Store
 
 
 @pytest.mark.parametrize("name", PARSERS)
@@ -21,3 +24,17 @@ def test_a_parser_takes_its_input_or_refuses_it_and_stays_within_its_bytes(name)
         except MutoscopeError:
             outcomes["refused"] += 1
     assert outcomes["refused"] and (outcomes["taken"] or name == "tokens")
+
+
+def test_a_flipped_bit_in_a_segment_is_called_damage_or_changes_nothing(tmp_path):
+    """Any other error would keep a replica from copying the table."""
+    (twin := Twin(tmp_path)).load(make_events(0, 40))
+    (path,), rng, found = tmp_path.rglob("*.sst"), Random(0), 0
+    whole = path.read_bytes()
+    for at in range(0, len(whole), 11):
+        path.write_bytes(whole[:at] + bytes([whole[at] ^ 1 << rng.randrange(8)]) + whole[at + 1 :])
+        try:
+            assert twin.agrees(Store.open(tmp_path).table("t"))
+        except Damaged:
+            found += 1
+    assert found > len(whole) // 11 // 3

@@ -48,10 +48,10 @@ def forget(
         warn(warning)
     not_found = [printable(str(user)) for user in done.not_found]
     if json:
-        counts = {"table": table, "forgotten": len(done.found)}
+        counts = {"table": table, "forgotten": len(done.found_users)}
         print_json(counts | {"not_found": not_found, "tables": done.tables})
     else:
-        _report(len(done.found), not_found, flags)
+        _report(len(done.found_users), not_found, flags)
     if undone := done.undone(flags):
         raise MutoscopeError("\n".join(undone))
 

@@ -43,8 +43,13 @@ class Forgetting:
     failures: list[str] = field(default_factory=list)
 
     @property
+    def found_users(self) -> set[int | str]:
+        return {user for id, user in self.users.items() if id in self.found}
+
+    @property
     def not_found(self) -> list[int | str]:
-        return [user for id, user in self.users.items() if id not in self.found]
+        found = self.found_users
+        return [user for user in dict.fromkeys(self.users.values()) if user not in found]
 
     def undone(self, flags: list[str]) -> list[str]:
         """What keeps the forget from being complete. `flags` name the store in a command."""
