@@ -97,7 +97,7 @@ class _Place:
     def open(self, prefix: str, name: str) -> Any:
         if self._is_remote:
             return self._uploader.open(f"{self.root}/{prefix}{name}")
-        return into(Path(self.root))(prefix + name)
+        return into(Path(self.root), cached=False)(prefix + name)
 
 
 @dataclass

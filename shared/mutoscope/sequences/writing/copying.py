@@ -1,6 +1,7 @@
 """A table's files at one moment, and their checked copy to anywhere."""
 
 import os
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
@@ -98,7 +99,9 @@ def copy_files(source: Files, opener: Opener, on_bytes: Callable[[int], object] 
             raise damaged(name)
 
 
-def into(folder: Path) -> Opener:
+def into(folder: Path, cached: bool = True) -> Opener:
+    """Unless `cached`, the copy does not push what readers need out of the page cache."""
+
     @contextmanager
     def opened(name: str) -> Iterator[Any]:
         (path := folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -106,6 +109,8 @@ def into(folder: Path) -> Opener:
             yield file
             file.flush()
             os.fsync(file.fileno())
+            if not cached and sys.platform == "linux":
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         make_durable(*path.parents[: name.count("/") + 2])
 
     return opened
