@@ -19,6 +19,7 @@ from chaos import (
     poison,
     power,
     restarts,
+    scale,
     soak,
     store,
     store_limits,
@@ -40,6 +41,7 @@ TRIALS: dict[str, Trial] = {
     "epoch": epoch.trial,
     "limits": limits.trial,
     "store-limits": store_limits.trial,
+    "scale": scale.trial,
     "soak": soak.trial,
 }
 

@@ -9,6 +9,7 @@ from mutoscope.protocol.stream import Listing, Note
 from mutoscope.replication.actions import Stored
 from mutoscope.sequences.layout import manifest as manifests
 from mutoscope.sequences.layout import notes
+from mutoscope.sequences.layout.barred import BARRED
 from mutoscope.sequences.layout.manifest import Manifest, Version
 from mutoscope.sequences.layout.sealed import unseal
 from mutoscope.sequences.remote.shelves import Borrowed
@@ -36,13 +37,16 @@ async def from_writer(folder: Path, listing: Listing, around: Surroundings) -> N
         identity=schema.identity,
         user=schema.user,
         shard=around.settings.shard,
-        versions=[Version(_made_us(schema.identity), 0, columns=schema.columns)],
+        versions=[Version(_made_us(schema.identity), 0, columns=schema.columns, keyed_by="person")],
         places=manifests.place(schema.columns, {}),
     )
 
     def create() -> None:
         with changing(folder):
+            # Before, so that it is never without them, and after, for a forget in between.
+            notes.add_note(folder, notes.read_notes(folder.parent / BARRED))
             manifests.write_manifest(folder, manifest)
+            notes.add_note(folder, notes.read_notes(folder.parent / BARRED))
 
     await asyncio.to_thread(create)
 

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 from rich.filesize import decimal as in_bytes
 
-from mutoscope.cli import options, upkeep
+from mutoscope.cli import forgetting, options, upkeep
 from mutoscope.cli.options import text
 from mutoscope.cli.output import harmless, print_json, print_table, printable, progress_bar, warn
 from mutoscope.cli.tables import (
@@ -183,8 +183,8 @@ def stats(
 
 
 for command in (
-    upkeep.forget, upkeep.retain, upkeep.compact, upkeep.backup, upkeep.restore, upkeep.export,
-    upkeep.reshard,
+    forgetting.forget, upkeep.retain, forgetting.compact, upkeep.backup, upkeep.restore,
+    upkeep.export, upkeep.reshard,
 ):  # fmt: skip
     app.command()(command)
 

@@ -29,6 +29,7 @@ from mutoscope.protocol.limits import MAX_SHARDS
 from mutoscope.protocol.model_file import name_and_spec
 from mutoscope.protocol.setup import Setup
 from mutoscope.protocol.subjects import DEFAULT_REGION, check_region
+from mutoscope.protocol.urls import local_folder
 from mutoscope.stack.stack_file import OPERATOR_KEY, POSTGRES_URL, STORE, StackFile
 
 GRACE_S = 25.0  # Kubernetes kills a process 30 s after its SIGTERM
@@ -154,7 +155,7 @@ def run(
         setup=msgspec.structs.replace(setup, ranks=ranks, parallel=parallel),
         overlap=overlap,
         stall_s=stall,
-        store=store or (data / STORE if data else None),
+        store=local_folder(store, "a store") if store else data / STORE if data else None,
         shard=_shard(shard),
         backlog_bytes=backlog * 10**6,
         fold_events=fold,

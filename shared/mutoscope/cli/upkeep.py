@@ -9,8 +9,6 @@ import typer
 from rich.filesize import decimal as in_bytes
 
 from mutoscope.cli import options
-from mutoscope.cli.forgetting import compact as compact
-from mutoscope.cli.forgetting import forget as forget
 from mutoscope.cli.options import text
 from mutoscope.cli.output import print_json, progress_bar
 from mutoscope.cli.tables import Data, StoreFolder, TableName, Version, open_store, store_to_change

@@ -27,7 +27,7 @@ from mutoscope.join.reading import Wanted, is_query, read_rows
 from mutoscope.join.rows import RowFile
 from mutoscope.protocol.sequences import Column, Join, Scan
 from mutoscope.sequences import Table, asking
-from mutoscope.sequences.arrays import answer_join, part_of
+from mutoscope.sequences.arrays import FORGOTTEN, answer_join, part_of
 from mutoscope.sequences.files.finding import Paths
 from mutoscope.sequences.history import unpacked
 from mutoscope.sequences.layout.ids import EARLIEST, LATEST, NOTHING, Ints, Values, distinct
@@ -39,7 +39,6 @@ Span = timedelta | np.timedelta64
 STATE_FORMAT = 1
 USERS_A_SCAN = 50_000
 BUNDLE_VALUES, BUNDLE_BATCHES = 2**20, 8
-FORGOTTEN = "forgotten"
 
 
 class _Bundle(NamedTuple):

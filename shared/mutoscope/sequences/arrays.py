@@ -10,6 +10,7 @@ from mutoscope.protocol.sequences import Join, Read
 
 Arrays = dict[str, NDArray[Any]]
 SEEN = "seen"  # in a scan's answer: its serial, and then whether each column can lack values
+FORGOTTEN = "forgotten"  # in a scan's answer, if any of its users are: their ids
 T = TypeVar("T")
 
 

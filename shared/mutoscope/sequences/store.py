@@ -6,6 +6,7 @@ from typing import Self
 
 from mutoscope.errors import MutoscopeError
 from mutoscope.protocol.sequences import Tables
+from mutoscope.protocol.urls import local_folder
 from mutoscope.sequences.arrays import Source, unwrap
 from mutoscope.sequences.reading.folder import Folder
 from mutoscope.sequences.table import Table
@@ -19,7 +20,7 @@ class Store:
 
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> Self:
-        if not Path(path).is_dir():
+        if not local_folder(path, "a store").is_dir():
             raise MutoscopeError(f"There is no store at {path}. `mutoscope events load` makes one.")
         return cls(Folder(Path(path).absolute()))
 

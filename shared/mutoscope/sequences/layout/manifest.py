@@ -9,6 +9,7 @@ serial that the stream had reached by then. So any past state is the events with
 costs no space. Events that a version drops move to a segment that is read only `until` then.
 """
 
+import os
 import re
 import secrets
 import time
@@ -186,7 +187,9 @@ def table_folder(store: Path, table: str) -> Path:
 
 
 def table_names(store: Path) -> list[str]:
-    return sorted(path.parent.name for path in store.glob(f"*/{NAME}"))
+    """Not by a glob, which from Python 3.12 finds nothing in a folder that it fails to open."""
+    folders = store.iterdir() if store.is_dir() else ()
+    return sorted(folder.name for folder in folders if os.access(folder / NAME, os.F_OK))
 
 
 def read_manifest(folder: Path) -> Manifest | None:

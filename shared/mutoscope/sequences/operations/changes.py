@@ -13,7 +13,7 @@ from mutoscope.sequences.files.finding import Paths, open_sources
 from mutoscope.sequences.files.reader import Reader
 from mutoscope.sequences.files.source import ReadOptions
 from mutoscope.sequences.layout.notes import merged
-from mutoscope.sequences.operations.forgetting import barred
+from mutoscope.sequences.operations.barring import barred, heed
 from mutoscope.sequences.operations.targets import open_target
 from mutoscope.sequences.writing.build import Progress
 from mutoscope.sequences.writing.change import quietly, scratch_folder
@@ -57,7 +57,10 @@ def load_events(
         options = ReadOptions(user=user, time=time, **reading)
         sources = open_sources(events, options, scratch_folder(turn.scratch))
         reader = Reader(sources, options, known, progress)
-        return load(turn, table, reader, partition, keyed_by, builders, progress)
+        loaded = load(turn, table, reader, partition, keyed_by, builders, progress)
+        if keyed_by == "person":
+            heed(target, table)
+        return loaded
 
 
 def create_table(

@@ -18,8 +18,7 @@ from mutoscope.sequences.layout.barred import listed
 from mutoscope.sequences.layout.ids import Ints, ints_of
 from mutoscope.sequences.layout.manifest import Manifest, check_shard
 from mutoscope.sequences.operations.backups import tell_backups
-from mutoscope.sequences.operations.barring import bar, covers, heed
-from mutoscope.sequences.operations.barring import barred as barred
+from mutoscope.sequences.operations.barring import bar, barred, covers, heed
 from mutoscope.sequences.operations.key_names import keyed_by
 from mutoscope.sequences.operations.targets import is_served, manifests_of, open_target
 from mutoscope.sequences.store import Store

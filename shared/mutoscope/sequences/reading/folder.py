@@ -6,13 +6,14 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from mutoscope.errors import Behind, Expired, MutoscopeError
+from mutoscope.errors import Behind, Expired, MutoscopeError, naming_shortages
 from mutoscope.protocol import sequences as asks
 from mutoscope.protocol import tokens
 from mutoscope.protocol.tokens import Token
-from mutoscope.sequences.arrays import SEEN, Arrays, wrap
+from mutoscope.sequences.arrays import FORGOTTEN, SEEN, Arrays, wrap
 from mutoscope.sequences.layout import manifest as manifests
-from mutoscope.sequences.layout.ids import Lists, ints_of, user_keys, users_of_keys
+from mutoscope.sequences.layout.barred import listed
+from mutoscope.sequences.layout.ids import Lists, among, ints_of, user_keys, users_of_keys
 from mutoscope.sequences.names import find_column
 from mutoscope.sequences.reading import summaries
 from mutoscope.sequences.reading.plain import scan_plainly
@@ -23,7 +24,7 @@ from mutoscope.sequences.reading.view import Sight
 
 class NoTable(MutoscopeError):
     def __init__(self, store: Path, table: str) -> None:
-        known = ", ".join(manifests.table_names(store)) or "none"
+        known = ", ".join(listed(manifests.table_names(store))) or "none"
         super().__init__(
             f"There is no table {table!r}. The store has: {known}. `mutoscope events load` makes "
             "one."
@@ -59,9 +60,10 @@ class Folder:
         self._watches.setdefault(table, watch)
         return state
 
+    @naming_shortages()
     def answer(self, request: asks.Read) -> Arrays:
         if isinstance(request, asks.Tables):
-            return wrap(manifests.table_names(self.path))
+            return wrap(listed(manifests.table_names(self.path)))
         state = self.state(request.table, isinstance(request, asks.Scan) and request.serial is None)
         while True:
             try:
@@ -112,6 +114,8 @@ class Folder:
         last, view = EVERYTHING if scan.last is None else min(scan.last, EVERYTHING), sight.view
         gaps = [name not in view.gapless for name in scan.columns]
         arrays: Arrays = {SEEN: np.array([schema.serial, *gaps])}
+        if len(sight.hidden) and (is_hidden := among(asked[0], sight.hidden)).any():
+            arrays[FORGOTTEN] = users_of_keys(asked[0][is_hidden])
         is_plain = sight.limits is None and not (scan.where or scan.position)
         if is_plain and (scan.is_small or not self._max_values):
             places = view.plain_places(schema.columns, scan.columns)

@@ -8,7 +8,7 @@ from numba import int64
 
 from mutoscope.errors import MutoscopeError
 from mutoscope.protocol import sequences as asks
-from mutoscope.sequences.arrays import SEEN, Arrays, unwrap, wrap
+from mutoscope.sequences.arrays import FORGOTTEN, SEEN, Arrays, unwrap, wrap
 from mutoscope.sequences.history import widen
 from mutoscope.sequences.layout import blocks
 from mutoscope.sequences.layout.blocks import Bytes, kernel
@@ -90,6 +90,8 @@ def _scan(scan: asks.Scan, count: int, fan: Fan) -> Arrays:
     answers = fan({shard: _some_of(scan, some) for shard, some in zip(involved, rows, strict=True)})
     merged: Arrays = {SEEN: np.max([each[SEEN] for each in answers], axis=0)}
     merged["offsets"] = _merged_offsets([each["offsets"] for each in answers], rows)
+    if forgotten := [each[FORGOTTEN] for each in answers if FORGOTTEN in each]:
+        merged[FORGOTTEN] = np.concatenate(forgotten)
     for name in answers[0].keys() - merged.keys():
         merged[name] = _interleaved(answers, name, rows)
     return merged

@@ -28,6 +28,7 @@ from mutoscope.protocol.stream import Extent, Listing, Note, Order, Padding, Rec
 from mutoscope.protocol.tokens import Token
 from mutoscope.sequences.layout import manifest as manifests
 from mutoscope.sequences.layout import notes
+from mutoscope.sequences.layout.barred import listed
 from mutoscope.sequences.layout.manifest import Change, Manifest
 from mutoscope.sequences.layout.sealed import unseal
 from mutoscope.sequences.remote.shelves import Borrowed, Shelves, ask_store
@@ -89,7 +90,7 @@ class BusTarget:
                 self.run(shelf.give_back())
 
     def no_table(self, table: str) -> Exception:
-        known = ", ".join(self.tables()) or "none"
+        known = ", ".join(listed(self.tables())) or "none"
         return MutoscopeError(f"There is no table {table!r}. The store has: {known}.")
 
     async def extent(self, table: str) -> Extent:

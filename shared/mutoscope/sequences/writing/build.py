@@ -153,8 +153,10 @@ def ingest(files: dict[Path, str], database: Path) -> None:
             raise damaged(path)
     moving = IngestExternalFileOptions()
     moving.set_move_files(True)
+    (options := rocks_options()).set_max_open_files(20)  # RocksDB's least: nothing is read here
+    options.set_table_cache_num_shard_bits(0)
     try:
-        with Rdict(str(database), rocks_options()) as opened:
+        with Rdict(str(database), options) as opened:
             opened.ingest_external_file(list(map(str, files)), moving)
     except Exception as error:
         raise MutoscopeError(f"Cannot write {database}: {error}") from error
