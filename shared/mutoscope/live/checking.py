@@ -1,9 +1,7 @@
 """Checks a caller's events against a table, a column at a time."""
 
-import re
 from collections.abc import Callable
-from contextlib import suppress
-from datetime import datetime
+from types import NoneType
 from typing import Any
 
 import msgspec
@@ -11,13 +9,13 @@ import msgspec
 from mutoscope.errors import JobError
 from mutoscope.protocol import dates, limits
 from mutoscope.protocol.events import EVENT_ID, EventBatch
-from mutoscope.protocol.ids import LARGEST, folded, plain_user
+from mutoscope.protocol.ids import folded, read_user
 from mutoscope.protocol.public import naming_faults
 from mutoscope.protocol.sequences import Column, Schema
+from mutoscope.protocol.spellings import LARGEST, is_missing, read_float, read_integer
 from mutoscope.protocol.stream import Batch
 
 Event = dict[str, Any]
-NUMBER = re.compile(r"[+-]?(\d+(\.\d*)?|\.\d+)([eE][+-]?\d{1,3})?", re.ASCII)
 
 
 def parse_events(body: bytes) -> list[Event]:
@@ -38,20 +36,16 @@ def check_events(events: list[Event], schema: Schema) -> Batch:
     def column(name: str, convert: Callable[[Any], Any], as_is: type, needed: bool) -> list[Any]:
         values = _values(events, spellings.get(folded(name), []), name)
         kinds = set(map(type, values))
-        if needed and type(None) in kinds:
+        if needed and NoneType in kinds:
             raise _fault(values.index(None), name, "it is missing")
-        if as_is is datetime and kinds == {str}:
-            with suppress(msgspec.ValidationError):
-                moments = list(map(dates.micros, msgspec.convert(values, list[datetime])))
-                if dates.LEAST_US <= min(moments) <= max(moments) <= dates.LIMIT_US:
-                    return moments
-        elif kinds == {as_is} and (as_is is not int or max(map(abs, values)) <= LARGEST):
+        if kinds == {as_is} and (as_is is not int or max(map(abs, values)) <= LARGEST):
             return values
         return _each(values, convert, name)
 
     columns = [Column(c.name, c.kind, c.is_list) for c in schema.columns]
-    users = column(schema.user, _user, int, needed=True)
-    values = [column(c.name, *_converter(c), needed=c is columns[0]) for c in columns]
+    users = column(schema.user, read_user, int, needed=True)
+    values = [column(c.name, *_converter(c), needed=False) for c in columns[1:]]
+    values.insert(0, column(columns[0].name, dates.read_lone_time, NoneType, needed=True))
     kept = [i for i, each in enumerate(columns) if each.kind != "empty"]
     ids = column(EVENT_ID, _text, str, needed=False)
     return Batch(users, ids, [columns[i] for i in kept], [values[i] for i in kept])
@@ -105,64 +99,35 @@ def _converter(column: Column) -> tuple[Callable[[Any], Any], type]:
         except ValueError as error:
             raise ValueError(f"has an item that {error}") from None
 
-    return (of_list, type(None)) if column.is_list else (convert, as_is)
+    return (_or_missing(of_list), NoneType) if column.is_list else (convert, as_is)
 
 
-def _number(value: Any) -> int | float | None:
-    if isinstance(value, str) and len(value) < 100 and NUMBER.fullmatch(value):
-        return int(value) if value.lstrip("+-").isdigit() else float(value)
-    return value if type(value) in (int, float) else None
+def _or_missing(convert: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    def converted(value: Any) -> Any:
+        try:
+            return convert(value)
+        except ValueError:
+            if is_missing(value):
+                return None
+            raise
 
-
-def _integer(value: Any) -> int:
-    number = _number(value)
-    if isinstance(number, float) and number.is_integer() and abs(number) <= 2**53:
-        return int(number)
-    if not isinstance(number, int) or abs(number) > LARGEST:
-        raise ValueError("is not an integer of 64 bits")
-    return number
-
-
-def _float(value: Any) -> float:
-    if (number := _number(value)) is None or abs(number) > 1e308:
-        raise ValueError("is not a number")
-    return float(number)
+    return converted
 
 
 def _boolean(value: Any) -> bool:
+    if isinstance(value, str) and (word := value.strip().lower()) in ("true", "false"):
+        return word == "true"
     if value not in (True, False):
         raise ValueError("is not true or false")
     return bool(value)
 
 
 def _text(value: Any) -> str:
+    if type(value) is float and value.is_integer():
+        return str(read_integer(value))
     if type(value) not in (str, int):
         raise ValueError("is not text")
     return str(value)
-
-
-def _user(value: Any) -> int | str:
-    if type(value) not in (str, int) or value == "":
-        raise ValueError("is no user: give an integer, or some text")
-    return plain_user(value)
-
-
-def _time(value: Any) -> int:
-    if (number := _number(value)) is not None and abs(number) < 1e19:
-        unit = dates.epoch_unit(abs(number))
-        moment = int(number // 1000) if unit == "ns" else round(number * int(dates.UNITS[unit]))
-    elif not isinstance(value, str) or len(value) > 100:
-        raise ValueError("is not a time")
-    elif doubt := dates.ambiguity(value):
-        raise ValueError(f"{doubt.partition('. ')[0]}. Write it as 2025-03-14T09:00:00Z")
-    else:
-        try:
-            moment = dates.parse_date(value, None)
-        except ValueError:
-            raise ValueError("is not a time. Write it as 2025-03-14T09:00:00Z") from None
-    if not dates.LEAST_US <= moment <= dates.LIMIT_US:
-        raise ValueError("is outside the years 1 to 9999")
-    return moment
 
 
 def _unsettled(_: Any) -> None:
@@ -170,12 +135,12 @@ def _unsettled(_: Any) -> None:
 
 
 KINDS: dict[str, tuple[Callable[[Any], Any], type]] = {
-    "integer": (_integer, int),
-    "float": (_float, float),
-    "boolean": (_boolean, bool),
+    "integer": (_or_missing(read_integer), int),
+    "float": (_or_missing(read_float), float),
+    "boolean": (_or_missing(_boolean), bool),
     "text": (_text, str),
-    "time": (_time, datetime),
-    "empty": (_unsettled, type(None)),
+    "time": (_or_missing(dates.read_lone_time), NoneType),
+    "empty": (_or_missing(_unsettled), NoneType),
 }
 
 

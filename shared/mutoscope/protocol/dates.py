@@ -1,6 +1,11 @@
-"""One written date and time, in the spellings that databases, logs and spreadsheets export."""
+"""One time, in the spellings that databases, logs and spreadsheets export.
+
+Files, live events and callers' arguments are all read here. A fault is a ValueError whose message
+follows the quoted value. Its second sentence, if it has one, is advice for a file.
+"""
 
 import re
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta, timezone, tzinfo
 from zoneinfo import ZoneInfo
 
@@ -20,6 +25,57 @@ WRITTEN = re.compile(
     re.IGNORECASE | re.ASCII,
 )
 NUMERIC = r"^(?:[A-Za-z]+,? )?(?P<first>\d\d?)(?P<mark>[./-])(?P<second>\d\d?)[./-]\d\d"
+NUMBER = r"^[+-]?(\d+([.,]\d*)?|\.\d+)([eE][+-]?\d{1,3})?$"
+SPREADSHEET_DAYS = (20_000, 60_000)  # the years 1954 to 2064
+MAX_LENGTH = 100
+UNKNOWN = "is not a time in a known spelling. --time-format takes another"
+DAY_OR_SECONDS = "could be a spreadsheet's day or seconds. Pass --time-format excel or s"
+OUTSIDE = "is outside the years 1 to 9999"
+
+# As an epoch, each of these would lie in 1970, in 1976 or after 2570.
+COMPACT = re.compile(
+    r"((?:19|20)\d{6})(?:(\d{4})|(\d{6})(?:(\d{3}|\d{6})|[.,](\d+))?)?( ?(?:Z|[+-]\d\d:?\d\d))?",
+    re.ASCII,
+)
+DAY, MONTH = r"(0[1-9]|[12]\d|3[01])", "(0[1-9]|1[0-2])"
+DOUBTFUL = re.compile(
+    rf"(?P<hourly>20\d\d{MONTH}{DAY}([01]\d|2[0-3]))|({DAY}{MONTH}|{MONTH}{DAY})20\d\d", re.ASCII
+)
+_is_number = re.compile(NUMBER, re.ASCII).fullmatch
+
+
+def read_time(value: object, day_first: bool | None = None) -> int:
+    """Microseconds, from text or a number. `day_first` is what its file's other dates show."""
+    if isinstance(value, str) and len(value) <= MAX_LENGTH:
+        moment = _from_text(value.strip(), day_first)
+    elif isinstance(value, int | float) and not isinstance(value, bool):
+        moment = _from_number(value)
+    else:
+        raise ValueError("is not a time")
+    if not LEAST_US <= moment <= LIMIT_US:
+        raise ValueError(OUTSIDE)
+    return moment
+
+
+def read_lone_time(value: object) -> int:
+    """One that is in no file, so that no flag could settle it."""
+    try:
+        return read_time(value)
+    except ValueError as error:
+        cause = str(error).partition(". ")[0]
+        raise ValueError(f"{cause}. Write it as 2025-03-14T09:00:00Z") from None
+
+
+def as_number(text: str) -> int | float | None:
+    if len(text) > MAX_LENGTH or not _is_number(text):
+        return None
+    return int(text) if text.lstrip("+-").isdigit() else float(text.replace(",", "."))
+
+
+def is_compact(number: float) -> bool:
+    """Whether its digits look like a date's, as in 20250314."""
+    digits = _digits(number)
+    return bool(COMPACT.fullmatch(digits) or DOUBTFUL.fullmatch(digits))
 
 
 def micros(moment: datetime) -> int:
@@ -33,8 +89,55 @@ def epoch_unit(size: float) -> str:
     return "s" if size < 1e11 else "ms" if size < 1e14 else "us" if size < 1e17 else "ns"
 
 
-def parse_date(text: str, day_first: bool | None) -> int:
-    """Raises ValueError, with a message that follows the quoted text."""
+def _from_text(text: str, day_first: bool | None) -> int:
+    if text[4:17:3] in ("--T::", "-- ::"):  # the usual ISO 8601, ten times faster
+        try:
+            return micros(datetime.fromisoformat(text))
+        except ValueError:
+            pass
+    if compact := COMPACT.fullmatch(text):
+        return _from_compact(compact)
+    if (number := as_number(text)) is not None:
+        return _from_number(number)
+    if day_first is None and (doubt := _ambiguity(text)):
+        if not re.search(r"^\D*\d+\.", text):
+            raise ValueError(doubt)
+        day_first = True  # wherever dates are written with dots
+    return _from_written(text, day_first)
+
+
+def _from_number(number: float) -> int:
+    if not (size := abs(number)) < 1e21:
+        raise ValueError(OUTSIDE)
+    if compact := COMPACT.fullmatch(digits := _digits(number)):
+        return _from_compact(compact)
+    if doubt := DOUBTFUL.fullmatch(digits):
+        forms = '"%Y%m%d%H"' if doubt["hourly"] else '"%d%m%Y", "%m%d%Y"'
+        raise ValueError(f"could be a date's digits or seconds. Pass --time-format {forms} or s")
+    if SPREADSHEET_DAYS[0] < size < SPREADSHEET_DAYS[1]:
+        raise ValueError(DAY_OR_SECONDS)
+    unit = epoch_unit(size)
+    if isinstance(number, int):
+        return number // 1000 if unit == "ns" else number * int(UNITS[unit])
+    return round(number * UNITS[unit])
+
+
+def _digits(number: float) -> str:
+    digits = str(int(number) if isinstance(number, float) and number.is_integer() else number)
+    return f"0{digits}" if len(digits) == 7 else digits  # 01032025 loses its zero as a number
+
+
+def _from_compact(found: re.Match[str]) -> int:
+    day, minutes, seconds, run_on, fraction, zone = found.groups("")
+    clock = (minutes or seconds).ljust(6, "0")
+    with suppress(ValueError):
+        return micros(
+            datetime.fromisoformat(f"{day}T{clock}.{run_on or fraction or 0}{zone.strip()}")
+        )
+    raise ValueError("looks like a date, but is none. If it counts from 1970, pass --time-format")
+
+
+def _from_written(text: str, day_first: bool | None) -> int:
     found = WRITTEN.fullmatch(" ".join(text.split()))
     try:
         if not found:
@@ -63,10 +166,10 @@ def parse_date(text: str, day_first: bool | None) -> int:
         )
         return micros(moment)
     except (ValueError, LookupError, OSError, OverflowError):
-        raise ValueError("is not a time in a known spelling. --time-format takes another") from None
+        raise ValueError(UNKNOWN) from None
 
 
-def ambiguity(text: str) -> str | None:
+def _ambiguity(text: str) -> str | None:
     """Says so if day and month could be swapped."""
     found = re.match(NUMERIC, text)
     first, second = (int(found["first"]), int(found["second"])) if found else (0, 0)

@@ -1,21 +1,23 @@
 """Brings an Arrow array of any type down to numbers, booleans, times or text, with its gaps."""
 
 import json
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from mutoscope.protocol import spellings
 from mutoscope.protocol.sequences import Kind
 from mutoscope.sequences.files.clock import is_moment
+from mutoscope.sequences.layout.ids import LATEST, MISSING, Ints
 
 Flags = NDArray[np.bool_]
 
-NO_VALUE = pa.array([
-    "", "null", "none", "na", "n/a", "#n/a", "nan", "nat", "<na>", "\\n", "-",
-    "#div/0!", "#value!", "#ref!", "#num!", "#name?",
-])  # fmt: skip
+NO_VALUE = pa.array(sorted(spellings.NO_VALUE))
+FLOAT_DIGITS = 15  # a float64 keeps so many, whatever they are
+POWERS = np.array([float(10**n) for n in range(23)])  # those that a float64 holds exactly
 
 
 def flags(mask: pa.Array) -> Flags:
@@ -26,10 +28,15 @@ def is_list(kind: pa.DataType) -> bool:
     return "list" in type(kind).__name__.lower()
 
 
+def matches(texts: pa.Array, pattern: str) -> Flags:
+    return flags(pc.match_substring_regex(texts, pattern))
+
+
 def native_kind(kind: pa.DataType) -> Kind | None:
+    """Of an array that `plain` has made."""
     if pa.types.is_integer(kind) and kind != pa.uint64():
         return "integer"
-    if pa.types.is_floating(kind) or (pa.types.is_decimal(kind) and kind.scale):
+    if pa.types.is_floating(kind):
         return "float"
     return "boolean" if pa.types.is_boolean(kind) else "time" if is_moment(kind) else None
 
@@ -39,7 +46,9 @@ def plain(values: pa.Array) -> pa.Array:
     if pa.types.is_dictionary(values.type):
         values = values.dictionary_decode()
     if native_kind(values.type):
-        return values.cast(pa.float64()) if pa.types.is_decimal(values.type) else values
+        return values
+    if pa.types.is_decimal(values.type) and values.type.scale > 0:
+        return _from_decimals(values)
     if not pa.types.is_nested(values.type) and not isinstance(values.type, pa.BaseExtensionType):
         try:
             return values.cast(pa.large_string())
@@ -56,17 +65,65 @@ def _spelt(value: object) -> str:
     return value.hex() if isinstance(value, bytes) else str(value)
 
 
-def are_whole(floats: pa.Array) -> bool:
+def _from_decimals(decimals: pa.Array) -> pa.Array:
+    """The nearest floats, which Arrow's cast misses, or text if those could lose a digit."""
+    if decimals.type.precision <= FLOAT_DIGITS:
+        floats = decimals.cast(pa.float64()).to_numpy(zero_copy_only=False)
+        return pa.array(floats.round(decimals.type.scale), from_pandas=True)
+    texts = pc.replace_substring_regex(decimals.cast(pa.large_string()), "^0E.*", "0")
+    return pc.replace_substring_regex(texts, r"\.0*$|(\.\d*[1-9])0+$", r"\1")
+
+
+def as_printed(floats: NDArray[np.float32]) -> NDArray[np.float64]:
+    """Each one's shortest decimal, as a text file has it: 19.99 and not 19.9899997711.
+
+    Arrow finds the same by way of text, in several times as long.
+    """
+    wide = floats.astype(np.float64)
+    sizes = np.abs(wide)
+    is_usual = (sizes > 1e-13) & (sizes < 1e6)
+    others = np.flatnonzero(~is_usual & (sizes > 0))
+    wide[others] = pa.array(floats[others]).cast(pa.string()).cast(pa.float64()).to_numpy()
+    left = np.flatnonzero(is_usual)
+    places = 5 - np.floor(np.log10(sizes[left])).astype(np.int64)
+    while len(left):  # six digits, and then up to nine for those that need more
+        rounded = np.rint(wide[left] * POWERS[places]) / POWERS[places]
+        is_same = rounded.astype(np.float32) == floats[left]
+        wide[left] = np.where(is_same, rounded, wide[left])
+        longer = np.flatnonzero(~is_same)
+        left, places = left[longer], places[longer] + 1
+    return wide
+
+
+def has_fractions(floats: pa.Array) -> bool:
     numbers = floats.to_numpy(zero_copy_only=False)
-    return bool(
-        (np.isnan(numbers) | ((numbers == np.floor(numbers)) & (abs(numbers) <= 2**53))).all()
-    )
+    return bool(((numbers > np.floor(numbers)) | np.isinf(numbers)).any())
 
 
-def without_nan(floats: pa.Array) -> pa.Array:
-    """And as integers if they are whole, so that their text has no point or exponent."""
-    floats = pc.if_else(floats.is_null(nan_is_null=True), None, floats)
-    return floats.cast(pa.int64(), safe=False) if are_whole(floats) else floats
+def are_rounded(floats: NDArray[np.floating]) -> Flags:
+    """Which are so large that their neighbours among the integers have the same float."""
+    return (np.abs(floats) >= 2 ** (np.finfo(floats.dtype).nmant + 1)) & np.isfinite(floats)
+
+
+def exact_integers(numbers: NDArray[Any]) -> Ints:
+    """MISSING for each that is not exactly an integer that can be stored."""
+    if numbers.dtype.kind == "f":
+        is_exact = (numbers == np.floor(numbers)) & np.isfinite(numbers) & ~are_rounded(numbers)
+    elif numbers.dtype == np.uint64:
+        is_exact = numbers <= LATEST
+    else:
+        return numbers.astype(np.int64, copy=False)
+    return np.where(is_exact, np.where(is_exact, numbers, 0).astype(np.int64), MISSING)
+
+
+def as_integers(floats: pa.Array) -> pa.Array:
+    """With a gap for each that is not exactly one."""
+    integers = exact_integers(floats.to_numpy(zero_copy_only=False))
+    return pa.array(integers, mask=integers == MISSING)
+
+
+def are_present(values: pa.Array) -> Flags:
+    return ~flags(values.is_null(nan_is_null=True))
 
 
 def meant(texts: pa.Array) -> pa.Array:

@@ -1,4 +1,4 @@
-"""Reads one file's column of times. It looks at the whole column before it settles anything."""
+"""Reads one file's column of times, as `dates` reads one, with what the column as a whole shows."""
 
 import re
 from contextlib import suppress
@@ -10,12 +10,12 @@ import pyarrow.compute as pc
 
 from mutoscope.errors import MutoscopeError
 from mutoscope.protocol import dates
-from mutoscope.protocol.dates import LEAST_US, LIMIT_US, UNITS
+from mutoscope.protocol.dates import LEAST_US, LIMIT_US, SPREADSHEET_DAYS, UNITS
 from mutoscope.sequences.layout.ids import MISSING, Ints
 
 EXCEL_EPOCH_DAYS = 25_569
-EPOCH = r"^-?\d+([.,]\d*)?([eE][+-]?\d+)?$"
-COMPACT = r"^(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])(([01]\d|2[0-3])[0-5]\d([0-5]\d)?)?$"
+SAMPLE = 200
+LEAST_EPOCH = 1e8  # smaller times count from some start of their own
 
 
 def is_moment(kind: pa.DataType) -> bool:
@@ -32,42 +32,40 @@ class Clock:
                 f"{given!r}."
             )
         self._given = given
-        self._typical: float | None = None
-        self._is_compact = True
-        self._orders: list[bool] = []  # each date that could go only one way: whether day is first
-        self._is_dotted = False
+        self._typical: float | None = None  # the usual size of its numbers
+        self._is_compact = False  # whether most of those are a date's digits
+        self._day_first: bool | None = None
 
     def survey(self, values: pa.Array) -> None:
         if self._given or is_moment(values.type):
             return
-        texts = values.cast(pa.large_string()).drop_null()
+        is_text = pa.types.is_large_string(values.type)
         if self._typical is None:
-            numbers = texts[:10_000].filter(pc.match_substring_regex(texts[:10_000], EPOCH))
-            if len(numbers):
-                self._typical = float(np.sort(np.abs(_floats(numbers)))[len(numbers) // 2])
-                self._is_compact = pc.all(pc.match_substring_regex(numbers, COMPACT)).as_py()
-        if not self._orders:
-            found = pc.extract_regex(texts, dates.NUMERIC).drop_null()
+            texts = values.drop_null()[:10_000].cast(pa.large_string())
+            self._survey_numbers(texts.filter(pc.match_substring_regex(texts, dates.NUMBER)))
+        if is_text and self._day_first is None:
+            found = pc.extract_regex(values, dates.NUMERIC).drop_null()
             first, second = (found.field(i).cast(pa.int8()).to_numpy() for i in (0, 2))
-            self._orders = (first > 12)[(first > 12) != (second > 12)][:1].tolist()
-            self._is_dotted |= bool(pc.any(pc.equal(found.field(1), ".")).as_py())
+            self._day_first = next(map(bool, (first > 12)[(first > 12) != (second > 12)]), None)
 
     def read(self, values: pa.Array) -> Ints:
         """Microseconds, and MISSING for what `cause` can explain."""
         if is_moment(values.type):
             moments = values.to_numpy(zero_copy_only=False).astype("datetime64[us]").view(np.int64)
-        elif not self._is_pattern and (numbers := self._numbers(values)) is not None:
+        elif not self._is_pattern and (numbers := _numbers(values)) is not None:
             moments = self._epochs(numbers)
+            if len(others := np.flatnonzero(moments == MISSING)):
+                moments[others] = self._written(values.take(others).cast(pa.large_string()))
         else:
             moments = self._written(values.cast(pa.large_string()))
         return np.where((moments >= LEAST_US) & (moments <= LIMIT_US), moments, MISSING)
 
     def cause(self, text: str) -> str:
         try:
-            self._one(text)
+            self._one(text.strip())
         except ValueError as error:
             return str(error)
-        return "is outside the years 1 to 9999"
+        return dates.OUTSIDE
 
     @property
     def _is_pattern(self) -> bool:
@@ -77,29 +75,31 @@ class Clock:
     def _unit(self) -> str:
         return self._given or dates.epoch_unit(self._typical or 0)
 
-    def _numbers(self, values: pa.Array) -> pa.Array | None:
-        if pa.types.is_floating(values.type):
-            return values
-        for kind in (pa.int64(), pa.float64()):
-            with suppress(pa.ArrowException):
-                return values.cast(kind)
-        return None
+    def _survey_numbers(self, texts: pa.Array) -> None:
+        sample = texts.take(np.arange(0, len(texts), len(texts) // SAMPLE + 1)).to_pylist()
+        if numbers := [dates.as_number(text) or 0 for text in sample]:
+            self._typical = float(sorted(map(abs, numbers))[len(numbers) // 2])
+            self._is_compact = 2 * sum(map(dates.is_compact, numbers)) >= len(numbers)
 
     def _epochs(self, numbers: pa.Array) -> Ints:
+        """MISSING for those that do not fit the column."""
         present, raw = numbers.is_valid().to_numpy(False), numbers.fill_null(0).to_numpy()
         raw = raw - EXCEL_EPOCH_DAYS if self._unit == "excel" else raw
         scaled = raw * UNITS[self._unit]
         good = present & (np.abs(scaled) <= LIMIT_US)
-        if not self._given and (typical := self._typical or 0) >= 1e8:
-            good &= (raw > typical / 5) & (raw < typical * 5)  # or it has lost or gained a digit
-        elif not self._given and 20_000 < typical < 60_000:
-            good[:] = False
+        if not self._given:
+            good &= self._fits(np.abs(raw))
         if raw.dtype.kind == "f":
             grain = 1000 if self._unit == "excel" else 1
             exact = np.round(np.where(good, scaled, 0) / grain).astype(np.int64) * grain
         else:
             exact = raw // 1000 if self._unit == "ns" else raw * int(UNITS[self._unit])
         return np.where(good, exact, MISSING)
+
+    def _fits(self, sizes: np.ndarray) -> np.ndarray:
+        if (typical := self._typical or 0) >= LEAST_EPOCH:
+            return (sizes > typical / 5) & (sizes < typical * 5)  # or it lost or gained a digit
+        return (sizes < 1e11) & (not SPREADSHEET_DAYS[0] < typical < SPREADSHEET_DAYS[1])
 
     def _written(self, texts: pa.Array) -> Ints:
         if not self._given:
@@ -120,36 +120,39 @@ class Clock:
                 return dates.micros(datetime.strptime(text, self._given))
             except (ValueError, re.error):
                 raise ValueError(f"does not fit --time-format {self._given!r}") from None
-        if re.match(COMPACT, text) and self._is_pattern:
-            return dates.parse_date(f"{text[:8]}T{text[8:]}".rstrip("T"), None)
-        if re.match(EPOCH, text):
-            return self._one_epoch(text)
-        day_first = self._orders[0] if self._orders else self._is_dotted or None
-        if day_first is None and (doubt := dates.ambiguity(text)):
-            raise ValueError(doubt)
-        return dates.parse_date(text, day_first)
+        if (number := dates.as_number(text)) is None:
+            return dates.read_time(text, self._day_first)
+        if not self._is_compact:
+            one = pa.array([number if abs(number) < 2**63 else float(number)])
+            if (moment := int(self._epochs(one)[0])) != MISSING:
+                return moment
+        if self._given:
+            raise ValueError(dates.OUTSIDE)
+        if not dates.is_compact(number):
+            self._check_stray(number)
+        return dates.read_time(text)
 
-    def _one_epoch(self, text: str) -> int:
-        number = (
-            int(text)
-            if re.fullmatch(r"-?\d{1,18}|1\d{18}", text)
-            else float(text.replace(",", "."))
-        )
-        if (moment := int(self._epochs(pa.array([number]))[0])) != MISSING:
-            return moment
+    def _check_stray(self, number: float) -> None:
+        """Of a number that is not like the others in its column."""
         typical = self._typical or 0
-        if not self._given and 20_000 < typical < 60_000:
+        if self._is_compact:
+            if abs(number) < LEAST_EPOCH or str(number).startswith(("19", "20")):
+                raise ValueError("is not a date's digits, as the others are, and may be cut short")
+        elif SPREADSHEET_DAYS[0] < typical < SPREADSHEET_DAYS[1]:
+            raise ValueError(dates.DAY_OR_SECONDS)
+        else:
+            is_short = abs(number) < typical
+            fault = "too few digits for its column, and may be cut short"
             raise ValueError(
-                "could be a spreadsheet's day or seconds. Pass --time-format excel or s"
+                f"has {fault if is_short else 'too many digits for its column'}. If it is right, "
+                f"pass --time-format {self._unit}"
             )
-        if self._given or typical < 1e8:
-            raise ValueError("is outside the years 1 to 9999")
-        fault = "too few digits for its column, and may be cut short"
-        raise ValueError(
-            f"has {fault if number < typical else 'too many digits for its column'}. If it is "
-            f"right, pass --time-format {self._unit}"
-        )
 
 
-def _floats(numbers: pa.Array) -> np.ndarray:
-    return pc.replace_substring(numbers, ",", ".").cast(pa.float64()).to_numpy()
+def _numbers(values: pa.Array) -> pa.Array | None:
+    if pa.types.is_floating(values.type):
+        return values.cast(pa.float64())
+    for kind in () if pa.types.is_boolean(values.type) else (pa.int64(), pa.float64()):
+        with suppress(pa.ArrowException):
+            return values.cast(kind)
+    return None

@@ -6,11 +6,13 @@ from bisect import bisect
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
+from typing import Literal, TextIO
 
 import pyarrow as pa
 
 from mutoscope.errors import MutoscopeError
 from mutoscope.protocol.ids import folded
+from mutoscope.sequences.files.quoting import DOUBLED, Quoting, blocks_of
 from mutoscope.sequences.files.source import BATCH_ROWS, ReadOptions, Source
 from mutoscope.sequences.files.sql import literal, querying, quoted
 
@@ -40,12 +42,17 @@ class DelimitedSource(Source):
         self._delimiter, self.names, self._skipped_lines = _find_layout(head, label, options)
         self.may_have_decimal_commas = self._delimiter == ";"
         self._rejected: list[tuple[int, str, str]] = []
-        with copy.open("w", encoding="utf-8", errors="surrogateescape", newline="") as plain:
+        quoting, is_padded = Quoting(self._delimiter), False
+        with _opened(copy, "w") as plain:
             for number, block in enumerate(blocks):
                 self.ends_mid_line = not block.endswith("\n")
                 if number == 0:
                     block = "".join(block.split("\n", self._skipped_lines)[self._skipped_lines :])
-                plain.write(self._trimmed(block))
+                quoting.survey(block)
+                is_padded = is_padded or bool(self._padding(block))
+                plain.write(block)
+        if is_padded or quoting.is_backslashed:
+            self._tidy(quoting)
 
     def batches(self) -> Iterator[pa.RecordBatch]:
         columns = {f"c{i}": "VARCHAR" for i in range(len(self.names))}
@@ -101,18 +108,35 @@ class DelimitedSource(Source):
                     break
         yield first, end - len(record), 2**63
 
-    def _trimmed(self, block: str) -> str:
-        """Drops the spaces around unquoted fields. Once a row is split, the quotes are gone."""
+    def _tidy(self, quoting: Quoting) -> None:
+        """Only the whole file shows how it is quoted, and so which spaces lie outside quotes."""
+        untidy = self._copy.rename(f"{self._copy}.untidy")
+        with _opened(untidy, "r") as text, _opened(self._copy, "w") as plain:
+            for block in blocks_of(text, backslashed=quoting.is_backslashed):
+                plain.write(
+                    self._trimmed(quoting.standard(block) if quoting.is_backslashed else block)
+                )
+        untidy.unlink()
+
+    def _padding(self, block: str) -> str:
+        """Its kinds of space, if some lie next to a field's edge."""
         between = self._delimiter
         spaces = [space for space in (" ", "\t", "\xa0") if space != between and space in block]
         padded = f"\n{block}\n"
-        if not any(s + e in padded or e + s in padded for s in spaces for e in (between, "\n")):
+        has_any = any(s + e in padded or e + s in padded for s in spaces for e in (between, "\n"))
+        return "".join(spaces) if has_any else ""
+
+    def _trimmed(self, block: str) -> str:
+        """Drops the spaces around unquoted fields. Once a row is split, the quotes are gone."""
+        if not (spaces := self._padding(block)):
             return block
-        pad, edge = f"[{''.join(spaces)}]", re.escape(between)
-        pattern = (
-            rf'(?:^|(?<={edge})){pad}*+("[^"]*+(?:""[^"]*+)*+")?|(?<!{pad}){pad}++(?={edge}|$)'
-        )
+        pad, edge = f"[{spaces}]", re.escape(self._delimiter)
+        pattern = rf'(?:^|(?<={edge})){pad}*+("{DOUBLED}")?|(?<!{pad}){pad}++(?={edge}|$)'
         return re.sub(pattern, r"\1", block, flags=re.M)
+
+
+def _opened(copy: Path, mode: Literal["r", "w"]) -> TextIO:
+    return copy.open(mode, encoding="utf-8", errors="surrogateescape", newline="\n")
 
 
 def _find_layout(head: list[str], label: str, options: ReadOptions) -> tuple[str, list[str], int]:

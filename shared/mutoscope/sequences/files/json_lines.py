@@ -1,6 +1,7 @@
 """JSON Lines, or one JSON array of objects. DuckDB parses them, and hands each value on as text."""
 
 import json
+import re
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
@@ -10,16 +11,48 @@ import pyarrow as pa
 
 from mutoscope.errors import MutoscopeError
 from mutoscope.protocol.ids import folded
+from mutoscope.sequences.files.columns import names_labels
 from mutoscope.sequences.files.source import BATCH_ROWS, LIST_BATCH_ROWS, Source
 from mutoscope.sequences.files.sql import literal, querying, quoted
 
+COMMENT = re.compile(r"\n[ \t]*(#|//)[^\n]*")
+
+
+def json_start(head: list[str]) -> int | None:
+    """The line where JSON begins, perhaps under a title or comments. None for another kind."""
+    for number, line in enumerate(head):
+        if not line.lstrip().startswith(("{", "[")):
+            continue
+        if not re.match(r'\s*(\[\s*)?\{\s*["}]', "\n".join(head[number:])):
+            continue
+        above = [each for each in head[:number] if each.strip()]
+        if not above:
+            return number
+        if _stands_alone(line.strip()):
+            # The end of a line that was cut in two is a bad row, and no title.
+            return next((n for n in range(number) if re.search(r'":.*\}\s*$', head[n])), number)
+    return None
+
+
+def _stands_alone(line: str) -> bool:
+    """Whether it is more than the first field of a row under a header."""
+    try:
+        return bool(json.loads(line))
+    except (ValueError, RecursionError):
+        return line.startswith("[") and line.endswith(("[", "{", "},", "}"))
+
 
 class JsonSource(Source):
-    def __init__(self, blocks: Iterable[str], label: str, copy: Path, is_array: bool) -> None:
+    def __init__(
+        self, head: list[str], start: int, blocks: Iterable[str], label: str, copy: Path
+    ) -> None:
+        is_array = head[start].lstrip().startswith("[")
         self.label, self._copy, self._is_array = label, copy, is_array
         self._rejected: list[int] = []
         with copy.open("w", encoding="utf-8", errors="surrogateescape", newline="") as plain:
-            plain.writelines(blocks)
+            for number, block in enumerate(blocks):  # emptied lines keep the others' numbers
+                rest = "\n" * start + block.split("\n", start)[-1] if number == 0 else block
+                plain.write(COMMENT.sub("\n", f"\n{rest}")[1:])
         form = "'array'" if is_array else "'newline_delimited', ignore_errors = true"
         self._objects = f"read_json_objects({literal(copy)}, compression = 'none', format = {form})"
         query = (
@@ -33,8 +66,11 @@ class JsonSource(Source):
         if not self._shapes:
             raise MutoscopeError(f"{label}, line 1: each line must be one whole JSON object.")
         self.names = [keys[0] for keys in self._spellings.values()]
+        # Many programs quote every number, so quotes alone do not make a column text.
         self.typed = frozenset(
-            k for k, shape in self._shapes.items() if shape in ("VARCHAR", ["VARCHAR"])
+            key
+            for key, shape in self._shapes.items()
+            if shape == ["VARCHAR"] or (shape == "VARCHAR" and names_labels(key))
         )
 
     def batches(self) -> Iterator[pa.RecordBatch]:

@@ -3,19 +3,22 @@
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from functools import reduce
-from typing import NamedTuple, cast, get_args
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
 import pyarrow as pa
 
 from mutoscope.errors import MutoscopeError
+from mutoscope.protocol import dates
 from mutoscope.protocol.ids import folded
-from mutoscope.protocol.sequences import Column, Kind
-from mutoscope.sequences.files.cells import Flags, flags, plain
+from mutoscope.protocol.sequences import Column
+from mutoscope.sequences.files.cells import Flags, are_present, flags, plain
 from mutoscope.sequences.files.clock import Clock
+from mutoscope.sequences.files.columns import declared, settle
 from mutoscope.sequences.files.source import ReadOptions, Source
-from mutoscope.sequences.files.values import PATTERNS, Field, convert_users
+from mutoscope.sequences.files.users import Held, convert_users, user_cause
+from mutoscope.sequences.files.values import PATTERNS, Field
 from mutoscope.sequences.layout.ids import MISSING, Ints, Lists, Values, streams, take
 from mutoscope.sequences.names import find_name
 
@@ -57,12 +60,18 @@ class _File:
         self.fields: dict[int, Field] = {}
         self._times = {self.time}
         for i, name in enumerate(names):
-            fits = {"time"} if source.names[i] in source.typed else set(PATTERNS)
+            kind = known[folded(name)].kind if folded(name) in known else None
+            expects_numbers = kind in ("integer", "float")
+            fits = (
+                {"time"}
+                if source.names[i] in source.typed and not expects_numbers
+                else set(PATTERNS)
+            )
             clock = Clock(options.time_format if i == self.time else None)
-            self.fields[i] = Field(clock, fits, all_integers="whole" in fits)
+            self.fields[i] = Field(clock, fits, expects_numbers)
             if options.decimal:
                 self.fields[i].settle_decimals(options.decimal)
-            if folded(name) in known and known[folded(name)].kind == "time":
+            if kind == "time":
                 self._times.add(i)
         if self.user is not None:
             del self.fields[self.user]
@@ -72,18 +81,17 @@ class _File:
         with closing(source.batches()) as batches:  # type: ignore[type-var]
             for batch in batches:
                 for i, field in self.fields.items():
-                    field.survey(batch[i], reads_times=i in self._times)
+                    (field.survey_times if i in self._times else field.survey)(batch[i])
                 rows += len(batch)
-                if source.rows and all(
-                    f.native not in (None, "float") for f in self.fields.values()
-                ):
+                if source.rows and all(field.is_settled for field in self.fields.values()):
                     return  # the file's own types say all
         source.rows = rows
 
     def settle_decimals(self) -> None:
         """A file has one decimal mark, so a column that shows it speaks for those in doubt."""
-        shown = {field.decimal_mark for field in self.fields.values() if not field.doubt} - {None}
-        for field in (field for field in self.fields.values() if field.doubt):
+        numeric = [f for f in self.fields.values() if f.expects_numbers or f.kind != "text"]
+        shown = {field.decimal_mark for field in numeric if not field.doubt} - {None}
+        for field in (field for field in numeric if field.doubt):
             if len(shown) == 1:
                 field.settle_decimals(min(filter(None, shown)))
             elif "point" in field.fits and not self.source.may_have_decimal_commas:
@@ -91,7 +99,8 @@ class _File:
 
 
 class Reader:
-    """`known` are a table's columns, whose names and types hold. `columns` begins with the time."""
+    """`known` are a table's columns. `columns` begins with the time, and keeps their names and
+    types, but that integers may become floats or text."""
 
     def __init__(
         self,
@@ -99,13 +108,18 @@ class Reader:
         options: ReadOptions,
         known: list[Column],
         progress: Callable[[str, float | None], None] = lambda *_: None,
+        held: Held | None = None,
     ) -> None:
         if options.decimal not in (None, ".", ","):
             raise MutoscopeError(f"--decimal takes . or , and got {options.decimal!r}.")
         self.skipped, self.first_skipped = 0, ""
         self.warnings: list[str] = []
-        self._options, self._progress = options, progress
-        self._given = {folded(k): _declared(k, v) for k, v in options.types.items()}
+        self._options, self._progress, self._held = options, progress, held
+        self._given = {folded(k): declared(k, v) for k, v in options.types.items()}
+        user = self._given.get(folded(options.user or ""))
+        self._users_are_text = bool(user and user.type == "text")
+        if user and self._users_are_text:
+            del self._given[folded(user.name)]
         self._known = {folded(column.name): column for column in known}
         self._files = [_File(source, options, self._given | self._known) for source in sources]
         first = self._files[0]
@@ -151,34 +165,11 @@ class Reader:
         if self._options.time and (time := next(iter(self._columns))) in found:
             raise MutoscopeError(f"The table's time is its column {time!r}, so no other can be.")
         for key, places in found.items():
-            fields = [file.fields[index] for file, index in places]
-            kinds = {field.kind for field in fields} - {"empty"} or {"empty"}
-            kind: Kind = "float" if kinds == {"integer", "float"} else "text"
-            kind = kinds.pop() if len(kinds) == 1 else kind
-            known, given = self._known.get(key), self._given.get(key)
+            known = self._known.get(key)
             name = known.name if known else places[0][0].names[places[0][1]]
-            column = given or Column(name, kind, any(field.is_list for field in fields))
-            if known and known.kind != "empty":
-                has_fractions = given or not all("whole" in field.fits for field in fields)
-                widens = (known.kind, column.kind) == ("integer", "float") and has_fractions
-                column = msgspec.structs.replace(known, kind="float") if widens else known
-                if given and given.type != column.type:
-                    raise MutoscopeError(f"The table's column {name} is {known.type} already.")
-            had_none = bool(known and known.has_missing)
-            self._columns[key] = msgspec.structs.replace(column, name=name, has_missing=had_none)
-            for (file, _), field in zip(places, fields, strict=True):
-                if column.kind in ("integer", "float") and field.doubt:
-                    raise MutoscopeError(
-                        f'{file.source.label}: in the column {name}, "{field.doubt}" could have '
-                        "decimals or thousands. Pass --decimal , or --decimal . or, if it is no "
-                        f"number, --type {name}=text."
-                    )
-                if field.odd_one and not (known or given):
-                    self.warnings.append(
-                        f"The column {name} has mostly numbers, but is text because of "
-                        f"{field.odd_one[:80]!r} in {file.source.label}. If that is a mistake, "
-                        f"load a new table with --type {name}=float."
-                    )
+            fields = [(file.source.label, file.fields[index]) for file, index in places]
+            self._columns[key], warning = settle(name, fields, known, self._given.get(key))
+            self.warnings += [warning] if warning else []
 
     def _convert(self, file: _File, batch: pa.RecordBatch, start: int) -> Rows:
         count = len(batch)
@@ -186,7 +177,9 @@ class Reader:
         words: dict[str | None, pa.RecordBatch | None] = {}
         faults: dict[int, Flags] = {}
         if file.user is not None:
-            users, faults[file.user], words[None] = convert_users(batch[file.user])
+            users, faults[file.user], words[None] = convert_users(
+                batch[file.user], self._users_are_text, self._held
+            )
         columns: dict[str, Values] = {}
         indices = {self._key(file, index): index for index in file.fields}
         for key, column in self._columns.items():
@@ -218,16 +211,15 @@ class Reader:
 
     def _explain(self, file: _File, batch: pa.RecordBatch, start: int, row: int, index: int) -> str:
         place = file.source.place(start + int(row))
-        text = plain(batch[index][row : row + 1]).cast(pa.large_string())[0].as_py()
-        if not text:
+        cell = plain(batch[index][row : row + 1])
+        if not (text := cell.cast(pa.large_string())[0].as_py()) or not are_present(cell)[0]:
             return f"{place}: its {file.names[index]} is missing."
-        column, field = self._columns[self._key(file, index)], file.fields[index]
-        cause = field.cause(text, column)
-        if (
-            index == file.time
-            and field.clock.read(plain(batch[index][row : row + 1]))[0] != MISSING
-        ):
+        if index == file.user:
+            cause = user_cause(text, file.names[index], pa.types.is_floating(cell.type))
+        elif index == file.time and file.fields[index].clock.read(cell)[0] != MISSING:
             cause = CUT_SHORT
+        else:
+            cause = file.fields[index].cause(text, self._columns[self._key(file, index)])
         return f"{place}: {msgspec.json.encode(text[:80]).decode()} {cause}."
 
     def _reject(self, count: int, message: str) -> None:
@@ -237,18 +229,9 @@ class Reader:
 
 
 def _is_cut(file: _File, batch: pa.RecordBatch) -> bool:
-    """An ISO time that lost its end can still be a time."""
+    """An ISO or compact time that lost its end can still be a time."""
     if not file.source.ends_mid_line or file.time != len(file.names) - 1 or len(batch) < 3:
         return False
     *others, last = (text or "" for text in batch[file.time][-1000:].to_pylist())
-    return last[4:5] == "-" and len(last) < min((len(text) for text in others if text), default=0)
-
-
-def _declared(name: str, spelt: str) -> Column:
-    kinds = [kind for kind in get_args(Kind) if kind != "empty"]
-    kind = folded(spelt).removeprefix("list of ")
-    if kind not in kinds:
-        raise MutoscopeError(
-            f"--type takes {', '.join(kinds)} or 'list of' one, and got {spelt!r}."
-        )
-    return Column(name, cast(Kind, kind), kind != folded(spelt))
+    is_date = last[4:5] == "-" or bool(dates.COMPACT.fullmatch(last))
+    return is_date and len(last) < min((len(text) for text in others if text), default=0)

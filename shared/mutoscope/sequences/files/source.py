@@ -33,7 +33,7 @@ class ReadOptions:
 
 
 class Source:
-    """`typed` has the names of the columns whose text is known to be no number or boolean."""
+    """`typed` has the names of the columns that the file itself calls text."""
 
     label: str
     names: list[str]

@@ -1,0 +1,60 @@
+"""Turns a file's column of users into their ids."""
+
+from collections.abc import Callable
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from mutoscope.protocol import spellings
+from mutoscope.protocol.ids import SUSPECT, read_user
+from mutoscope.sequences.files.cells import Flags, as_integers, flags, matches, native_kind, plain
+from mutoscope.sequences.files.values import Converted
+from mutoscope.sequences.layout.ids import MISSING, Ints, is_integer, text_ids, user_ids
+
+Held = Callable[[Ints], Flags]
+"""Which of these ids are users of the table, or were until they were forgotten."""
+
+
+def convert_users(values: pa.Array, as_written: bool, held: Held | None) -> Converted:
+    values = plain(values)
+    if native_kind(values.type) == "float":  # what pandas makes of integers with a gap
+        values = as_integers(values)
+    if native_kind(values.type) == "integer":
+        ids = values.cast(pa.int64()).fill_null(0).to_numpy()
+        if MISSING not in ids:
+            return Converted(ids, flags(values.is_null()))
+    encoded = values.cast(pa.large_string()).dictionary_encode()
+    names, slots = encoded.dictionary, encoded.indices.fill_null(-1).to_numpy()
+    names, bad = (names, flags(pc.equal(names, ""))) if as_written else _read(names, held)
+    ids = user_ids(names)
+    words = pa.record_batch({"id": ids, "text": names}).filter(pc.invert(is_integer(names)))
+    return Converted(np.append(ids, 0)[slots], np.append(bad, True)[slots], words)
+
+
+def user_cause(text: str, column: str, is_float: bool) -> str:
+    """Why `convert_users` found this value bad."""
+    try:
+        read_user(float(text) if is_float else text)
+    except ValueError as error:
+        advice = "" if is_float else f". If it is a name, pass --type {column}=text"
+        return f"{error}{advice}"
+    return spellings.ROUNDED
+
+
+def _read(names: pa.Array, held: Held | None) -> tuple[pa.Array, Flags]:
+    """Each name as it is stored, and whether it is no id."""
+    bad = np.zeros(len(names), bool)
+    if not len(suspects := np.flatnonzero(matches(names, SUSPECT))):
+        return names, bad
+    written = names.take(suspects).to_pylist()
+    # A table that knows someone as 17.0 keeps their events together, or keeps them out.
+    is_held = held(text_ids(written)) if held else bad[suspects]
+    stored = names.to_numpy(zero_copy_only=False)
+    for index, name, is_kept in zip(suspects.tolist(), written, is_held.tolist(), strict=True):
+        try:
+            user = read_user(name)
+            stored[index] = name if is_kept else str(user)
+        except ValueError:
+            bad[index] = True
+    return pa.array(stored, names.type), bad
