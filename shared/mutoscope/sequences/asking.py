@@ -2,21 +2,41 @@
 
 from collections.abc import Iterable
 from datetime import date, datetime, time
-from typing import Any
+from decimal import Decimal
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from mutoscope.errors import MutoscopeError
-from mutoscope.protocol import dates
-from mutoscope.protocol.ids import user_id
+from mutoscope.protocol import dates, spellings
+from mutoscope.protocol.ids import ids_of, read_user, user_id
 from mutoscope.protocol.sequences import Column, Schema
 from mutoscope.protocol.tokens import read_token
+from mutoscope.sequences.files.cells import are_rounded
 from mutoscope.sequences.files.clock import Clock
 from mutoscope.sequences.files.values import PATTERNS, Field
-from mutoscope.sequences.layout.ids import MISSING, Ints
+from mutoscope.sequences.layout.ids import LATEST, MISSING, Ints, text_ids
 
 Times = datetime | date | np.datetime64 | str | Iterable[Any] | None
+
+
+class Users(NamedTuple):
+    """`ids` are of the users as they are written.
+
+    `respelt` has, by index, the user that a name such as 17.0 stands for. `may_be_hashes` is false
+    if all were names.
+    """
+
+    ids: Ints
+    respelt: dict[int, int]
+    may_be_hashes: bool
+
+
+def as_array(values: Any) -> NDArray[Any]:
+    """A tensor may lie on a GPU."""
+    return np.asarray(values.detach().cpu() if hasattr(values, "new_tensor") else values)
 
 
 def _is_one(value: object) -> bool:
@@ -27,16 +47,65 @@ def _is_one(value: object) -> bool:
     )
 
 
-def as_users(users: Iterable[int | str]) -> Ints:
+def _listed(values: Any) -> list[Any]:
+    """Python's own values, but for floats and times, whose numpy types say how exact they are."""
+    if isinstance(values, pa.Array | pa.ChunkedArray) and values.null_count:
+        return values.to_pylist()  # numpy would make floats of its integers
+    if hasattr(values, "__array__"):
+        array = as_array(values).ravel()
+        return list(array) if array.dtype.kind in "fM" else array.tolist()
+    return [
+        _listed(each)[0] if hasattr(each, "__array__") and _is_one(each) else each
+        for each in ([values] if _is_one(values) else values)
+    ]
+
+
+def read_users(users: Iterable[int | str]) -> Users:
     if _is_one(users):
         raise MutoscopeError(f"`users` is a list or an array. For one user, pass [{users!r}].")
-    if hasattr(users, "__array__") and (array := np.asarray(users)).dtype.kind == "i":
-        return np.ascontiguousarray(array.ravel(), np.int64)
-    listed = np.asarray(users).ravel().tolist() if hasattr(users, "__array__") else list(users)
-    for user in listed:
-        if not isinstance(user, int | str | np.integer) or isinstance(user, bool):
-            raise MutoscopeError(f"A user is an integer or a string, and {user!r} is neither.")
-    return np.array([user_id(u if isinstance(u, str) else int(u)) for u in listed], np.int64)
+    if hasattr(users, "__array__"):
+        array = as_array(users)
+        if array.dtype.kind == "i" or (array.dtype.kind == "u" and array.max(initial=0) <= LATEST):
+            return Users(np.ascontiguousarray(array.ravel(), np.int64), {}, True)
+    listed = [u if type(u) in (int, str) else _user(u) for u in _listed(users)]
+    names = {i: user for i, user in enumerate(listed) if isinstance(user, str)}
+    readings = {i: ids_of(name) for i, name in names.items() if not name.isalnum()}
+    respelt = {i: ids[1] for i, ids in readings.items() if len(ids) > 1}
+    return Users(np.array(list(map(user_id, listed)), np.int64), respelt, len(names) < len(listed))
+
+
+def as_users(users: Iterable[int | str]) -> Ints:
+    """A name counts as it is written, so that whoever a table holds can be named."""
+    return read_users(users).ids
+
+
+def _user(user: object) -> int | str:
+    if isinstance(user, str):
+        return str(user)
+    if isinstance(user, Decimal) and user.is_finite() and user == int(user):
+        return int(user)
+    if not isinstance(user, float | np.floating):
+        raise MutoscopeError(f"A user is an integer or a string, and {user!r} is neither.")
+    try:
+        if _is_rounded(user):
+            raise ValueError(spellings.ROUNDED)
+        return read_user(float(user))
+    except ValueError as error:
+        raise MutoscopeError(f"`users`: {user} {error}.") from None
+
+
+def as_positions(position: int | Iterable[int], count: int) -> Ints:
+    """One that is too large for 64 bits lies past every sequence's end, as the largest does."""
+    positions = as_array(position if hasattr(position, "__array__") else _clipped(position))
+    if positions.size and (positions.dtype.kind not in "iu" or positions.min() < 0):
+        raise MutoscopeError("`position` takes whole numbers from 0.")
+    clipped = np.minimum(positions.astype(np.uint64), LATEST).astype(np.int64)
+    return one_for_each(clipped, count, "position")
+
+
+def _clipped(position: object) -> Any:
+    listed = [min(each, LATEST) if type(each) is int else each for each in _listed(position)]
+    return listed[0] if _is_one(position) else listed
 
 
 def as_tokens(tokens: str | Iterable[str], count: int, schema: Schema) -> Ints:
@@ -51,12 +120,12 @@ def as_tokens(tokens: str | Iterable[str], count: int, schema: Schema) -> Ints:
 def as_times(times: Times, count: int, default: int, name: str) -> Ints:
     if times is None:
         return np.array([default]).repeat(count)
-    if hasattr(times, "__array__") and (array := np.asarray(times)).dtype.kind == "M":
+    if hasattr(times, "__array__") and (array := as_array(times)).dtype.kind == "M":
         moments = array.astype("datetime64[us]").view(np.int64)
     elif _is_one(times):
         moments = np.array(_micros(times, name))
     else:
-        moments = np.array([_micros(each, name) for each in times], np.int64)  # type: ignore[union-attr]
+        moments = np.array([_micros(each, name) for each in _listed(times)], np.int64)
     if MISSING in moments:
         raise MutoscopeError(f"`{name}` has a missing time.")
     return one_for_each(moments, count, name)
@@ -71,6 +140,8 @@ def one_for_each(values: Ints, count: int, name: str) -> Ints:
 def _micros(moment: object, name: str) -> int:
     if isinstance(moment, np.datetime64):
         return int(moment.astype("datetime64[us]").view(np.int64))
+    if moment != moment:  # pandas' NaT
+        return MISSING
     if isinstance(moment, date):
         return dates.micros(
             moment if isinstance(moment, datetime) else datetime.combine(moment, time())
@@ -79,28 +150,53 @@ def _micros(moment: object, name: str) -> int:
         raise MutoscopeError(
             f"`{name}` takes a datetime or a numpy.datetime64, and got {moment!r}."
         )
-    clock, texts = Clock(None), pa.array([moment.encode(errors="replace")], pa.large_string())
-    clock.survey(texts)
-    if (found := int(clock.read(texts)[0])) == MISSING:
-        cause = clock.cause(moment).split(". ")[0]
-        raise MutoscopeError(f"`{name}`: {moment!r} {cause}. Write it as 2025-03-14T09:00:00Z.")
-    return found
+    try:
+        return dates.read_lone_time(moment)
+    except ValueError as error:
+        raise MutoscopeError(f"`{name}`: {moment!r} {error}.") from None
 
 
 def as_stored(wanted: object, column: Column) -> list[int]:
-    """One value or several, of a filter. None stands for a missing value."""
+    """One value or several, of a filter. None stands for a missing value, and so does NaN."""
     if column.is_list:
         raise MutoscopeError(f"The column {column.name} holds lists, which `where` cannot filter.")
-    listed = [wanted] if _is_one(wanted) else list(wanted)  # type: ignore[call-overload]
-    present = [value for value in listed if value is not None]
-    stored = [MISSING] * (len(listed) - len(present))
+    listed = _listed(wanted)
+    present = [value for value in listed if value is not None and value == value]
+    if column.kind != "text":
+        present = [value for value in present if not spellings.is_missing(value)]
+    stored = [MISSING] * (len(present) < len(listed))
     if column.kind == "time":
         return stored + [_micros(value, "where") for value in present]
     if column.kind == "empty":
         return stored
-    texts = [str(value.item() if hasattr(value, "item") else value) for value in present]
+    if column.kind == "text":
+        return stored + [each for value in present for each in _text_ids(value)]
+    for value in present:
+        if column.kind == "integer" and _is_rounded(value):
+            raise MutoscopeError(f"`where`: {value} {spellings.ROUNDED}.")
+    # A column of floats may hold a float32 as it prints, or in full.
+    exact = [float(value) for value in present if isinstance(value, np.float32)]
+    texts = list(map(str, present + exact))
     field = Field(Clock(None), set(PATTERNS))
     values, bad, _ = field.convert(pa.array(texts, pa.large_string()), column)
     for index in np.flatnonzero(bad):
-        raise MutoscopeError(f"`where`: {texts[index]!r} {field.cause('', column)}.")
+        cause = field.cause(texts[index], column).partition(". ")[0]
+        raise MutoscopeError(f"`where`: {texts[index]!r} {cause}.")
     return stored + np.asarray(values).tolist()
+
+
+def _is_rounded(value: object) -> bool:
+    return isinstance(value, float | np.floating) and bool(are_rounded(np.array(value)))
+
+
+def _text_ids(value: object) -> list[int]:
+    """An integer may be a text's digits, or its id as a history gives it."""
+    if _is_rounded(value):
+        raise MutoscopeError(f"`where`: {value} {spellings.ROUNDED}.")
+    texts = [str(value), str(value).lower()] if isinstance(value, bool) else [str(value)]
+    if isinstance(value, float | np.floating) and float(value).is_integer():
+        texts.append(str(int(value)))
+    ids = text_ids(texts).tolist()
+    if type(value) is int and abs(value) <= LATEST:
+        ids.append(value)
+    return [*ids, MISSING] if value == spellings.NO_TEXT else ids

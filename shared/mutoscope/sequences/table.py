@@ -9,13 +9,13 @@ from numpy.typing import NDArray
 
 from mutoscope.errors import Expired, MutoscopeError
 from mutoscope.protocol import sequences as asks
-from mutoscope.protocol.ids import check_table, folded
+from mutoscope.protocol.ids import check_table, folded, user_id
 from mutoscope.protocol.tokens import Token, read_token, write_token
 from mutoscope.sequences import asking
-from mutoscope.sequences.arrays import SEEN, Source, unwrap
+from mutoscope.sequences.arrays import SEEN, Arrays, Source, unwrap
 from mutoscope.sequences.asking import Times
-from mutoscope.sequences.history import History, typed
-from mutoscope.sequences.layout.ids import EARLIEST, LATEST, Ints
+from mutoscope.sequences.history import History, typed, widen
+from mutoscope.sequences.layout.ids import EARLIEST, LATEST, LEAST_HASH, Ints
 from mutoscope.sequences.names import find_column
 from mutoscope.sequences.stats import stats_of
 from mutoscope.sequences.vocabulary import Vocabulary
@@ -86,27 +86,24 @@ class Table:
         that index in the user's whole sequence, and `token` those that an earlier scan could see.
         Each is one value, or one for each user. `where` gives a column's value, or several. Of the
         events that pass all these, the `last` are kept.
+
+        The ids of another table's text column serve as `users` too.
         """
-        ids = asking.as_users(users)
-        positions = None if position is None else np.asarray(position)
-        if (
-            positions is not None
-            and positions.size
-            and (positions.dtype.kind not in "iu" or positions.min() < 0)
-        ):
-            raise MutoscopeError("`position` takes whole numbers from 0.")
+        asked = asking.read_users(users)
+        ids = self._respelt(asked) if asked.respelt else asked.ids
         scan = self._request(last, columns, where)
         scan.users = ids.tobytes()
         scan.after = asking.as_times(after, len(ids), EARLIEST, "after").tobytes()
         scan.before = asking.as_times(before, len(ids), LATEST, "before").tobytes()
-        if positions is not None:
-            scan.position = asking.one_for_each(
-                positions.astype(np.int64), len(ids), "position"
-            ).tobytes()
+        if position is not None:
+            scan.position = asking.as_positions(position, len(ids)).tobytes()
         if token is not None:
             scan.tokens = asking.as_tokens(token, len(ids), self._schema).tobytes()
         try:
             arrays = self._source.answer(scan)
+            if asked.may_be_hashes and (missed := self._missed(ids, arrays)) is not None:
+                scan.users = missed.tobytes()
+                arrays = self._source.answer(scan)
         except Expired:
             if self._serial is not None:
                 raise
@@ -137,13 +134,44 @@ class Table:
         if found and found.kind not in ("text", "empty"):
             raise MutoscopeError(f"The column {found.name} is {found.type}, and not text.")
         wanted, slots = np.unique(np.asarray(ids, np.int64), return_inverse=True)
-        request = asks.Words(
-            *self._pin, found.name if found else None, wanted.tobytes(), of_any_version
-        )
-        words = unwrap(self._source.answer(request), list[str | None])
+        words = self._words(found.name if found else None, wanted, of_any_version)
         if is_user:
             words = [word or str(id) for word, id in zip(words, wanted, strict=True)]
         return np.array(words, object)[slots]
+
+    def _words(self, column: str | None, ids: Ints, of_any_version: bool) -> list[str | None]:
+        request = asks.Words(*self._pin, column, ids.tobytes(), of_any_version)
+        return unwrap(self._source.answer(request), list[str | None])
+
+    def _has_names(self, ids: Ints) -> NDArray[np.bool_]:
+        """Which are the ids of users that it holds by a name."""
+        return np.array([name is not None for name in self._words(None, ids, True)], bool)
+
+    def _respelt(self, asked: asking.Users) -> Ints:
+        """17.0 is the user 17, unless the table holds one of that very name."""
+        indices, meant = np.array(list(asked.respelt.items()), np.int64).T
+        ids = asked.ids.copy()
+        ids[indices] = np.where(self._has_names(ids[indices]), ids[indices], meant)
+        return ids
+
+    def _missed(self, ids: Ints, arrays: Arrays) -> Ints | None:
+        """The ids to scan instead, if some had no events only as they are hashes of digits."""
+        offsets = widen(arrays, "offsets")
+        if not len(empty := np.flatnonzero(offsets[1:] == offsets[:-1])):
+            return None
+        own = ids.copy()
+        own[empty] = self._own_ids(ids[empty])
+        return None if np.array_equal(own, ids) else own
+
+    def _own_ids(self, ids: Ints) -> Ints:
+        """A text's id is its user's too, unless that is an integer. reading/digits.py has more."""
+        if not len(large := np.flatnonzero(np.abs(ids) >= LEAST_HASH)):
+            return ids
+        wanted, slots = np.unique(ids[large], return_inverse=True)
+        pairs = zip(self._words(None, wanted, True), wanted.tolist(), strict=True)
+        own = ids.copy()
+        own[large] = np.array([user_id(name) if name else id for name, id in pairs])[slots]
+        return own
 
     def vocabulary(self, column: str) -> Vocabulary:
         """This version's values of a column, and a dense index for each."""
@@ -151,7 +179,7 @@ class Table:
             ids = np.sort(self.users())
             names = self.text(column, ids)
             if (names == ids.astype(str)).all():
-                return Vocabulary(asks.Column(column, "integer"), ids, ids)
+                return Vocabulary(asks.Column(column, "integer"), ids, ids, is_users=True)
             return Vocabulary(asks.Column(column, "text"), ids, names, is_users=True)
         found = find_column(self._schema, column)
         ids = np.array(self._source.answer(asks.Distinct(*self._pin, found.name))["values"])

@@ -24,6 +24,7 @@ Ints = NDArray[np.int64]
 MISSING = -(2**63)
 EARLIEST, LATEST = MISSING + 1, 2**63 - 1
 SCRAMBLE, SHUFFLE = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9
+LEAST_HASH = 2**32  # one text in two billion has a smaller id
 NOTHING = np.empty(0, np.int64)
 
 
@@ -93,6 +94,11 @@ def text_ids(texts: Iterable[str]) -> Ints:
     return np.fromiter((xxh3_64_intdigest(text.encode()) for text in texts), np.uint64).view(
         np.int64
     )
+
+
+def digits_ids(integers: Ints) -> Ints:
+    """The ids that these have in a text column, where 7 is "7"."""
+    return text_ids(map(str, integers.tolist()))
 
 
 def is_integer(texts: pa.Array) -> pa.Array:
