@@ -1,5 +1,7 @@
+import bz2
 import gzip
 import json
+import lzma
 from datetime import UTC, datetime
 
 import pyarrow as pa
@@ -76,6 +78,22 @@ SHAPES = {
     ),
     "json array": json.dumps(RECORDS, default=datetime.isoformat, indent=2),
     "gzipped json": gzip.compress(lines().encode()),
+    "json under comments": "# user, item, price, time\n\n" + lines().replace("\n", "\n// and\n"),
+    "json under a title": "Sales [March]\n" + lines(),
+    "json array under a title": "Sales\n" + json.dumps(RECORDS, default=str, indent=2),
+    "quoted json numbers": lines(r | {"price": str(r["price"])} for r in RECORDS),
+    "dollars": csv(price='"${:,.2f}"'.format),
+}
+CODECS = {
+    "gzip": gzip.compress,
+    "bzip2": bz2.compress,
+    "xz": lzma.compress,
+    "zstd": lambda data: pa.compress(data, "zstd", asbytes=True),
+    "lz4": lambda data: pa.compress(data, "lz4", asbytes=True),
+}
+SHAPES |= {
+    f"{name} in two frames": compress(csv()[:50].encode()) + compress(csv()[50:].encode())
+    for name, compress in CODECS.items()
 }
 SPELLINGS = [
     "%Y-%m-%d %H:%M:%S",
@@ -161,6 +179,9 @@ GOOD = 'title\nuser,n,time\n\nbo,1,1732806245\n"b\no",2,1732806246\n,,\n'
             "line 4: .* cut short",
         ),
         ('{"user": "a", "time": 1732806245}\n\n{"user": "a", "ti', "line 3: .* JSON"),
+        ('# a\n{"user": "a", "time": 1732806245}\n[1]\n', "line 3: .* JSON"),
+        ('r": "a", "time": 1732806245}\n{"user": "a", "time": 1732806245}\n', "line 1: .* JSON"),
+        ("user,time\n" + "a,20250314093000\n" * 2 + "a,20250314", "line 4: .* cut short"),
         ('{"user": "a", "time": 1732806245}\n\n{"user": "a"}\n', "line 3: its time is missing"),
     ],
 )
@@ -184,7 +205,8 @@ def test_a_bad_row_is_named_and_changes_nothing_unless_it_is_skipped(tmp_path, c
         (csv(header=["uid", "item", "price", "time"]), "Line 1 has: uid, item"),
         (csv(header=["user", "item", "ITEM", "time"]), "two columns"),
         (csv().encode("utf-16"), "--encoding"),
-        (gzip.compress(csv().encode())[:-12], "truncated"),
+        *((pack(csv().encode())[:-12], f"truncated .* {name}") for name, pack in CODECS.items()),
+        (b"Obj\1 and its schema", "Avro"),
         (b"PAR1 and then nothing", "truncated"),
         (b"PK\3\4 a workbook", "Save it as CSV"),
         ('user,n,time\na,"1,234",1732806245\n', "--decimal"),
@@ -254,6 +276,35 @@ def test_json_keeps_its_own_types(tmp_path):
     load(tmp_path, lines([event]))
     del event["user"], event["time"]
     assert stored(tmp_path, [1])[0][0].items() >= (event | {"o": '{"a":1}'}).items()
+
+
+def test_a_codec_that_cannot_be_read_is_refused_by_name(tmp_path):
+    with pytest.raises(MutoscopeError, match="Snappy"):
+        load(tmp_path, pa.compress(csv().encode(), "snappy", asbytes=True), "part.csv.snappy")
+
+
+def test_a_first_column_of_json_does_not_make_a_file_json(tmp_path):
+    load(tmp_path, 'o\tuser\ttime\n{"a": 1}\tbo\t5\n')
+    assert stored(tmp_path, ["bo"])[0][0]["o"] == '{"a": 1}'
+
+
+@given(st.lists(st.text('\\",\n a', max_size=6), max_size=4), st.booleans())
+@settings(max_examples=40)
+def test_sparks_quotes_and_the_standards_both_keep_every_character(tmp_path_factory, notes, spark):
+    def quoted(note):
+        return note.replace("\\", "\\\\").replace('"', '\\"') if spark else note.replace('"', '""')
+
+    notes = [*(f"x{note}" for note in notes), "C:\\logs\\", '27" , wide']
+    folder = tmp_path_factory.mktemp("escaped")
+    load(folder, "user,note,time\n" + "".join(f'a,"{quoted(note)}",5\n' for note in notes))
+    assert [event["note"] for event in stored(folder, ["a"])[0]] == notes
+
+
+def test_a_quote_late_in_a_long_file_settles_the_backslashes_before_it(tmp_path):
+    rows = 'a,5,"C:\\\\x,\ny"\n' * 150_000
+    load(tmp_path, f'user,time,note\n{rows}a,6,"27\\""\n')
+    notes = Store.open(tmp_path / "store").table("t").scan(["a"]).text("note")
+    assert set(notes[:-1]) == {"C:\\x,\ny"} and notes[-1] == '27"' and len(notes) == 150_001
 
 
 texts = st.text(" ,;\"\n\tab'é", min_size=1, max_size=6)

@@ -62,15 +62,21 @@ def read_user(value: object) -> int | str:
         raise ValueError(ROUNDED if str(error) == ROUNDED else "is no user's id") from None
 
 
+def is_user(value: object) -> bool:
+    try:
+        read_user(value)
+    except ValueError:
+        return False
+    return True
+
+
 def ids_of(user: int | str) -> list[int]:
     """The id of a name as written and then, for one such as 17.0, that of the user it stands for.
 
     A table holds the first if it was loaded with its users as text.
     """
-    try:
-        return list(dict.fromkeys([user_id(user), user_id(read_user(user))]))
-    except ValueError:
-        return [user_id(user)]
+    meant = read_user(user) if is_user(user) else user
+    return list(dict.fromkeys([user_id(user), user_id(meant)]))
 
 
 def plain_user(user: int | str) -> int | str:

@@ -61,13 +61,11 @@ def _listed(values: Any) -> list[Any]:
 
 
 def read_users(users: Iterable[int | str]) -> Users:
-    if _is_one(users):
-        raise MutoscopeError(f"`users` is a list or an array. For one user, pass [{users!r}].")
-    if hasattr(users, "__array__"):
+    if hasattr(users, "__array__") and not _is_one(users):
         array = as_array(users)
         if array.dtype.kind == "i" or (array.dtype.kind == "u" and array.max(initial=0) <= LATEST):
             return Users(np.ascontiguousarray(array.ravel(), np.int64), {}, True)
-    listed = [u if type(u) in (int, str) else _user(u) for u in _listed(users)]
+    listed = list(map(_user, _listed(_several(users))))
     names = {i: user for i, user in enumerate(listed) if isinstance(user, str)}
     readings = {i: ids_of(name) for i, name in names.items() if not name.isalnum()}
     respelt = {i: ids[1] for i, ids in readings.items() if len(ids) > 1}
@@ -79,9 +77,21 @@ def as_users(users: Iterable[int | str]) -> Ints:
     return read_users(users).ids
 
 
+def users_by_id(users: Iterable[int | str]) -> dict[int, int | str]:
+    """A name such as 17.0 comes twice: under its own id, and under the id that it stands for."""
+    listed = list(map(_user, _listed(_several(users))))
+    return {each: user for user in listed for each in ids_of(user)}
+
+
+def _several(users: Iterable[int | str]) -> Iterable[int | str]:
+    if _is_one(users):
+        raise MutoscopeError(f"`users` is a list or an array. For one user, pass [{users!r}].")
+    return users
+
+
 def _user(user: object) -> int | str:
-    if isinstance(user, str):
-        return str(user)
+    if isinstance(user, int | str) and not isinstance(user, bool):
+        return user
     if isinstance(user, Decimal) and user.is_finite() and user == int(user):
         return int(user)
     if not isinstance(user, float | np.floating):
