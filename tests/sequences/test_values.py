@@ -235,6 +235,8 @@ def test_a_decimal_is_the_float_that_its_text_is(tmp_path_factory, units, precis
     [
         ("csv", ["$4.5", "3", "-$2", "$1,250.00"], [4.5, 3.0, -2.0, 1250.0]),
         ("csv", ["4,50 €", "1.250,00 €"], [4.5, 1250.0]),
+        ("csv", ["\u22123", "($4.50)", "2.25-"], [-3.0, -4.5, -2.25]),
+        ("csv", ["(1,2)", "(3,4)"], ["(1,2)", "(3,4)"]),
         ("csv", ["$", "$$"], ["$", "$$"]),
         ("csv", [BIG, "17.0"], [BIG, 17]),
         ("jsonl", ["4.5", "3", "NULL"], [4.5, 3.0, None]),
@@ -245,6 +247,11 @@ def test_a_decimal_is_the_float_that_its_text_is(tmp_path_factory, units, precis
 def test_a_sign_or_quotes_do_not_make_text_of_numbers(tmp_path, way, spelt, meant):
     add(tmp_path, way, x=spelt)
     assert list(map(repr, values(tmp_path, "x"))) == list(map(repr, meant))
+
+
+def test_a_file_that_quotes_every_number_has_the_types_of_a_csv(tmp_path):
+    loaded = add(tmp_path, "jsonl", user=["1"], item=["12"], app_version=["1.10"])
+    assert loaded.columns == {"time": "time", "item": "integer", "app_version": "text"}
 
 
 def test_prices_in_two_currencies_are_not_added_up(tmp_path):
@@ -316,6 +323,8 @@ def read_later(folder, way, name, later, **options):
         ("jsonl", "itemId", [7, "A7", "POST", "D"], "text", ["7", "A7", "POST", "D"]),
         ("parquet", "item", ["kite"], "text", ["kite"]),
         ("jsonl", "c", [[7, "A7"]], "list of text", ["7", "A7"]),
+        ("csv", "item_ids", [[7]], "list of integer", [None]),
+        ("csv", "c", [[7, 2**64]], "list of text", ["7", str(2**64)]),
         ("parquet", "item", ["7"], "integer", [None]),
         ("parquet", "c", ["4.5"], "float", [None]),
     ],

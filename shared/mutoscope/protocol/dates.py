@@ -123,7 +123,9 @@ def _from_number(number: float) -> int:
 
 
 def _digits(number: float) -> str:
-    digits = str(int(number) if isinstance(number, float) and number.is_integer() else number)
+    if isinstance(number, float) and not number.is_integer():
+        return str(number) if number > 1e13 else ""  # only seconds have a fraction
+    digits = str(int(number))
     return f"0{digits}" if len(digits) == 7 else digits  # 01032025 loses its zero as a number
 
 

@@ -45,7 +45,7 @@ def new_identity(after: str = "") -> str:
 def read_user(value: object) -> int | str:
     """Whom an event names. Raises ValueError, with a message that follows the quoted value."""
     if isinstance(value, str):
-        if not _is_suspect(value) or value in NAMES or _is_two_numbers(value):
+        if value.isdigit() or not _is_suspect(value) or value in NAMES or _is_two_numbers(value):
             return plain_user(value)
         if (text := value.strip()).lower() in NO_ID:
             raise ValueError("is no user's id")
@@ -75,8 +75,9 @@ def ids_of(user: int | str) -> list[int]:
 
     A table holds the first if it was loaded with its users as text.
     """
-    meant = read_user(user) if is_user(user) else user
-    return list(dict.fromkeys([user_id(user), user_id(meant)]))
+    if not (isinstance(user, str) and _is_suspect(user) and is_user(user)):
+        return [user_id(user)]
+    return list(dict.fromkeys([user_id(user), user_id(read_user(user))]))
 
 
 def plain_user(user: int | str) -> int | str:

@@ -26,15 +26,19 @@ NUMBERS = {
     "grouped": rf"^[+-]?({WHOLE}|[1-9]\d?\d?([,{GAPS}]\d\d\d)+)(\.\d+)?$",
 }
 CURRENCY = "[$€£¥₹₩₽₺]"
-PRICE = rf"^([+-]?){CURRENCY}[{GAPS}]?([-.\d])|(\d)[{GAPS}]?{CURRENCY}$"
-AMOUNT = r"\1\2\3"  # what is left of a PRICE without its currency
+UNDRESSING = {
+    "^\u2212": "-",
+    r"^\(([^()]*\.\d+[^()]?)\)$": r"-\1",  # as accountants write a debit
+    r"^([\d.,]*[.,]\d+)-$": r"-\1",
+    rf"^([+-]?){CURRENCY}[{GAPS}]?([-.\d])|(\d)[{GAPS}]?{CURRENCY}$": r"\1\2\3",
+}
+"""Replacements that leave a plain number, in order."""
 
 ROUNDED = "may have been rounded, as a float or by a spreadsheet"
 WOULD_ROUND = "is an integer that a float would round"
 
 _is_integer = re.compile(r"[+-]?(0|[1-9]\d*)", re.ASCII).fullmatch
 _is_pointed, _is_comma, _is_grouped = (re.compile(p, re.ASCII).fullmatch for p in NUMBERS.values())
-_price = re.compile(PRICE, re.ASCII)
 
 
 def is_missing(value: object) -> bool:
@@ -57,6 +61,8 @@ def read_integer(value: object) -> int:
 
 
 def read_float(value: object, may_round: bool = False) -> float:
+    if type(value) is float:
+        return value
     number = _number(value)
     if number is None or (isinstance(number, int) and abs(number) > 1e308):
         raise ValueError("is not a number")
@@ -72,7 +78,7 @@ def lacks_digits(text: str) -> bool:
     return bool(exponent) and float(exponent) > len(mantissa.partition(".")[2])
 
 
-def _number(value: object) -> int | float | None:
+def _number(value: object, undresses: bool = True) -> int | float | None:
     """None also for 1,250, which only a file's other values could settle."""
     if not isinstance(value, str):
         return value if isinstance(value, int | float) and not isinstance(value, bool) else None
@@ -84,4 +90,7 @@ def _number(value: object) -> int | float | None:
         return None if math.isinf(number := float(text)) and text[-1].isdigit() else number
     if _is_grouped(text) and not ("," in text and _is_comma(text)):
         return _number(re.sub(f"[,{GAPS}]", "", text))
-    return None if (amount := _price.sub(AMOUNT, text)) == text else _number(amount)
+    bare = text
+    for pattern, replacement in UNDRESSING.items():
+        bare = re.sub(pattern, replacement, bare)
+    return _number(bare, undresses=False) if undresses else None

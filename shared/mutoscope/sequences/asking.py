@@ -65,11 +65,13 @@ def read_users(users: Iterable[int | str]) -> Users:
         array = as_array(users)
         if array.dtype.kind == "i" or (array.dtype.kind == "u" and array.max(initial=0) <= LATEST):
             return Users(np.ascontiguousarray(array.ravel(), np.int64), {}, True)
-    listed = list(map(_user, _listed(_several(users))))
-    names = {i: user for i, user in enumerate(listed) if isinstance(user, str)}
-    readings = {i: ids_of(name) for i, name in names.items() if not name.isalnum()}
-    respelt = {i: ids[1] for i, ids in readings.items() if len(ids) > 1}
-    return Users(np.array(list(map(user_id, listed)), np.int64), respelt, len(names) < len(listed))
+    listed = _each_user(users)
+    respelt = {
+        index: ids[1]
+        for index, user in enumerate(listed)
+        if isinstance(user, str) and not user.isalnum() and len(ids := ids_of(user)) > 1
+    }
+    return Users(np.array(list(map(user_id, listed)), np.int64), respelt, int in map(type, listed))
 
 
 def as_users(users: Iterable[int | str]) -> Ints:
@@ -79,14 +81,15 @@ def as_users(users: Iterable[int | str]) -> Ints:
 
 def users_by_id(users: Iterable[int | str]) -> dict[int, int | str]:
     """A name such as 17.0 comes twice: under its own id, and under the id that it stands for."""
-    listed = list(map(_user, _listed(_several(users))))
-    return {each: user for user in listed for each in ids_of(user)}
+    return {each: user for user in _each_user(users) for each in ids_of(user)}
 
 
-def _several(users: Iterable[int | str]) -> Iterable[int | str]:
+def _each_user(users: Iterable[int | str]) -> list[int | str]:
+    if isinstance(users, list) and {int, str}.issuperset(map(type, users)):
+        return users
     if _is_one(users):
         raise MutoscopeError(f"`users` is a list or an array. For one user, pass [{users!r}].")
-    return users
+    return list(map(_user, _listed(users)))
 
 
 def _user(user: object) -> int | str:

@@ -157,7 +157,7 @@ class Table:
     def _missed(self, ids: Ints, arrays: Arrays) -> Ints | None:
         """The ids to scan instead, if some had no events only as they are hashes of digits."""
         offsets = widen(arrays, "offsets")
-        if not len(empty := np.flatnonzero(offsets[1:] == offsets[:-1])):
+        if not len(empty := (offsets[1:] == offsets[:-1]).nonzero()[0]):
             return None
         own = ids.copy()
         own[empty] = self._own_ids(ids[empty])

@@ -70,8 +70,9 @@ def _from_decimals(decimals: pa.Array) -> pa.Array:
     if decimals.type.precision <= FLOAT_DIGITS:
         floats = decimals.cast(pa.float64()).to_numpy(zero_copy_only=False)
         return pa.array(floats.round(decimals.type.scale), from_pandas=True)
-    texts = pc.replace_substring_regex(decimals.cast(pa.large_string()), "^0E.*", "0")
-    return pc.replace_substring_regex(texts, r"\.0*$|(\.\d*[1-9])0+$", r"\1")
+    encoded = decimals.dictionary_encode()
+    texts = pc.replace_substring_regex(encoded.dictionary.cast(pa.large_string()), "^0E.*", "0")
+    return pc.replace_substring_regex(texts, r"\.0*$|(\.\d*[1-9])0+$", r"\1").take(encoded.indices)
 
 
 def as_printed(floats: NDArray[np.float32]) -> NDArray[np.float64]:

@@ -30,9 +30,9 @@ def names_ids(name: str) -> bool:
     return bool(ID_WORD.fullmatch(_last_word(name)))
 
 
-def names_labels(name: str) -> bool:
-    """Whether a number in quotes is meant as text there."""
-    return names_ids(name) or _last_word(name) == "version"
+def names_versions(name: str) -> bool:
+    """1.10 is not 1.1 there."""
+    return _last_word(name) == "version"
 
 
 def declared(name: str, spelt: str) -> Column:
@@ -62,7 +62,8 @@ def settle(
         if given.is_list != known.is_list or not (may_widen or given.kind == known.kind):
             raise MutoscopeError(f"The table's column {name} is {known.type} already.")
     elif known:
-        column = replace(known, kind=_widened(name, fields)) if known.kind == "integer" else known
+        alike = [field for field in fields if field.is_list == known.is_list]
+        column = replace(known, kind=_widened(name, alike)) if known.kind == "integer" else known
     elif given:
         column = given
     else:
@@ -91,7 +92,7 @@ def _first_kind(name: str, fields: list[Field]) -> Kind:
     if not kinds or _have_fractions(fields):
         return "float" if kinds else "empty"
     # pandas writes integers as floats once one is missing, and as floats large ids are rounded.
-    has_large = any(field.has_large and not field.native for field in fields)
+    has_large = any(field.has_large for field in fields)
     return "integer" if "integer" in kinds or has_large or names_ids(name) else "float"
 
 

@@ -11,10 +11,11 @@ import pyarrow as pa
 
 from mutoscope.errors import MutoscopeError
 from mutoscope.protocol.ids import folded
-from mutoscope.sequences.files.columns import names_labels
+from mutoscope.sequences.files.columns import names_ids, names_versions
 from mutoscope.sequences.files.source import BATCH_ROWS, LIST_BATCH_ROWS, Source
 from mutoscope.sequences.files.sql import literal, querying, quoted
 
+NUMBER_SHAPES = ("UBIGINT", "BIGINT", "HUGEINT", "DOUBLE")
 COMMENT = re.compile(r"\n[ \t]*(#|//)[^\n]*")
 
 
@@ -66,12 +67,14 @@ class JsonSource(Source):
         if not self._shapes:
             raise MutoscopeError(f"{label}, line 1: each line must be one whole JSON object.")
         self.names = [keys[0] for keys in self._spellings.values()]
-        # Many programs quote every number, so quotes alone do not make a column text.
-        self.typed = frozenset(
-            key
-            for key, shape in self._shapes.items()
-            if shape == ["VARCHAR"] or (shape == "VARCHAR" and names_labels(key))
-        )
+        self.typed = frozenset(filter(self._is_text, self._shapes))
+
+    def _is_text(self, key: str) -> bool:
+        """Many programs quote numbers. One that leaves others bare means a quoted id as text."""
+        if (shape := self._shapes[key]) != "VARCHAR":
+            return bool(shape == ["VARCHAR"])
+        has_bare = any(each in NUMBER_SHAPES for each in self._shapes.values())
+        return names_versions(key) or (has_bare and names_ids(key))
 
     def batches(self) -> Iterator[pa.RecordBatch]:
         keys, columns = list(self._shapes), []

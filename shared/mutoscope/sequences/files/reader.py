@@ -60,18 +60,18 @@ class _File:
         self.fields: dict[int, Field] = {}
         self._times = {self.time}
         for i, name in enumerate(names):
-            kind = known[folded(name)].kind if folded(name) in known else None
-            expects_numbers = kind in ("integer", "float")
+            column = known.get(folded(name), Column(name, "empty"))
+            expects_numbers = column.kind in ("integer", "float")
             fits = (
                 {"time"}
                 if source.names[i] in source.typed and not expects_numbers
                 else set(PATTERNS)
             )
             clock = Clock(options.time_format if i == self.time else None)
-            self.fields[i] = Field(clock, fits, expects_numbers)
+            self.fields[i] = Field(clock, fits, expects_numbers, column.type == "list of integer")
             if options.decimal:
                 self.fields[i].settle_decimals(options.decimal)
-            if kind == "time":
+            if column.kind == "time":
                 self._times.add(i)
         if self.user is not None:
             del self.fields[self.user]

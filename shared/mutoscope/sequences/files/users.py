@@ -44,17 +44,19 @@ def user_cause(text: str, column: str, is_float: bool) -> str:
 
 def _read(names: pa.Array, held: Held | None) -> tuple[pa.Array, Flags]:
     """Each name as it is stored, and whether it is no id."""
-    bad = np.zeros(len(names), bool)
-    if not len(suspects := np.flatnonzero(matches(names, SUSPECT))):
+    bad, is_suspect = np.zeros(len(names), bool), matches(names, SUSPECT)
+    if not len(suspects := np.flatnonzero(is_suspect)):
         return names, bad
-    written = names.take(suspects).to_pylist()
-    # A table that knows someone as 17.0 keeps their events together, or keeps them out.
-    is_held = held(text_ids(written)) if held else bad[suspects]
-    stored = names.to_numpy(zero_copy_only=False)
-    for index, name, is_kept in zip(suspects.tolist(), written, is_held.tolist(), strict=True):
+    written = names.take(suspects)
+    # pandas' own spelling is by far the most usual, so Arrow reads that one.
+    meant = pc.utf8_slice_codeunits(written, 0, -2).to_numpy(zero_copy_only=False)
+    others = np.flatnonzero(~matches(written, r"^-?[1-9]\d{0,14}\.0$"))
+    for index, name in zip(others, written.take(others).to_pylist(), strict=True):
         try:
-            user = read_user(name)
-            stored[index] = name if is_kept else str(user)
+            meant[index] = str(read_user(name))
         except ValueError:
-            bad[index] = True
-    return pa.array(stored, names.type), bad
+            meant[index], bad[suspects[index]] = name, True
+    stored = pa.array(meant, names.type)
+    if held:  # a table that knows someone as 17.0 keeps their events together, or keeps them out
+        stored = pc.if_else(held(text_ids(written.to_pylist())), written, stored)
+    return pc.replace_with_mask(names, pa.array(is_suspect), stored), bad

@@ -48,19 +48,21 @@ class Field:
     clock: Clock
     fits: set[str]
     expects_numbers: bool = False  # and so is surveyed to its end, whatever else it has
+    parses_lists: bool = False  # it is surveyed for the items of lists that are written as text
 
     native: Kind | None = None
     is_list: bool = False
     has_values: bool = False
     all_integers: bool = True
     has_fractions: bool = False
-    has_large: bool = False  # a number so large that a float would not hold every integer near it
+    has_large: bool = False  # a number in text that a float might round
     marked: dict[str, str] = field(default_factory=dict)  # a value with a point, one with a comma
+    is_dressed: bool = False  # with a currency, or a minus that Arrow does not read
     currencies: dict[str, str] = field(default_factory=dict)  # a value with each sign
     numbers: int = 0  # these three count values that are text in the file
     codes: int = 0
     words: int = 0
-    odd_one: str | None = None  # the first word
+    odd_one: str | None = None  # the first value that looks like a mistake among its numbers
 
     may_round: bool = False  # the user has asked for floats
     drops_gap_words: bool = False  # in a text column, NULL is missing
@@ -115,6 +117,8 @@ class Field:
     def survey(self, values: pa.Array) -> None:
         if self.is_settled:
             return
+        if self.parses_lists and not cells.is_list(values.type):
+            values, _ = cells.parsed_lists(plain(values))
         self.is_list = cells.is_list(values.type)
         items = values.flatten() if self.is_list else values
         if pa.types.is_decimal(items.type) and items.type.scale > 0:
@@ -130,7 +134,6 @@ class Field:
         self.has_values |= has_lists or bool(cells.are_present(items).any())
         if self.native == "float":
             self.has_fractions |= cells.has_fractions(items)
-            self.has_large |= bool(cells.are_rounded(items.to_numpy(zero_copy_only=False)).any())
 
     def _survey_texts(self, values: pa.Array) -> None:
         texts = meant(values.unique()).drop_null()
@@ -156,16 +159,18 @@ class Field:
         )
         self.numbers += pc.sum(counts.field(1)).as_py() - codes - words
         self.codes, self.words = self.codes + codes, self.words + words
-        self.odd_one = self.odd_one or next(iter(strays.filter(~is_code)[:1].to_pylist()), None)
+        odd = strays if self.has_fractions else strays.filter(~is_code)
+        self.odd_one = self.odd_one or next(iter(odd[:1].to_pylist()), None)
 
     def _survey_numbers(self, texts: pa.Array) -> pa.Array:
         """Of texts that are no plain integers. Gives back those that are no numbers at all."""
         numbers, strays = texts, texts[:0]
         fitting = {style for style in self.fits if matches(texts, NUMBERS[style]).all()}
         if not fitting:
-            amounts = _without_currency(texts)
+            amounts = _undressed(texts)
             is_number = matches(amounts, ANY_NUMBER)
             numbers, strays = amounts.filter(is_number), texts.filter(~is_number)
+            self.is_dressed |= not numbers.equals(texts.filter(is_number))
             prices = texts.filter(is_number & matches(texts, CURRENCY))
             for sign in pc.extract_regex(prices, f"(?P<sign>{CURRENCY})").field(0).unique():
                 price = prices.filter(pc.match_substring(prices, sign.as_py()))[0]
@@ -273,8 +278,8 @@ class Field:
             words = pa.array(["false", "true", "0", "1", "f", "t", "no", "yes"])
             index = pc.index_in(pc.utf8_lower(texts), words).fill_null(-1).to_numpy()
             return np.where(index < 0, MISSING, index.astype(np.int64) % 2)
-        if self.currencies:
-            texts = _without_currency(texts)
+        if self.is_dressed:
+            texts = _undressed(texts)
         if (style := self.style or "point") != "point":
             marks = f"[.{GAPS}]" if style == "comma" else f"[,{GAPS}]"
             texts = _only(texts, rf"{NUMBERS[style]}|^-?\d+$")
@@ -307,8 +312,10 @@ def _only(texts: pa.Array, pattern: str) -> pa.Array:
     return pc.if_else(pc.match_substring_regex(texts, pattern), texts, None)
 
 
-def _without_currency(texts: pa.Array) -> pa.Array:
-    return pc.replace_substring_regex(texts, spellings.PRICE, spellings.AMOUNT)
+def _undressed(texts: pa.Array) -> pa.Array:
+    for pattern, replacement in spellings.UNDRESSING.items():
+        texts = pc.replace_substring_regex(texts, pattern, replacement)
+    return texts
 
 
 def _as_floats(texts: pa.Array) -> pa.Array:
