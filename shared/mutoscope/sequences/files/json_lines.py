@@ -1,6 +1,7 @@
 """JSON Lines, or one JSON array of objects. DuckDB parses them, and hands each value on as text."""
 
 import json
+import re
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
@@ -10,16 +11,49 @@ import pyarrow as pa
 
 from mutoscope.errors import MutoscopeError
 from mutoscope.protocol.ids import folded
+from mutoscope.sequences.files.columns import names_ids, names_versions
 from mutoscope.sequences.files.source import BATCH_ROWS, LIST_BATCH_ROWS, Source
 from mutoscope.sequences.files.sql import literal, querying, quoted
 
+NUMBER_SHAPES = ("UBIGINT", "BIGINT", "HUGEINT", "DOUBLE")
+COMMENT = re.compile(r"\n[ \t]*(#|//)[^\n]*")
+
+
+def json_start(head: list[str]) -> int | None:
+    """The line where JSON begins, perhaps under a title or comments. None for another kind."""
+    for number, line in enumerate(head):
+        if not line.lstrip().startswith(("{", "[")):
+            continue
+        if not re.match(r'\s*(\[\s*)?\{\s*["}]', "\n".join(head[number:])):
+            continue
+        above = [each for each in head[:number] if each.strip()]
+        if not above:
+            return number
+        if _stands_alone(line.strip()):
+            # The end of a line that was cut in two is a bad row, and no title.
+            return next((n for n in range(number) if re.search(r'":.*\}\s*$', head[n])), number)
+    return None
+
+
+def _stands_alone(line: str) -> bool:
+    """Whether it is more than the first field of a row under a header."""
+    try:
+        return bool(json.loads(line))
+    except (ValueError, RecursionError):
+        return line.startswith("[") and line.endswith(("[", "{", "},", "}"))
+
 
 class JsonSource(Source):
-    def __init__(self, blocks: Iterable[str], label: str, copy: Path, is_array: bool) -> None:
+    def __init__(
+        self, head: list[str], start: int, blocks: Iterable[str], label: str, copy: Path
+    ) -> None:
+        is_array = head[start].lstrip().startswith("[")
         self.label, self._copy, self._is_array = label, copy, is_array
         self._rejected: list[int] = []
         with copy.open("w", encoding="utf-8", errors="surrogateescape", newline="") as plain:
-            plain.writelines(blocks)
+            for number, block in enumerate(blocks):  # emptied lines keep the others' numbers
+                rest = "\n" * start + block.split("\n", start)[-1] if number == 0 else block
+                plain.write(COMMENT.sub("\n", f"\n{rest}")[1:])
         form = "'array'" if is_array else "'newline_delimited', ignore_errors = true"
         self._objects = f"read_json_objects({literal(copy)}, compression = 'none', format = {form})"
         query = (
@@ -33,9 +67,14 @@ class JsonSource(Source):
         if not self._shapes:
             raise MutoscopeError(f"{label}, line 1: each line must be one whole JSON object.")
         self.names = [keys[0] for keys in self._spellings.values()]
-        self.typed = frozenset(
-            k for k, shape in self._shapes.items() if shape in ("VARCHAR", ["VARCHAR"])
-        )
+        self.typed = frozenset(filter(self._is_text, self._shapes))
+
+    def _is_text(self, key: str) -> bool:
+        """Many programs quote numbers. One that leaves others bare means a quoted id as text."""
+        if (shape := self._shapes[key]) != "VARCHAR":
+            return bool(shape == ["VARCHAR"])
+        has_bare = any(each in NUMBER_SHAPES for each in self._shapes.values())
+        return names_versions(key) or (has_bare and names_ids(key))
 
     def batches(self) -> Iterator[pa.RecordBatch]:
         keys, columns = list(self._shapes), []
