@@ -14,7 +14,7 @@ from mutoscope.ledger import rows
 from mutoscope.ledger.database import Database
 from mutoscope.live.inlet import Inlet
 from mutoscope.protocol.events import EVENT_ID, Labelled, Labels
-from mutoscope.protocol.ids import folded
+from mutoscope.protocol.ids import folded, read_user
 from mutoscope.protocol.jobs import JobRecord
 from mutoscope.protocol.sequences import Column, Schema
 
@@ -25,7 +25,7 @@ COLUMNS = [
     *(Column(name, "text") for name in ("prompt", "model", "job_id")),
     *(Column(name, "integer") for name in ("size", "frames")),
 ]
-ROW_FIELDS = ("entry", "job_id", "caller", "user", "prompt", "model")
+ROW_FIELDS = ("entry", "job_id", "caller", "prompt", "model")
 BATCH, WRITE_EVERY_S, RETRY_S, LABEL_SEARCH_S = 500, 0.1, 1.0, 1.0
 LAST_WRITE_S = 0.5
 MAX_UNWRITTEN = 100_000
@@ -108,6 +108,7 @@ class JobHistory:
         self._events.append(record)
         if self._database:
             same = {name: getattr(record, name) for name in ROW_FIELDS}
+            same["user"] = str(read_user(record.user))
             row = rows.Row(**same, sequences=self._table, time=record.created_at, token=token)
             self._rows.append(row)
 

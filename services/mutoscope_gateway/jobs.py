@@ -11,6 +11,7 @@ from opentelemetry import trace
 from mutoscope.bus.metrics import meter, seconds
 from mutoscope.errors import JobError
 from mutoscope.ledger.jobs import Recorder
+from mutoscope.protocol.ids import is_user
 from mutoscope.protocol.internal import Stop
 from mutoscope.protocol.jobs import JobRecord
 from mutoscope.protocol.public import AnimateRequest, Problem, Recent
@@ -48,7 +49,7 @@ class Jobs:
     async def see_through(self, job: Job) -> Ending:
         record, span = job.entry.record, trace.get_current_span()
         self.held[job.name] = job
-        token = self._history.begin() if self._history and record.user else None
+        token = self._history.begin() if self._history and is_user(record.user) else None
         try:
             ending = await job.see_through()
         except Exception as error:

@@ -108,6 +108,7 @@ def test_a_job_becomes_an_event_and_a_row_that_sees_what_was_there_when_it_came(
     first = client.animate(TINY, "one", user="bo", job_id="first")
     client.animate(TINY, "one", user="bo", job_id="first")
     client.animate(TINY, "nobody's")
+    client.animate(TINY, "anonymous", user="null")  # which must not hold up the others
     wait_for(lambda: events() == ["one"], 5)
     second = stack.post(prompt="two", user="bo").json()["job_id"]
     assert stack.job(second, "POST", "/labels", json={"shared": True}).json()["shared"]

@@ -15,10 +15,11 @@ from mutoscope.replication.roster import Roster
 from mutoscope.sequences.layout.ids import shards_of, user_keys
 
 LOST = "An acknowledged event is always on some disk"
+RARE = (3851, 4227, 7685, 8610, 15030)  # replicas that wait for each other, or part unnoticed
 
 
 def test_no_seed_breaks_a_promise():
-    seeds = [*range(200), 3851, 4227, 7685, 8610]  # in these, one replica lacks a load's files
+    seeds = [*range(200), *RARE]
     assert [(seed, broken) for seed in seeds if (broken := play(seed)[0])] == []
 
 

@@ -87,6 +87,8 @@ def _plain(value: Any) -> Any:
         return value.isoformat()
     if getattr(getattr(value, "dtype", None), "kind", "") == "M":
         value = value.astype("datetime64[us]")
+    if str(getattr(value, "dtype", "")) == "float32" and not value.ndim:
+        return float(str(value))  # 19.99, as a file gives, and not 19.9899997711
     if isinstance(value, Mapping):
         return dict(value)
     if not hasattr(value, "tolist"):

@@ -290,8 +290,10 @@ def _for(scan: Scan, users: Ints, after: Ints, before: Ints) -> Scan:
 def _find_position(rows: RowFile, name: str) -> int:
     index = find_name([column.name for column in rows.columns], name, "The rows' file")
     column = rows.columns[index]
-    if rows.count and (column.type != "integer" or column.has_missing):
-        raise MutoscopeError(f"The rows' column {column.name} needs a whole number in every row.")
+    if rows.count and (column.type != "integer" or column.has_missing or rows.least(index) < 0):
+        raise MutoscopeError(
+            f"The rows' column {column.name} needs a whole number in every row, from 0."
+        )
     return index
 
 

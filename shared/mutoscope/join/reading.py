@@ -74,10 +74,12 @@ def read_rows(rows: Paths | pa.Table, wanted: Wanted, table: Table) -> RowFile:
             types[
                 sources[0].names[find_name(sources[0].names, token, sources[0].label)].strip()
             ] = "text"
+        if is_query(rows) and not wanted.query:  # the ledger has each name as its table does
+            types[user] = "text"
         types |= wanted.read_options.get("types", {})
         options = ReadOptions(user=user, time=time, **{**wanted.read_options, "types": types})
-        reader, file = Reader(sources, options, []), RowFile()
-        file.fill(_with_limits(reader, token, table._schema))
+        reader, file = Reader(sources, options, [], held=table._has_names), RowFile()
+        file.fill(_with_limits(reader, token, table))
     file.user, file.columns = reader.user, reader.columns
     file.has_time, file.has_tokens = time is not None, token is not None
     return file
@@ -95,13 +97,15 @@ def _has_tokens(source: Source) -> bool:
 
 
 def _with_limits(
-    reader: Reader, token: str | None, schema: Schema
+    reader: Reader, token: str | None, table: Table
 ) -> Iterator[tuple[Ints, list[Values]]]:
+    schema = table._schema
     for rows in reader.rows():
         values = list(rows.columns.values())
         for name in (name for name in rows.columns if token and folded(name) == folded(token)):
             values += list(_limits(np.asarray(rows.columns[name]), rows.words.get(name), schema).T)
-        yield rows.users, values
+        # Users that come as integers may be the ids of a history's text.
+        yield rows.users if None in rows.words else table._own_ids(rows.users), values
 
 
 def _limits(ids: Ints, words: pa.RecordBatch | None, schema: Schema) -> Ints:

@@ -14,6 +14,8 @@ import numpy as np
 from mutoscope.protocol.sequences import Column
 from mutoscope.sequences.layout.ids import MISSING, Ints, Lists, Values, ranges
 
+ROWS_A_STEP = 4096
+
 
 class RowFile:
     """A row is its user, each column and perhaps its token's two limits, as int64.
@@ -44,6 +46,12 @@ class RowFile:
                         cells.append(values)
                 rows.write(np.stack(cells, axis=1).ravel().data)
                 self.count += len(users)
+
+    def least(self, index: int) -> int:
+        """Of a column of integers."""
+        starts = range(0, self.count, ROWS_A_STEP)
+        steps = (np.arange(start, min(start + ROWS_A_STEP, self.count)) for start in starts)
+        return min((int(np.min(self.take(step)[1][index])) for step in steps), default=0)
 
     def take(self, indices: Ints) -> tuple[Ints, list[Values], Ints | None]:
         rows, items = self._mapped

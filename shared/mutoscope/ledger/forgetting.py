@@ -4,7 +4,7 @@ from collections.abc import Collection
 from typing import Literal
 
 from mutoscope.ledger.database import Database
-from mutoscope.protocol.ids import user_id
+from mutoscope.protocol.ids import ids_of
 
 
 async def names_of(database: Database, ids: Collection[int]) -> list[str]:
@@ -12,7 +12,7 @@ async def names_of(database: Database, ids: Collection[int]) -> list[str]:
     names = await database.run_long(
         'SELECT "user" FROM jobs WHERE "user" IS NOT NULL UNION SELECT "user" FROM rows'
     )
-    return [name for (name,) in names if user_id(name) in ids]
+    return [name for (name,) in names if any(each in ids for each in ids_of(name))]
 
 
 async def delete_users(database: Database, ids: Collection[int]) -> set[int]:
@@ -24,7 +24,7 @@ async def delete_users(database: Database, ids: Collection[int]) -> set[int]:
             INSERT INTO deletions DEFAULT VALUES""",
             doomed,
         )
-    return set(map(user_id, doomed))
+    return {each for name in doomed for each in ids_of(name)}
 
 
 async def erase_deleted(database: Database) -> Literal["nothing", "all but the log", "all"]:

@@ -40,9 +40,12 @@ class Cursor(Struct, frozen=True, array_like=True):
         return replace(self, stream=extent.name, joins=joins[-MOST_JOINS:])
 
     def shared_with(self, other: "Cursor") -> int:
-        """A serial up to which the other replica has every record that this one has."""
+        """A serial up to which the other replica has every record that this one has.
+
+        Either may have joined a stream, and read nothing yet by which to store that.
+        """
         parted = set(self.joins) ^ set(other.joins)
-        return min([self.safe, *(join.safe for join in parted)])
+        return min([self.safe, other.safe, *(join.safe for join in parted)])
 
 
 def outranks(theirs: tuple[Join, ...], ours: tuple[Join, ...]) -> bool:

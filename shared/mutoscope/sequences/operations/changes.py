@@ -2,19 +2,25 @@
 
 from collections.abc import Mapping
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from mutoscope.errors import MutoscopeError
 from mutoscope.protocol.sequences import Key, Retention
+from mutoscope.protocol.stream import Note
 from mutoscope.sequences.files.addresses import Address
+from mutoscope.sequences.files.cells import Flags
 from mutoscope.sequences.files.finding import Paths, open_sources
 from mutoscope.sequences.files.reader import Reader
 from mutoscope.sequences.files.source import ReadOptions
+from mutoscope.sequences.layout.ids import Ints, ints_of
 from mutoscope.sequences.layout.notes import merged
 from mutoscope.sequences.operations.barring import barred, heed
-from mutoscope.sequences.operations.targets import open_target
+from mutoscope.sequences.operations.targets import is_served, open_target
+from mutoscope.sequences.store import Store
 from mutoscope.sequences.writing.build import Progress
 from mutoscope.sequences.writing.change import quietly, scratch_folder
 from mutoscope.sequences.writing.loading import Loaded, load
@@ -56,11 +62,21 @@ def load_events(
             turn.notes = merged(turn.notes, barred(target))
         options = ReadOptions(user=user, time=time, **reading)
         sources = open_sources(events, options, scratch_folder(turn.scratch))
-        reader = Reader(sources, options, known, progress)
+        held = partial(_held, store, table, turn.notes, bool(known))
+        reader = Reader(sources, options, known, progress, held)
         loaded = load(turn, table, reader, partition, keyed_by, builders, progress)
         if keyed_by == "person":
             heed(target, table)
         return loaded
+
+
+def _held(store: Address, table: str, notes: Note, exists: bool, ids: Ints) -> Flags:
+    """Which of these names' ids the table has, or has forgotten."""
+    is_forgotten = np.isin(ids, ints_of(notes.forgotten))
+    if not exists:
+        return is_forgotten
+    with Store.connect(str(store)) if is_served(store) else Store.open(store) as opened:
+        return is_forgotten | opened.table(table)._has_names(ids)
 
 
 def create_table(

@@ -2,7 +2,7 @@
 
 import shlex
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,7 +12,7 @@ import numpy as np
 from mutoscope.errors import Damaged, MutoscopeError
 from mutoscope.protocol.sequences import Key
 from mutoscope.protocol.stream import Note
-from mutoscope.sequences.asking import as_users
+from mutoscope.sequences.asking import users_by_id
 from mutoscope.sequences.files.addresses import Address
 from mutoscope.sequences.layout.barred import listed
 from mutoscope.sequences.layout.ids import Ints, ints_of
@@ -71,11 +71,10 @@ def forget(store: Address, table: str | None, users: Iterable[int | str]) -> lis
 
 
 def forget_in_tables(store: Address, table: str | None, users: Iterable[int | str]) -> Forgetting:
-    users = list(users) if isinstance(users, Iterator) else users
-    if len(ids := as_users(users)) > MAX_FORGOTTEN_AT_ONCE:
+    done = Forgetting(users_by_id(users))
+    if len(set(done.users.values())) > MAX_FORGOTTEN_AT_ONCE:
         raise MutoscopeError(f"Forget at most {MAX_FORGOTTEN_AT_ONCE:,} users at once.")
-    names = np.asarray(users).ravel().tolist() if hasattr(users, "__array__") else users
-    done = Forgetting(dict(zip(ids.tolist(), names, strict=True)))
+    ids = np.array(list(done.users), np.int64)
     with open_target(store, quietly) as target, _reader(store) as reader:
         _check_whole(store, target)
         if table is not None:
@@ -158,6 +157,7 @@ def _forget_in(
     target.note(table, Note())  # which waits until the stores have every acknowledged event
     try:
         done.found.update(_with_events(reader, table, shards, ids))
+        ids = np.union1d(ids, reader.table(table)._own_ids(ids))  # as a scan takes a text's id
     except MutoscopeError as error:
         done.warnings.append(f"The users are hidden in {table}, but it was not searched. {error}")
     notes = target.note(table, Note(ids.tobytes()))

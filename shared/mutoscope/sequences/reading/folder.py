@@ -16,6 +16,7 @@ from mutoscope.sequences.layout.barred import listed
 from mutoscope.sequences.layout.ids import Lists, among, ints_of, user_keys, users_of_keys
 from mutoscope.sequences.names import find_column
 from mutoscope.sequences.reading import summaries
+from mutoscope.sequences.reading.digits import with_digits
 from mutoscope.sequences.reading.plain import scan_plainly
 from mutoscope.sequences.reading.scanning import EVERYTHING, Reading, sequence_lengths
 from mutoscope.sequences.reading.state import State, Watch
@@ -157,8 +158,8 @@ def _words(state: State, asked: asks.Words) -> list[str | None]:
     ids, own = ints_of(asked.ids), state.sight(Token(asked.version, state.serial))
     found = summaries.words(own, asked.column, ids)
     if asked.of_any_version and None in found:
-        return summaries.words(state.everything(), asked.column, ids)
-    return found
+        found = summaries.words(own := state.everything(), asked.column, ids)
+    return found if asked.column else with_digits(own, ids, found)
 
 
 def _check_version(manifest: manifests.Manifest, version: int, later: type[MutoscopeError]) -> None:
