@@ -80,7 +80,7 @@ class Machine(RuleBasedStateMachine):
     @rule(draft=drafts, partition=st.sampled_from([None, "a", "b"]))
     def load(self, draft, partition):
         events = events_of(draft)
-        keys = {"user": "user", "time": "time", "partition": partition}
+        keys = {"user": "user", "time": "time", "partition": partition, "allow_repeats": True}
         load_events(pa.Table.from_pylist(events), self.world.writable, self.table, **keys)
         self.rows = [row for row in self.rows if not partition or row[0] != partition]
         self.rows += [(partition, event) for event in events]

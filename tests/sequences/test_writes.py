@@ -83,7 +83,7 @@ def test_readers_carry_on_through_loads_and_compactions_and_write_nothing(tmp_pa
     with ThreadPoolExecutor() as pool:
         reading = pool.submit(read)
         try:
-            loads = [pool.submit(Twin(tmp_path).load, make_events(n, 50)) for n in range(8)]
+            loads = [pool.submit(Twin(tmp_path).load, make_events(n, 50)) for n in range(1, 9)]
             assert [load.result() for load in loads] == [None] * 8
             compact(tmp_path, "t")
         finally:
@@ -163,10 +163,10 @@ def test_a_flipped_bit_is_an_error_and_never_a_wrong_history(tmp_path, name):
 
 def test_a_newer_format_is_refused_untouched(tmp_path):
     (twin := Twin(tmp_path)).load(make_events(0, 5))
-    (tmp_path / "t" / manifest.NAME).write_text(json.dumps({"format": 3, "else": []}))
+    (tmp_path / "t" / manifest.NAME).write_text(json.dumps({"format": 4, "else": []}))
     before = files(tmp_path)
     for use in (lambda: agrees(twin), lambda: twin.load(make_events(0, 5))):
-        with pytest.raises(MutoscopeError, match="format 3"):
+        with pytest.raises(MutoscopeError, match="format 4"):
             use()
     assert files(tmp_path) == before
 

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 from rich.filesize import decimal as in_bytes
 
-from mutoscope.cli import options, upkeep
+from mutoscope.cli import options, undoing, upkeep
 from mutoscope.cli.options import text
 from mutoscope.cli.output import harmless, print_json, print_table, printable, progress_bar, warn
 from mutoscope.cli.tables import (
@@ -22,6 +22,8 @@ from mutoscope.protocol.sequences import Key
 
 app = typer.Typer()
 
+UserColumn = Annotated[str | None, text("COL", "The users' column. Default: the table's.")]
+TimeColumn = Annotated[str | None, text("COL", "The times' column. Default: the table's.")]
 Types = Annotated[
     list[str] | None, text("COL=TYPE", "integer, float, boolean, time, text or 'list of' one.")
 ]
@@ -42,9 +44,20 @@ def load(
     table: TableName,
     store: StoreFolder = None,
     data: Data = None,
-    user: Annotated[str | None, text("COL", "The users' column. Default: the table's.")] = None,
-    time: Annotated[str | None, text("COL", "The times' column. Default: the table's.")] = None,
-    partition: Annotated[str | None, text("NAME", "Replace the earlier load of this name.")] = None,
+    user: UserColumn = None,
+    time: TimeColumn = None,
+    partition: Annotated[
+        str | None, text("NAME", "Replace the earlier load, or the folder, of this name.")
+    ] = None,
+    replace_from: Annotated[
+        str | None, text("TIME", "Replace the stored events, live or loaded, from this time on.")
+    ] = None,
+    replace_until: Annotated[
+        str | None, text("TIME", "Replace those up to this time, which is left out.")
+    ] = None,
+    allow_repeats: Annotated[
+        bool, typer.Option("--allow-repeats", help="Load events that the table has already.")
+    ] = False,
     keyed_by: KeyedBy = None,
     names: Annotated[str | None, text("A,B,C", "The columns of a file with no header.")] = None,
     delimiter: Annotated[str | None, text("D", "Default: one of , tab ; | :: and space.")] = None,
@@ -69,6 +82,7 @@ def load(
             progress=show, names=_listed(names), delimiter=delimiter, time_format=time_format,
             decimal=decimal, encoding=encoding, types=dict(_pairs(type, "--type")),
             skip_bad_rows=skip_bad_rows, scheduler=scheduler, keyed_by=keyed_by,
+            replace_from=replace_from, replace_until=replace_until, allow_repeats=allow_repeats,
         )  # fmt: skip
     for warning in loaded.warnings:
         warn(warning)
@@ -85,8 +99,8 @@ def load(
 @app.command()
 def create(
     table: TableName,
-    user: Annotated[str, text("COL", "The users' column.")],
-    time: Annotated[str, text("COL", "The times' column.")],
+    user: UserColumn = None,
+    time: TimeColumn = None,
     store: StoreFolder = None,
     data: Data = None,
     type: Types = None,
@@ -182,6 +196,8 @@ def stats(
     )
 
 
+app.command()(undoing.drop)
+app.command()(undoing.rollback)
 for command in (
     upkeep.forget, upkeep.retain, upkeep.compact, upkeep.backup, upkeep.restore, upkeep.export,
     upkeep.reshard,

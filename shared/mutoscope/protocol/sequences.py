@@ -56,6 +56,7 @@ class Schema(Struct, frozen=True):
     serial: int = 0
     oldest: int = 1  # the first version that is still kept
     ancestors: list[tuple[str, int, int]] = []
+    dropped: bool = False  # a tombstone, which no reader sees and which takes no events
 
 
 class Tables(Struct, tag=True):
@@ -145,11 +146,12 @@ class Census(Struct):
     """What Stats are made from, in a form that adds up over shards."""
 
     lengths: dict[int, int]  # how many users have each
-    partitions: list[str]
+    partitions: list[str]  # the loads that have a name
     segments: int
     stored_events: int
     stored_bytes: int
     retention: Retention
+    folders: list[str] = []  # the partitions that are named as folders are, in this shard
 
 
 class Stats(Struct):

@@ -10,6 +10,7 @@ from mutoscope.sequences.operations.changes import (
 )
 from mutoscope.sequences.operations.exporting import export
 from mutoscope.sequences.operations.forgetting import forget
+from mutoscope.sequences.operations.undoing import drop, rollback
 from mutoscope.sequences.store import Store
 from mutoscope.sequences.table import Table
 from mutoscope.sequences.vocabulary import Vocabulary
@@ -22,9 +23,11 @@ __all__ = [
     "backup",
     "compact",
     "create_table",
+    "drop",
     "export",
     "forget",
     "load_events",
     "restore",
     "retain",
+    "rollback",
 ]

@@ -4,8 +4,10 @@ import glob
 import os
 import re
 import shutil
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
 from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,55 +15,95 @@ import pyarrow as pa
 from pyarrow import fs
 
 from mutoscope.errors import MutoscopeError
+from mutoscope.protocol.ids import folded
 from mutoscope.sequences.files.addresses import is_remote, resolve, shown
 from mutoscope.sequences.files.opening import open_source
-from mutoscope.sequences.files.partitions import with_partitions
+from mutoscope.sequences.files.partitions import is_pair, natural, pair_of, with_partitions
 from mutoscope.sequences.files.source import ArrowSource, ReadOptions, Source
+from mutoscope.sequences.files.table_formats import refuse_table_formats
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 BYPRODUCTS = (".", "_")  # exports leave such things as _SUCCESS and .crc files beside their data
+# A shell expands a pattern before we see it, so among several names these count as byproducts too.
+SURE_BYPRODUCT = re.compile(
+    r"(^|/)_(SUCCESS|temporary|(common_|spark_)?metadata|(started|committed)_\w+)(/|$)|\.crc$"
+)
 DOWNLOAD_BYTES = 16_000_000
 
 
-def open_sources(named: Paths | pa.Table, options: ReadOptions, scratch: Path) -> list[Source]:
-    if isinstance(named, pa.Table | pa.RecordBatch):
-        return [ArrowSource(pa.table(named))]
-    found: dict[object, File] = {}
-    for name in [named] if isinstance(named, str | os.PathLike) else named:
-        files = _remote_files(str(name)) if is_remote(name) else _local_files(Path(name))
-        if not files:
-            raise MutoscopeError(f"There is no file at {shown(name) if is_remote(name) else name}.")
-        for file in sorted(files, key=_natural):
-            found.setdefault(file.label if file.system else Path(file.path).resolve(), file)
-    if not found:
-        raise MutoscopeError("Name at least one file.")
-    sources = []
-    for number, file in enumerate(found.values()):
-        path = _downloaded(file, scratch / f"{number}.object") if file.system else Path(file.path)
-        source = open_source(path, file.label, options, scratch / str(number))
-        sources.append(with_partitions(source, file.folders))
-    return sources
-
-
 class File(NamedTuple):
-    """`folders` lie between what the user named and the file."""
+    """A file, or an Arrow table. `folders` lie between what the user named and the file.
+
+    `partition` has the key=value folders of its whole path, the last of which is at `home`, and
+    `within` is the rest. With a `whole_from`, all the files under that many were found together.
+    """
 
     path: str
     label: str
-    folders: tuple[str, ...]
+    folders: tuple[str, ...] = ()
     system: fs.FileSystem | None = None
+    partition: tuple[str, ...] = ()
+    home: str = ""
+    within: str = ""
+    whole_from: int | None = None
+    table: pa.Table | None = None
+
+
+def open_sources(named: Paths | pa.Table, options: ReadOptions, scratch: Path) -> list[Source]:
+    return open_files(find_files(named), options, scratch)
+
+
+def find_files(named: Paths | pa.Table) -> list[File]:
+    if isinstance(named, pa.Table | pa.RecordBatch):
+        return [File("", "", table=pa.table(named))]
+    names = [named] if isinstance(named, str | os.PathLike) else list(named)
+    found: dict[object, File] = {}
+    for name in [name for name in names if not SURE_BYPRODUCT.search(os.fspath(name))] or names:
+        files = _remote_files(str(name)) if is_remote(name) else _local_files(Path(name))
+        if not files:
+            raise MutoscopeError(f"There is no file at {shown(name) if is_remote(name) else name}.")
+        for file in sorted(files, key=lambda file: natural(file.path)):
+            first = found.setdefault(key := file.label if file.system else _real(file.path), file)
+            found[key] = first._replace(whole_from=first.whole_from or file.whole_from)
+    if not found:
+        raise MutoscopeError("Name at least one file.")
+    return list(found.values())
+
+
+def open_files(
+    files: list[File], options: ReadOptions, scratch: Path, columns: Collection[str] = ()
+) -> list[Source]:
+    """Any folder of a file's partition gives it one of `columns`, wherever the user began."""
+    wanted, sources = set(map(folded, columns)), []
+    for number, file in enumerate(files):
+        source: Source
+        if file.table is not None:
+            source = ArrowSource(file.table)
+        else:
+            copy = scratch / f"{number}.object"
+            path = _downloaded(file, copy) if file.system else Path(file.path)
+            source = open_source(path, file.label, options, scratch / str(number))
+        outer = [folder for folder in file.partition if folded(pair_of(folder)[0]) in wanted]
+        sources.append(with_partitions(source, [*outer, *file.folders]))
+    return sources
 
 
 def _local_files(name: Path) -> list[File]:
     is_plain = name.exists()
+    depth = len(name.parts) if is_plain else _plain_depth(name.parts, "*?[")
     matches = [name] if is_plain else map(Path, glob.glob(str(name), recursive=True))  # noqa: PTH207
-    depth = len(name.parts) if is_plain else _plain_depth(name.parts)
-    return [
-        File(str(file), os.fsencode(file).decode(errors="replace"), file.parts[depth:-1])
+    files = {
+        _absolute(file): File(str(file), _printable(file), file.parts[depth:-1])
         for match in matches
+        if _fits(match.parts[depth:], name.parts[depth:])
         for file in _files_in(match)
-    ]
+    }
+    root = _absolute(start := Path(*name.parts[:depth]))
+    refuse_table_formats((_real(file.path) for file in files.values()), _real(start), _names_in)
+    outermost = {home for path in files for home in _homes(path, root)[:1] if not is_plain}
+    present = (str(file) for home in outermost for file in _files_in(Path(home)))
+    return _in_partitions(files, root, present)
 
 
 def _files_in(path: Path) -> list[Path]:
@@ -71,31 +113,97 @@ def _files_in(path: Path) -> list[Path]:
     return [file for child in kept for file in _files_in(child)]
 
 
+def _names_in(folder: str) -> list[str]:
+    with suppress(FileNotFoundError, NotADirectoryError, PermissionError):
+        return [path.name for path in Path(folder).iterdir()]
+    return []
+
+
 def _remote_files(address: str) -> list[File]:
     """An object, those under a prefix, or those that a pattern with * matches."""
     system, path = resolve(address)
     wanted = path.split("/")
-    root = "/".join(wanted[: (depth := _plain_depth(wanted))])
+    root = "/".join(wanted[: (depth := _plain_depth(wanted, "*"))])
     listed = [system.get_file_info(root)]
     if listed[0].type == fs.FileType.Directory:
         listed = system.get_file_info(fs.FileSelector(root, recursive=True))
-    return [
-        File(each.path, f"s3://{each.path}", tuple(parts[depth:-1]), system)
-        for each in listed
-        if each.is_file
-        and len(parts := each.path.split("/")) >= len(wanted)
-        and all(map(fnmatchcase, parts[depth:], wanted[depth:]))
-        and not any(part.startswith(BYPRODUCTS) for part in parts[depth:])
-    ]
+    below = {each.path: each.path.split("/")[depth:] for each in listed if each.is_file}
+    files = {
+        path: File(path, f"s3://{path}", tuple(parts[:-1]), system)
+        for path, parts in below.items()
+        if _fits(parts, wanted[depth:])
+    }
+    inside: dict[str, list[str]] = {}
+    for each in listed:
+        inside.setdefault(each.path.rpartition("/")[0], []).append(each.base_name)
+    names_in = partial(_remote_names_in, system, root, inside)
+    refuse_table_formats(files, root, names_in, "s3://")
+    return _in_partitions(files, root, (path for path, parts in below.items() if _fits(parts, [])))
 
 
-def _plain_depth(parts: Sequence[str]) -> int:
-    return next((depth for depth, part in enumerate(parts) if "*" in part), len(parts))
+def _remote_names_in(
+    system: fs.FileSystem, root: str, inside: dict[str, list[str]], folder: str
+) -> list[str]:
+    if folder.startswith(f"{root}/"):
+        return inside.get(folder, [])
+    with suppress(OSError):  # the caller may have no right to look above what they named
+        listed = system.get_file_info(fs.FileSelector(folder, allow_not_found=True))
+        return [each.base_name for each in listed]
+    return []
 
 
-def _natural(file: File) -> str:
-    """Folders and patterns go by name, 2 before 10."""
-    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), file.path)
+def _plain_depth(parts: Sequence[str], wildcards: str) -> int:
+    wild = (depth for depth, part in enumerate(parts) if set(part) & set(wildcards))
+    return next(wild, len(parts))
+
+
+def _fits(parts: Sequence[str], pattern: Sequence[str]) -> bool:
+    """Whether a path is, or lies under, what a pattern names. No wildcard takes a byproduct."""
+    if not pattern:
+        return not any(part.startswith(BYPRODUCTS) for part in parts)
+    is_data = bool(parts) and not parts[0].startswith(BYPRODUCTS)
+    if pattern[0] == "**":
+        return _fits(parts, pattern[1:]) or (is_data and _fits(parts[1:], pattern))
+    is_meant = is_data or (bool(parts) and pattern[0].startswith(BYPRODUCTS))
+    return is_meant and fnmatchcase(parts[0], pattern[0]) and _fits(parts[1:], pattern[1:])
+
+
+def _in_partitions(files: dict[str, File], root: str, present: Iterable[str]) -> list[File]:
+    """`files` are by their whole paths. `present` has any others that their folders hold."""
+    incomplete = {home for path in present if path not in files for home in _homes(path, root)}
+
+    def placed(path: str, file: File) -> File:
+        if not (homes := _homes(path)):
+            return file
+        wholes = (home for home in _homes(path, root) if home not in incomplete)
+        return file._replace(
+            partition=tuple(_printable(home.rpartition("/")[2]) for home in homes),
+            home=homes[-1],
+            within=_printable(path.removeprefix(f"{homes[-1]}/")),
+            whole_from=next((homes.index(home) + 1 for home in wholes), None),
+        )
+
+    return [placed(path, file) for path, file in files.items()]
+
+
+def _homes(path: str, root: str = "") -> list[str]:
+    """The key=value folders that a file is in, from `root` inwards."""
+    folders = path.split("/")[:-1]
+    homes = ("/".join(folders[: at + 1]) for at, folder in enumerate(folders) if is_pair(folder))
+    return [home for home in homes if len(home) >= len(root)]
+
+
+def _absolute(path: Path) -> str:
+    """A link keeps its own name, which may be what names the partition."""
+    return os.path.abspath(path)  # noqa: PTH100
+
+
+def _real(path: str | Path) -> str:
+    return os.path.realpath(path)
+
+
+def _printable(path: str | Path) -> str:
+    return os.fsencode(path).decode(errors="replace")
 
 
 def _downloaded(file: File, copy: Path) -> Path:

@@ -1,6 +1,10 @@
-"""Folders named `day=2025-03-14`, as Spark and Hive write them, stand for columns."""
+"""Folders named `day=2025-03-14`, as Spark and Hive write them, are partitions and columns.
 
-from collections.abc import Iterator
+A partition's name is all such folders of its path, as in `day=2025-03-14/hour=09`.
+"""
+
+import re
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 from urllib.parse import unquote
 
@@ -13,10 +17,24 @@ from mutoscope.sequences.files.source import Source
 NO_VALUE = "__HIVE_DEFAULT_PARTITION__"
 
 
-def with_partitions(source: Source, folders: tuple[str, ...]) -> Source:
+def is_pair(folder: str) -> bool:
+    return "=" in folder[1:]
+
+
+def pair_of(folder: str) -> tuple[str, str]:
+    key, _, value = folder.partition("=")
+    return unquote(key), unquote(value)
+
+
+def natural(name: str) -> str:
+    """A key that sorts 2 before 10."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), name)
+
+
+def with_partitions(source: Source, folders: Iterable[str]) -> Source:
     """A column that the file has itself outranks its folder's."""
     own = set(map(folded, source.names))
-    pairs = (map(unquote, folder.split("=", 1)) for folder in folders if "=" in folder[1:])
+    pairs = map(pair_of, filter(is_pair, folders))
     values = {k: None if v == NO_VALUE else v for k, v in pairs if folded(k) not in own}
     return _Partitioned(source, values) if values else source
 

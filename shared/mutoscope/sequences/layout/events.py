@@ -54,13 +54,13 @@ class Events:
 def joined(batches: list[Events]) -> Events:
     if len(batches) == 1:
         return batches[0]
-
-    def column(name: str) -> Values:
-        parts = zip(*(streams(batch.columns[name]) for batch in batches), strict=True)
-        return of_streams([_chained(part) for part in parts])
-
     keys = _chained([batch.keys for batch in batches])
-    return Events(keys, {name: column(name) for name in batches[0].columns})
+    names = batches[0].columns
+    return Events(keys, {name: chained([each.columns[name] for each in batches]) for name in names})
+
+
+def chained(parts: Sequence[Values]) -> Values:
+    return of_streams([_chained(each) for each in zip(*map(streams, parts), strict=True)])
 
 
 def _chained(parts: Sequence[Ints]) -> Ints:

@@ -5,9 +5,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from mutoscope.sequences.layout import blocks
+from mutoscope.sequences.layout.columns import ARRIVAL, BESIDE_TIME, REVIVAL, Places
 from mutoscope.sequences.layout.events import Events
 from mutoscope.sequences.layout.ids import (
     MISSING,
+    NOTHING,
     Ints,
     Lists,
     Values,
@@ -15,7 +17,7 @@ from mutoscope.sequences.layout.ids import (
     ranges,
     streams,
 )
-from mutoscope.sequences.layout.manifest import ARRIVAL, SERIAL_STEP, Places, SegmentFacts
+from mutoscope.sequences.layout.manifest import SERIAL_STEP, SegmentFacts
 from mutoscope.sequences.layout.segment import CHUNK, MARK
 
 
@@ -24,8 +26,9 @@ def chunk_values(events: Events, places: Places) -> Iterator[tuple[int, int, byt
     count = len(events.keys)
     bounds = np.append(np.arange(0, count, CHUNK), count)
     groups: dict[int, list[tuple[blocks.Bytes, Ints]]] = {}
-    for name in sorted(events.columns, key=places.__getitem__):
-        groups.setdefault(places[name][0], []).extend(_encode(events.columns[name], bounds))
+    columns = events.columns | {key: np.full(count, MISSING) for key in _padding(events, places)}
+    for name in sorted(columns, key=places.__getitem__):
+        groups.setdefault(places[name][0], []).extend(_encode(columns[name], bounds))
     for group, encoded in groups.items():
         views = [(packed.data, ends.tolist()) for packed, ends in encoded]
         for chunk in range(len(bounds) - 1):
@@ -53,7 +56,10 @@ def facts_of(events: Events, places: Places, name: str = "") -> SegmentFacts:
         arrivals=(least, most),
         loads=_extent(versions[versions > 0]),
         serials=_extent(serials[versions == 0]),
+        times=_extent(events.times),
+        revived=int(streams(events.columns.get(REVIVAL, NOTHING))[0].max(initial=0)),
         groups=sorted({places[name][0] for name in events.columns}),
+        is_padded=bool(_padding(events, places)),
         gapless=[
             name
             for name, values in events.columns.items()
@@ -78,9 +84,16 @@ def add_part(whole: SegmentFacts, part: SegmentFacts) -> None:
     whole.inexact = sorted({*whole.inexact, *part.inexact})
     whole.loads = _extent(both(whole.loads, part.loads))
     whole.serials = _extent(both(whole.serials, part.serials))
+    whole.times = _extent(both(whole.times, part.times))
+    whole.revived, whole.is_padded = max(whole.revived, part.revived), part.is_padded
     whole.events += part.events
     whole.values += part.values
     whole.parts += part.parts
+
+
+def _padding(events: Events, places: Places) -> list[str]:
+    """The time's group keeps its shape, though the column that shares it be dropped."""
+    return [key for key, at in places.items() if at == BESIDE_TIME and key not in events.columns]
 
 
 def _is_inexact(values: Ints) -> bool:

@@ -12,7 +12,7 @@ from xxhash import xxh3_64_hexdigest
 
 from mutoscope.errors import Damaged, MutoscopeError
 
-FORMAT = 2
+FORMAT, OLDEST_FORMAT = 3, 2
 Stamp = tuple[int, int, int] | None
 T = TypeVar("T")
 
@@ -31,11 +31,11 @@ def seal(content: object) -> bytes:
 def unseal(data: bytes, kind: type[T], label: object) -> T:
     try:
         envelope = msgspec.json.decode(data, type=_Envelope)
-        if envelope.format != FORMAT:
+        if not OLDEST_FORMAT <= envelope.format <= FORMAT:
             advice = "Upgrade Mutoscope." if envelope.format > FORMAT else "Load its events anew."
             raise MutoscopeError(
-                f"{label} has format {envelope.format}, and this release reads format {FORMAT}. "
-                + advice
+                f"{label} has format {envelope.format}, and this release reads formats "
+                f"{OLDEST_FORMAT} to {FORMAT}. {advice}"
             )
         if xxh3_64_hexdigest(envelope.content) != envelope.checksum:
             raise damaged(label)

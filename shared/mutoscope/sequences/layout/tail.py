@@ -19,11 +19,14 @@ import numpy as np
 import pyarrow as pa
 from xxhash import xxh3_64_intdigest, xxh32_intdigest
 
+from mutoscope.protocol.ids import folded
 from mutoscope.protocol.sequences import Column
 from mutoscope.protocol.stream import Order
+from mutoscope.sequences.layout.casting import recast, spelt
+from mutoscope.sequences.layout.columns import ARRIVAL, NUMBERS, folded_name
 from mutoscope.sequences.layout.events import Events
-from mutoscope.sequences.layout.ids import MISSING, Ints, Lists, Values, ints_of, of_streams
-from mutoscope.sequences.layout.manifest import ARRIVAL, Manifest
+from mutoscope.sequences.layout.ids import MISSING, Lists, Values, ints_of, of_streams
+from mutoscope.sequences.layout.manifest import Manifest
 from mutoscope.sequences.layout.sealed import damaged
 from mutoscope.sequences.layout.segment import USER_WORDS, WORDS, words_name
 
@@ -48,36 +51,47 @@ class Frame(msgspec.Struct, omit_defaults=True):
     order: Order | None = None
     cursor: bytes = b""  # how the store finds its place in the stream again
 
-    def events(self, columns: list[Column]) -> Events:
-        """Under a table's columns, which a load may have changed since the events were checked."""
+    def events(self, stored: list[Column]) -> Events:
+        """Under a table's stored columns, which may have changed since the events were checked.
+
+        A value goes into every column of its name that can hold it, as a rollback keeps the event.
+        """
         keys = ints_of(self.keys)
-        own = {column.name: (column.kind, streams) for column, streams in self.columns}
         values: dict[str, Values] = {}
-        for column in (column for column in columns if column.kind != "empty"):
-            if column.name in own:
-                kind, streams = own[column.name]
+        for column, own, streams in self._paired(stored):
+            if own:
                 *lengths, items = map(ints_of, streams)
-                values[column.name] = of_streams([*lengths, recast(items, kind, column.kind)])
+                words = self._words(own.name) if own.kind != column.kind else None
+                items = recast(items, own.kind, column.kind, words)
+                values[column.name] = of_streams([*lengths, items])
             else:
                 nothing = np.full(len(keys), MISSING)
                 values[column.name] = Lists(nothing, nothing[:0]) if column.is_list else nothing
         return Events(keys, values | {ARRIVAL: ints_of(self.arrivals)})
 
     def dictionaries(self, manifest: Manifest) -> Iterator[tuple[str, pa.RecordBatch]]:
-        for name, (ids, texts) in self.words.items():
-            if name in manifest.places:
-                file = USER_WORDS if name == ARRIVAL else words_name(manifest.places[name])
-                yield file, pa.record_batch([ints_of(ids), texts], WORDS)
+        if users := self._words(ARRIVAL):
+            yield USER_WORDS, users
+        for column, own, streams in self._paired([c for c in manifest.stored if c.kind == "text"]):
+            if own and own.kind in NUMBERS:
+                words = spelt(ints_of(streams[-1]), own.kind)
+            else:
+                words = self._words(own.name) if own else None
+            if words:
+                yield words_name(manifest.places[column.name]), words
 
+    def _paired(self, stored: list[Column]) -> Iterator[tuple[Column, Column | None, list[bytes]]]:
+        """Each stored column, with the frame's own of that name and its streams."""
+        own = {(folded(c.name), c.is_list): (c, streams) for c, streams in self.columns}
+        for column in (column for column in stored if column.kind != "empty"):
+            ours, streams = own.get((folded_name(column.name), column.is_list), (None, []))
+            yield column, ours, streams
 
-def recast(values: Ints, kind: str, wanted: str) -> Ints:
-    """Between integers and floats, as a load with fractions widens a column."""
-    if kind == wanted:
-        return values
-    if wanted == "float":
-        return np.where(values == MISSING, MISSING, values.astype(np.float64).view(np.int64))
-    with np.errstate(invalid="ignore"):
-        return np.where(values == MISSING, MISSING, values.view(np.float64).astype(np.int64))
+    def _words(self, name: str) -> pa.RecordBatch | None:
+        if name not in self.words:
+            return None
+        ids, texts = self.words[name]
+        return pa.record_batch([ints_of(ids), texts], WORDS)
 
 
 def framed(frame: Frame) -> bytes:

@@ -1,27 +1,36 @@
 """The calls that change a table. `store` is a folder, or a running stack's `admin_nats_url`."""
 
 from collections.abc import Mapping
-from datetime import timedelta
+from contextlib import closing
+from datetime import date, timedelta
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from mutoscope.errors import MutoscopeError
 from mutoscope.protocol.sequences import Key, Retention
+from mutoscope.sequences.asking import as_times
 from mutoscope.sequences.files.addresses import Address
-from mutoscope.sequences.files.finding import Paths, open_sources
+from mutoscope.sequences.files.finding import Paths, find_files, open_files
 from mutoscope.sequences.files.reader import Reader
 from mutoscope.sequences.files.source import ReadOptions
+from mutoscope.sequences.layout.ids import EARLIEST, LATEST
 from mutoscope.sequences.layout.notes import merged
 from mutoscope.sequences.operations.forgetting import barred
+from mutoscope.sequences.operations.lookups import StoreLookup
 from mutoscope.sequences.operations.targets import open_target
 from mutoscope.sequences.writing.build import Progress
 from mutoscope.sequences.writing.change import quietly, scratch_folder
-from mutoscope.sequences.writing.loading import Loaded, load
+from mutoscope.sequences.writing.loading import Intent, Load, Loaded
 from mutoscope.sequences.writing.on_dask import builders_at
+from mutoscope.sequences.writing.partitioning import under_name
 
 TOKENS = timedelta(days=7)
 LONGEST = timedelta(days=365_000)
+FIRST_LOAD = "A table's first load needs --user and --time."
+
+Moment = date | np.datetime64 | str
 
 
 def load_events(
@@ -32,6 +41,9 @@ def load_events(
     user: str | None = None,
     time: str | None = None,
     partition: str | None = None,
+    replace_from: Moment | None = None,
+    replace_until: Moment | None = None,
+    allow_repeats: bool = False,
     keyed_by: Key | None = None,
     scheduler: str | None = None,
     progress: Progress = quietly,
@@ -40,37 +52,50 @@ def load_events(
     """Loads files, or an Arrow table. `reading` takes the other flags of `events load`."""
     if partition is not None and not (partition.strip() and partition.isprintable()):
         raise MutoscopeError(f"{partition!r} is no partition name.")
+    span = _span(replace_from, replace_until)
     with (
         builders_at(scheduler) as builders,
         open_target(store, progress) as target,
         target.turn(table) as turn,
+        closing(StoreLookup(store, turn, table)) as lookup,
     ):
         known = turn.manifests[0].columns if turn.manifests else []
         user, time = (
             (user or turn.manifests[0].user, time or known[0].name) if known else (user, time)
         )
         if not (user and time):
-            raise MutoscopeError("A table's first load needs --user and --time.")
+            raise MutoscopeError(FIRST_LOAD)
         keyed_by = keyed_by or (None if known else "person")
         if keyed_by == "person":
             turn.notes = merged(turn.notes, barred(target))
         options = ReadOptions(user=user, time=time, **reading)
-        sources = open_sources(events, options, scratch_folder(turn.scratch))
+        files = find_files(events)
+        if partition:
+            files = under_name(files, partition, lookup.origins)
+        names = [user, time, *(column.name for column in known)]
+        sources = open_files(files, options, scratch_folder(turn.scratch), names)
         reader = Reader(sources, options, known, progress)
-        return load(turn, table, reader, partition, keyed_by, builders, progress)
+        intent = Intent(partition, span, allow_repeats, keyed_by)
+        load = Load(turn, table, reader, dict(zip(sources, files, strict=True)), intent)
+        return load.run(lookup, builders, progress)
 
 
 def create_table(
     store: Address,
     table: str,
     *,
-    user: str,
-    time: str,
-    types: Mapping[str, str],
+    user: str | None = None,
+    time: str | None = None,
+    types: Mapping[str, str] | None = None,
     keyed_by: Key | None = None,
 ) -> Loaded:
     """A table with no events, for live ones. To a table that exists, it adds the new columns."""
-    names = [user, time, *types]
+    if not (user and time):
+        with open_target(store, quietly) as target, target.turn(table) as turn:
+            if not turn.manifests:
+                raise MutoscopeError(f"There is no table {table!r}. {FIRST_LOAD}")
+            user, time = user or turn.manifests[0].user, time or turn.manifests[0].columns[0].name
+    names = [user, time, *(types := types or {})]
     empty = pa.table([pa.array([], pa.string())] * len(names), names)
     return load_events(
         empty, store, table, user=user, time=time, keyed_by=keyed_by, types=dict(types)
@@ -116,6 +141,19 @@ def compact(store: Address, table: str, *, progress: Progress = quietly) -> tupl
         trim = first.trim(first.retention, turn.serial) if first.retention.drops_events else None
         turn.commit(trim, compacts=True)
         return before, sum(len(each.current) for each in turn.manifests)
+
+
+def _span(start: Moment | None, end: Moment | None) -> tuple[int, int] | None:
+    if start is None and end is None:
+        return None
+    (start_us,) = as_times(start, 1, EARLIEST, "replace_from").tolist()
+    (end_us,) = as_times(end, 1, LATEST, "replace_until").tolist()
+    if start_us >= end_us:
+        raise MutoscopeError(
+            f"--replace-until {end} is left out of the span, so it must be after --replace-from "
+            f"{start}."
+        )
+    return start_us, end_us
 
 
 def _seconds(span: timedelta | None, name: str, least_s: float) -> float | None:

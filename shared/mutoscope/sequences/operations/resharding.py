@@ -5,7 +5,7 @@ from pathlib import Path
 
 from mutoscope.errors import MutoscopeError
 from mutoscope.protocol.stream import Note
-from mutoscope.sequences.layout.manifest import table_names, write_manifest
+from mutoscope.sequences.layout.manifest import names_with_tombstones, write_manifest
 from mutoscope.sequences.reading.state import Watch
 from mutoscope.sequences.writing.build import Progress
 from mutoscope.sequences.writing.change import changing, quietly
@@ -17,13 +17,15 @@ def reshard(
 ) -> list[str]:
     """`sources` has the folders of each old shard's replicas. Returns the names of the tables."""
     for folder in targets:
-        if table_names(folder):
+        if names_with_tombstones(folder):
             raise MutoscopeError(f"{folder} has tables already. Give each shard an empty folder.")
     folders = [folder for replicas in sources for folder in replicas]
     if len({folder.resolve() for folder in folders + targets}) < len(folders + targets):
         raise MutoscopeError("Name each folder once.")
-    if not (names := sorted({name for folder in folders for name in table_names(folder)})):
+    names = sorted({name for folder in folders for name in names_with_tombstones(folder)})
+    if not names:
         raise MutoscopeError(f"There are no tables in {', '.join(map(str, folders))}.")
+    tables = []
     for name in names:
         old = [max((folder / name for folder in replicas), key=_how_far) for replicas in sources]
         new = [folder / name for folder in targets]
@@ -38,7 +40,8 @@ def reshard(
                 )
             for manifest, folder in zip(made, new, strict=True):
                 write_manifest(folder, manifest)
-    return names
+        tables += [] if made[0].dropped else [name]
+    return tables
 
 
 def _how_far(table: Path) -> tuple[str, int, int, int]:

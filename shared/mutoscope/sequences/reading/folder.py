@@ -1,5 +1,6 @@
 """Answers every read from a store's folder. The embedded store and the service both use this."""
 
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,12 +10,26 @@ import numpy as np
 from mutoscope.errors import Behind, Expired, MutoscopeError
 from mutoscope.protocol import sequences as asks
 from mutoscope.protocol import tokens
+from mutoscope.protocol.sequences import Column
 from mutoscope.protocol.tokens import Token
 from mutoscope.sequences.arrays import SEEN, Arrays, wrap
 from mutoscope.sequences.layout import manifest as manifests
-from mutoscope.sequences.layout.ids import Lists, ints_of, user_keys, users_of_keys
-from mutoscope.sequences.names import find_column
+from mutoscope.sequences.layout.blocks import Bytes
+from mutoscope.sequences.layout.columns import ORIGIN
+from mutoscope.sequences.layout.events import chained
+from mutoscope.sequences.layout.ids import (
+    Ints,
+    Lists,
+    Values,
+    ints_of,
+    offsets_of,
+    ranges,
+    take,
+    user_keys,
+    users_of_keys,
+)
 from mutoscope.sequences.reading import summaries
+from mutoscope.sequences.reading.columns import Columns, Groups
 from mutoscope.sequences.reading.plain import scan_plainly
 from mutoscope.sequences.reading.scanning import EVERYTHING, Reading, sequence_lengths
 from mutoscope.sequences.reading.state import State, Watch
@@ -52,6 +67,7 @@ class Folder:
             watch.tidy()
 
     def state(self, table: str, hurried: bool = False) -> State:
+        """That of a tombstone too, which a store must keep as it keeps a table."""
         watch = self._watches.get(table) or Watch(manifests.table_folder(self.path, table))
         if (state := watch.state(hurried)) is None:
             raise NoTable(self.path, table)
@@ -73,6 +89,8 @@ class Folder:
 
     def _answer(self, state: State, request: asks.Describe | asks.Pinned) -> Arrays:
         manifest = state.manifest
+        if manifest.dropped:
+            raise NoTable(self.path, request.table)
         if isinstance(request, asks.Describe):
             return wrap(_describe(state, request.version))
         if manifest.identity != request.identity:
@@ -80,7 +98,7 @@ class Folder:
             raise kind(f"The table {request.table} was restored, or deleted and made anew.")
         _check_version(manifest, request.version, Behind)
         token = Token(request.version, state.reach(request.serial))
-        schema = manifest.schema(token)
+        columns = state.columns(request.version)
         if isinstance(request, asks.Scan) and request.tokens is not None:
             sight = _sight_of_each(state, request.tokens)
         elif isinstance(request, asks.Words):
@@ -91,15 +109,17 @@ class Folder:
             sight = self._watches[request.table].pinned(state, token)
         match request:
             case asks.Scan():
-                return self._scan(sight, schema, request)
+                return self._scan(sight, columns, request, token.serial)
+            case asks.Distinct(column=name) if name == ORIGIN:
+                return {"values": summaries.origins(sight)}
             case asks.Distinct():
-                return {"values": summaries.values_of(sight, find_column(schema, request.column))}
+                return {"values": summaries.values_of(sight, columns.find(request.column))}
             case asks.Users():
                 keys = sight.keys(request.page % request.pages, request.pages)
                 return {"users": users_of_keys(keys[sequence_lengths(sight, keys) > 0])}
         return wrap([summaries.census(sight, request.version)])
 
-    def _scan(self, sight: Sight, schema: asks.Schema, scan: asks.Scan) -> Arrays:
+    def _scan(self, sight: Sight, columns: Columns, scan: asks.Scan, serial: int) -> Arrays:
         sizes = {len(each) for each in (scan.after, scan.before, scan.position or scan.users)}
         if scan.tokens is not None:
             sizes.add(len(scan.tokens) // 2)
@@ -109,28 +129,69 @@ class Folder:
             scan.check_size()
         asked = ints_of(scan.users + scan.after + scan.before).reshape(3, -1)
         asked[0] = user_keys(asked[0])
-        last, view = EVERYTHING if scan.last is None else min(scan.last, EVERYTHING), sight.view
-        gaps = [name not in view.gapless for name in scan.columns]
-        arrays: Arrays = {SEEN: np.array([schema.serial, *gaps])}
+        groups = columns.to_read(
+            [*scan.columns, *scan.where], sight.limits if scan.tokens else None
+        )
+        found, *others = groups
+        wanted = found[: len(scan.columns)]
+        gaps = [bool(others) or column.name not in sight.view.gapless for column in wanted]
+        arrays: Arrays = {SEEN: np.array([serial, *gaps])}
+        if others:
+            return arrays | self._scan_in_groups(sight, groups, scan, asked)
         is_plain = sight.limits is None and not (scan.where or scan.position)
         if is_plain and (scan.is_small or not self._max_values):
-            places = view.plain_places(schema.columns, scan.columns)
-            if places is not None and (found := scan_plainly(sight, asked, last, places)):
-                arrays["offsets"] = found[0]
-                return arrays | {str(i): values for i, values in enumerate(found[1])}
+            places = sight.view.plain_places(wanted)
+            if places is not None and (plain := scan_plainly(sight, asked, _last(scan), places)):
+                arrays["offsets"] = plain[0]
+                return arrays | {str(i): values for i, values in enumerate(plain[1])}
+        reading = self._chosen(sight, found, scan, asked, slice(None))
+        read = reading.read_packed if self._max_values else reading.read
+        return arrays | _as_arrays(reading.offsets, map(read, wanted))
+
+    def _scan_in_groups(self, sight: Sight, groups: Groups, scan: asks.Scan, asked: Ints) -> Arrays:
+        """For tokens that saw different columns of one name."""
+        assert sight.limits is not None
+        starts, lengths, total = np.empty_like(asked[0]), np.empty_like(asked[0]), 0
+        parts: list[list[Values]] = []
+        for found, rows in groups.items():
+            own = sight._replace(limits=sight.limits[rows])
+            reading = self._chosen(own, found, scan, asked.take(rows, 1), rows)
+            parts.append([reading.read(column) for column in found[: len(scan.columns)]])
+            starts[rows], lengths[rows] = total + reading.offsets[:-1], np.diff(reading.offsets)
+            total += reading.offsets[-1]
+        order = ranges(starts, lengths)
+        values = (take(chained(each), order) for each in zip(*parts, strict=True))
+        return _as_arrays(offsets_of(lengths), values)
+
+    def _chosen(
+        self,
+        sight: Sight,
+        found: Sequence[Column],
+        scan: asks.Scan,
+        asked: Ints,
+        rows: Ints | slice,
+    ) -> Reading:
+        """`found` are the scan's columns, and then those of its filters."""
         reading = Reading(sight, asked, self._max_values or EVERYTHING)
         if scan.position:
-            reading.stop_at(ints_of(scan.position))
-        where = {find_column(schema, k): np.array(v, np.int64) for k, v in scan.where.items()}
-        reading.choose(last, where, len(scan.columns))
-        arrays["offsets"] = reading.offsets
-        read = reading.read_packed if self._max_values else reading.read
-        for i, name in enumerate(scan.columns):
-            values = read(find_column(schema, name))
-            if isinstance(values, Lists):
-                arrays[f"{i}.lengths"], values = values
-            arrays[str(i)] = values
-        return arrays
+            reading.stop_at(ints_of(scan.position)[rows])
+        filters = zip(found[len(scan.columns) :], scan.where.values(), strict=True)
+        where = {column: np.array(allowed, np.int64) for column, allowed in filters}
+        reading.choose(_last(scan), where, len(scan.columns))
+        return reading
+
+
+def _last(scan: asks.Scan) -> int:
+    return EVERYTHING if scan.last is None else min(scan.last, EVERYTHING)
+
+
+def _as_arrays(offsets: Ints, columns: Iterable[Values | Bytes]) -> Arrays:
+    arrays: Arrays = {"offsets": offsets}
+    for i, values in enumerate(columns):
+        if isinstance(values, Lists):
+            arrays[f"{i}.lengths"], values = values
+        arrays[str(i)] = values
+    return arrays
 
 
 def _describe(state: State, version: int | None) -> asks.Schema:
@@ -141,9 +202,10 @@ def _describe(state: State, version: int | None) -> asks.Schema:
     ends = manifest.versions[version].serial if version < manifest.version else None
     token = Token(version, state.reach(ends))
     schema, seen = manifest.schema(token), state.facts(token)
+    keys = (state.columns(version).find(column.name).name for column in schema.columns)
     columns = [
-        msgspec.structs.replace(c, has_missing=any(c.name not in each.gapless for each in seen))
-        for c in schema.columns
+        msgspec.structs.replace(column, has_missing=any(key not in each.gapless for each in seen))
+        for column, key in zip(schema.columns, keys, strict=True)
     ]
     return msgspec.structs.replace(schema, columns=columns)
 
@@ -151,9 +213,10 @@ def _describe(state: State, version: int | None) -> asks.Schema:
 def _words(state: State, asked: asks.Words) -> list[str | None]:
     """Other versions' segments are opened only if this one's do not know."""
     ids, own = ints_of(asked.ids), state.sight(Token(asked.version, state.serial))
-    found = summaries.words(own, asked.column, ids)
+    keys = state.columns(asked.version).namesakes(asked.column) if asked.column else None
+    found = summaries.words(own, keys, ids)
     if asked.of_any_version and None in found:
-        return summaries.words(state.everything(), asked.column, ids)
+        return summaries.words(state.everything(), keys, ids)
     return found
 
 

@@ -78,7 +78,7 @@ def any_above(pieces: Ints, values: Ints, runs: Ints, limits: Ints) -> NDArray[n
             run += 1
             left = runs[run, 2]
         left, scan = left - count, runs[run, 0]
-        if not found[scan] and blocks.ceiling(values[piece]) > limits[scan]:
+        if not found[scan] and values[piece] and blocks.ceiling(values[piece]) > limits[scan]:
             blocks.decode(values[piece], index, some[:count])
             most = MISSING
             for i in range(count):

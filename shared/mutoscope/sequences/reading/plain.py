@@ -7,8 +7,8 @@ import numpy as np
 from numba import carray
 
 from mutoscope.sequences.layout.blocks import kernel, pointer
-from mutoscope.sequences.layout.ids import NOTHING, Ints, reusable
-from mutoscope.sequences.layout.manifest import ARRIVAL_GROUP, TIME_GROUP
+from mutoscope.sequences.layout.columns import TIME_GROUP
+from mutoscope.sequences.layout.ids import Ints, reusable
 from mutoscope.sequences.reading import gathering, selection
 from mutoscope.sequences.reading.selection import HIGH, LOW
 from mutoscope.sequences.reading.view import Sight
@@ -24,15 +24,15 @@ def scan_plainly(
     view, bounds = sight.view, sight.locate(asked)
     floors, chunks = selection.plan(bounds, last, False)
     known = {TIME_GROUP: view.chunks.addresses(TIME_GROUP, chunks)}
-    for group in (*(group for group, _ in places), *[ARRIVAL_GROUP] * view.is_tangled):
+    for group, _ in places:
         if group not in known:
             known[group] = view.chunks.addresses(group, chunks)
-    times, ties = known[TIME_GROUP], known.get(ARRIVAL_GROUP, NOTHING)
+    times, ties = known[TIME_GROUP], view.ties(chunks)
     size = len(places) * (room := _most_events(bounds, last))
     out = np.empty(size, np.int64) if size < OWN_VALUES else reusable(size)
     columns = np.array([(known[group].ctypes.data, block) for group, block in places], np.int64)
     out, columns = out.reshape(len(places), room), columns.reshape(-1, 2)
-    offsets = _scan(bounds, floors, asked, last, times, ties, columns, out)
+    offsets = _scan(bounds, floors, asked, last, times, *ties, columns, out)
     return (offsets, out[:, : offsets[-1]]) if len(offsets) else None
 
 
@@ -49,15 +49,16 @@ def _most_events(bounds: Ints, last: int) -> int:
 
 @kernel
 def _scan(
-    bounds: Ints, floors: Ints, asked: Ints, last: int, times: Ints, ties: Ints, columns: Ints,
-    out: Ints,
+    bounds: Ints, floors: Ints, asked: Ints, last: int, times: Ints, arrivals: Ints, origins: Ints,
+    columns: Ints, out: Ints,
 ) -> Ints:  # fmt: skip
     """`columns` has, for each, the address of its chunks' addresses, and its block in them."""
     offsets = np.zeros(len(bounds) + 1, np.int64)
     for first in range(0, len(bounds), SCANS_A_STEP):
         end = min(first + SCANS_A_STEP, len(bounds))
+        some = asked[:, first:end].copy()
         runs, short = selection.select(
-            bounds[first:end], floors[first:end], asked[:, first:end].copy(), last, times, ties
+            bounds[first:end], floors[first:end], some, last, times, arrivals, origins
         )
         if short.any():
             return offsets[:0]

@@ -8,24 +8,24 @@ from numpy.typing import NDArray
 from mutoscope.errors import MutoscopeError
 from mutoscope.protocol.sequences import Column
 from mutoscope.sequences.layout.blocks import Bytes
+from mutoscope.sequences.layout.casting import recast
+from mutoscope.sequences.layout.columns import ARRIVAL, HIDDEN, NUMBERS, REVIVAL, TIME_GROUP
 from mutoscope.sequences.layout.ids import (
     LATEST,
     MISSING,
-    NOTHING,
     Ints,
     Lists,
     Values,
     offsets_of,
     reusable,
 )
-from mutoscope.sequences.layout.manifest import ARRIVAL, ARRIVAL_GROUP, SERIAL_STEP, TIME_GROUP
+from mutoscope.sequences.layout.manifest import SERIAL_STEP
 from mutoscope.sequences.layout.segment import CHUNK, MARK
-from mutoscope.sequences.layout.tail import recast
 from mutoscope.sequences.reading import gathering, selection
 from mutoscope.sequences.reading.selection import HIGH, LOW, NEWEST, OLDEST, SURE
 from mutoscope.sequences.reading.view import PAGE_VALUES, Sight, all_times
 
-ARRIVALS = Column(ARRIVAL, "integer")
+ARRIVALS, REVIVALS = HIDDEN[ARRIVAL], HIDDEN[REVIVAL]
 EVERYTHING = 2**62
 
 
@@ -43,7 +43,7 @@ def sequence_lengths(sight: Sight, keys: Ints) -> Ints:
 
 
 class Reading:
-    """`choose` finds the scans' events, and `read` then gives any column of them.
+    """`choose` finds the scans' events, and `read` then gives any column of them, by its key.
 
     `asked` is [3, scans]: each one's key, and the times after and before which it looks.
     """
@@ -97,7 +97,7 @@ class Reading:
 
     def read_packed(self, column: Column) -> Bytes | Values:
         """For the network: the values as blocks, if that is smaller."""
-        if not column.is_list and column.kind == self._view.kinds[column.name] != "empty":
+        if not column.is_list and column.kind == self._view.kinds.get(column.name) != "empty":
             pieces, block = self._pieces, self._view.manifest.places[column.name][1]
             addresses = self._addresses(column, pieces)
             size = gathering.packed_bytes(pieces, addresses, block) if addresses.all() else LATEST
@@ -133,6 +133,9 @@ class Reading:
                     wanted &= values == allowed if len(allowed) == 1 else np.isin(values, allowed)
                 if limits is not None:
                     selection.hide_later(runs, self._gather(ARRIVALS, pieces), limits, wanted)
+                if limits is not None and self._view.has_revived:
+                    versions = limits[runs[:, 0], 0].repeat(runs[:, 2])
+                    wanted &= self._gather(REVIVALS, pieces) <= versions
                 kept = selection.sift(runs, wanted, last)
                 is_short = (_lengths(kept, len(bounds)) < last) & (
                     _lengths(runs, len(bounds)) == reach
@@ -148,7 +151,11 @@ class Reading:
             self._view.version_ends[limits[:, 0]], (limits[:, 1] + 1) * SERIAL_STEP - 1
         )
         pieces = gathering.pieces_of(runs)
-        return gathering.any_above(pieces, self._addresses(ARRIVALS, pieces), runs, sure)
+        doubted = gathering.any_above(pieces, self._addresses(ARRIVALS, pieces), runs, sure)
+        if self._view.has_revived:
+            revivals, versions = self._addresses(REVIVALS, pieces), limits[:, 0].copy()
+            doubted |= gathering.any_above(pieces, revivals, runs, versions)
+        return doubted
 
     def _latest(self, bounds: Ints, asked: Ints, scans: Ints, last: int) -> Ints:
         view, found, reach, thorough = self._view, [], last, False
@@ -156,8 +163,8 @@ class Reading:
             some = bounds[scans]
             floors, chunks = selection.plan(some, reach, thorough)
             times = view.chunks.addresses(TIME_GROUP, chunks)
-            ties = view.chunks.addresses(ARRIVAL_GROUP, chunks) if view.is_tangled else NOTHING
-            runs, short = selection.select(some, floors, asked.take(scans, 1), last, times, ties)
+            ties = view.ties(chunks)
+            runs, short = selection.select(some, floors, asked.take(scans, 1), last, times, *ties)
             runs[:, 0] = scans[runs[:, 0]]
             found.append(runs)
             if not short.any():
@@ -177,8 +184,8 @@ class Reading:
 
     def _as_kind(self, column: Column, values: Ints) -> Ints:
         """A version keeps its integers after a later load has widened the column to floats."""
-        is_widened = column.kind == "integer" and self._view.kinds.get(column.name) == "float"
-        return recast(values, "float", "integer") if is_widened else values
+        kind = self._view.kinds.get(column.name, column.kind)
+        return recast(values, kind, column.kind) if column.kind in NUMBERS else values
 
     def _reserve(self, values: int) -> int:
         self._check(values)

@@ -155,13 +155,23 @@ def _first_among(blocks: Ints, low: int, high: int, time: int) -> int:
 
 
 @kernel
+def _came_no_sooner(position: int, other: int, arrivals: Ints, origins: Ints) -> bool:
+    """Within one load, the order of the files decides."""
+    if _at(arrivals, position) != _at(arrivals, other):
+        return _at(arrivals, position) > _at(arrivals, other)
+    if len(origins) and origins[position >> CHUNK_BITS] and origins[other >> CHUNK_BITS]:
+        return _at(origins, position) >= _at(origins, other)
+    return True
+
+
+@kernel
 def select(
-    bounds: Ints, floors: Ints, asked: Ints, last: int, times: Ints, arrivals: Ints
+    bounds: Ints, floors: Ints, asked: Ints, last: int, times: Ints, arrivals: Ints, origins: Ints
 ) -> tuple[Ints, NDArray[np.bool_]]:
     """Merges the segments backwards in time, a run at a step.
 
     `times` has the address of each chunk's time block. Ties go by segment, unless `arrivals`
-    has addresses too. Returns the runs, and which scans need more than was planned.
+    and `origins` have addresses too. Returns the runs, and which scans need more than was planned.
     """
     scans, segments = floors.shape
     runs, count, short = np.empty((2 * scans + 1, 3), np.int64), 0, np.zeros(scans, np.bool_)
@@ -198,8 +208,7 @@ def select(
                     if top[s] == bottom[s] or top[best] == bottom[best]:
                         wins = top[s] == bottom[s]  # an unread event may be the later one
                     else:
-                        mine = _at(arrivals, top[s] - 1)
-                        wins = mine >= _at(arrivals, top[best] - 1)
+                        wins = _came_no_sooner(top[s] - 1, top[best] - 1, arrivals, origins)
                 if wins:
                     best, rival = s, best
                 elif rival < 0 or head[s] >= head[rival]:

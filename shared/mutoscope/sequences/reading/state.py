@@ -15,6 +15,7 @@ from mutoscope.sequences.layout import notes
 from mutoscope.sequences.layout.ids import Ints
 from mutoscope.sequences.layout.manifest import Manifest, SegmentFacts
 from mutoscope.sequences.layout.sealed import Stamp, stamp_of
+from mutoscope.sequences.reading.columns import Columns
 from mutoscope.sequences.reading.memory import MemorySegment
 from mutoscope.sequences.reading.segment import Readable, Segment, open_segment
 from mutoscope.sequences.reading.tail import Tail
@@ -36,6 +37,12 @@ class State:
     damage: MutoscopeError | None
     opened: dict[str, Segment]
     _sights: dict[int | None, Sight] = field(default_factory=dict)
+    _columns: dict[int, Columns] = field(default_factory=dict)
+
+    def columns(self, version: int) -> Columns:
+        if version not in self._columns:
+            self._columns[version] = Columns(self.manifest, version)
+        return self._columns[version]
 
     def reach(self, serial: int | None) -> int:
         """The serial, or for None the latest, if the tail goes so far."""

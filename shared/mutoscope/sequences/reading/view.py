@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mutoscope.protocol.sequences import Column
+from mutoscope.sequences.layout.columns import ARRIVAL_GROUP, ORIGIN
 from mutoscope.sequences.layout.ids import (
     EARLIEST,
     LATEST,
@@ -40,7 +41,8 @@ class View:
         self.segments = ordered
         self.firsts = offsets_of(np.array([sum(s.facts.parts) for s in ordered], np.int64))
         shapes = {group: block + 1 for group, block in sorted(manifest.places.values())}
-        shapes |= {manifest.places[c.name][0]: LIST_BLOCKS for c in manifest.columns if c.is_list}
+        stored = manifest.stored
+        shapes |= {manifest.places[c.name][0]: LIST_BLOCKS for c in stored if c.is_list}
         self.chunks = Chunks(ordered, self.firsts, shapes)
         self._directory = np.array(
             [
@@ -56,8 +58,12 @@ class View:
             ],
             np.int64,
         ).reshape(-1, 6)
-        self.kinds = {column.name: column.kind for column in manifest.columns}
+        self.kinds = {column.name: column.kind for column in stored}
         self.gapless = set(self.kinds).intersection(*(s.facts.gapless for s in ordered))
+        self.has_revived = any(segment.facts.revived for segment in ordered)
+        # Only a drop parts the events of one load, and it always leaves a segment with an `until`.
+        has_dropped = any(segment.facts.until for segment in ordered)
+        self._has_parted_loads = self.is_tangled and has_dropped and ORIGIN in manifest.places
 
     @property
     def pages(self) -> int:
@@ -73,12 +79,20 @@ class View:
         starts = [v.serial * SERIAL_STEP + n for n, v in enumerate(self.manifest.versions, 1)]
         return np.array([*starts, LATEST]) - 1
 
-    def plain_places(self, columns: list[Column], names: list[str]) -> list[tuple[int, int]] | None:
-        """Where a version's columns lie, unless one is a list or is stored as another type."""
-        plain = {
-            c.name for c in columns if not c.is_list and self.kinds[c.name] == c.kind != "empty"
-        }
-        return [self.manifest.places[name] for name in names] if plain.issuperset(names) else None
+    def plain_places(self, columns: Sequence[Column]) -> list[tuple[int, int]] | None:
+        """Where these columns lie, unless one is a list or is stored as another type."""
+        if all(not c.is_list and self.kinds.get(c.name) == c.kind != "empty" for c in columns):
+            return [self.manifest.places[column.name] for column in columns]
+        return None
+
+    def ties(self, chunks: Ints) -> tuple[Ints, Ints]:
+        """The addresses of the arrivals and of the origins, if they can decide a tie of times."""
+        if not self.is_tangled:
+            return NOTHING, NOTHING
+        arrivals = self.chunks.addresses(ARRIVAL_GROUP, chunks)
+        if not self._has_parted_loads:
+            return arrivals, NOTHING
+        return arrivals, self.chunks.addresses(self.manifest.places[ORIGIN][0], chunks)
 
     def locate(self, asked: Ints) -> Ints:
         return selection.locate(self._directory, asked)

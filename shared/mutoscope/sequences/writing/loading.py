@@ -4,32 +4,39 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 
 import msgspec
 import numpy as np
+import pyarrow as pa
 
 from mutoscope.errors import MutoscopeError
 from mutoscope.protocol.ids import new_identity
-from mutoscope.protocol.sequences import Key
+from mutoscope.protocol.sequences import Column, Key
+from mutoscope.sequences.files.finding import File
 from mutoscope.sequences.files.reader import Reader
+from mutoscope.sequences.files.source import Source
 from mutoscope.sequences.layout import manifest as manifests
+from mutoscope.sequences.layout.columns import ARRIVAL, ORIGIN, name_of
 from mutoscope.sequences.layout.events import Events
 from mutoscope.sequences.layout.ids import among, shards_of, user_keys
-from mutoscope.sequences.layout.manifest import ARRIVAL, SERIAL_STEP, Change, Manifest, Version
+from mutoscope.sequences.layout.manifest import SERIAL_STEP, Change, Manifest, Version
 from mutoscope.sequences.layout.notes import add_note, hidden_keys
-from mutoscope.sequences.layout.segment import USER_WORDS, words_name
+from mutoscope.sequences.layout.origins import Origin, write_origin
+from mutoscope.sequences.layout.segment import USER_WORDS, WORDS, words_name
+from mutoscope.sequences.writing import partitioning
 from mutoscope.sequences.writing.build import Builders, Progress, build_segment
 from mutoscope.sequences.writing.change import scratch_folder
-from mutoscope.sequences.writing.rewriter import widened
+from mutoscope.sequences.writing.dropping import within
+from mutoscope.sequences.writing.duplicates import Sample, refuse_duplicates
+from mutoscope.sequences.writing.rewriter import recasts
 from mutoscope.sequences.writing.spill import Spill
-from mutoscope.sequences.writing.target import Turn
+from mutoscope.sequences.writing.target import Lookup, Turn
 from mutoscope.sequences.writing.words import Dictionaries
 
 
 @dataclass(frozen=True)
 class Loaded:
-    """`replaced` counts the events of the earlier load under the same partition's name."""
+    """`replaced` counts the stored events that these took the place of."""
 
     table: str
     version: int
@@ -41,90 +48,147 @@ class Loaded:
     warnings: list[str]
 
 
-def load(
-    turn: Turn,
-    table: str,
-    reader: Reader,
-    partition: str | None,
-    keyed_by: Key | None,
-    builders: Builders,
-    progress: Progress,
-) -> Loaded:
-    manifest = turn.manifests[0] if turn.manifests else Manifest(table=table, identity="")
-    if manifest.version + 1 >= SERIAL_STEP:
-        raise MutoscopeError(f"A table has at most {SERIAL_STEP - 1:,} versions. Export this one.")
-    columns = [msgspec.structs.replace(column, has_missing=False) for column in reader.columns]
-    if names := widened(manifest.columns, columns):
-        _check_exact(turn, names)
-    version = Version(
-        0, turn.serial, 0, partition, None, None if columns == manifest.columns else columns
-    )
-    version.keyed_by = keyed_by
-    change = Change(manifest.version + 1, version, manifests.place(columns, manifest.places))
-    if forgotten := _build(reader, change, turn, builders, progress):
-        reader.warnings.append(f"{forgotten:,} events were left out, as their users are forgotten.")
-    earlier = (v for v in manifest.versions if partition and v.partition == partition)
-    replaced = sum(each.events for each in earlier if not each.replaced_in)
-    version.made_us = manifests.now_us()
-    if turn.manifests:
-        turn.commit(change)
-    else:
-        turn.replace(_first_version(table, reader.user, change, turn))
-    types = {column.name: column.type for column in columns}
-    skipped = (reader.skipped, reader.first_skipped or None)
-    return Loaded(table, change.number, version.events, replaced, *skipped, types, reader.warnings)
+@dataclass(frozen=True)
+class Intent:
+    """What the user has said of a load. `span` is the time that it replaces."""
+
+    partition: str | None = None
+    span: tuple[int, int] | None = None
+    allows_repeats: bool = False
+    keyed_by: Key | None = None
 
 
-def _check_exact(turn: Turn, names: list[str]) -> None:
-    turn.commit(None)  # only segments know their values' range
-    inexact = {
-        n for manifest in turn.manifests for facts in manifest.segments for n in facts.inexact
-    }
-    for name in inexact.intersection(names):
-        raise MutoscopeError(
-            f"The column {name} now has fractions, but it holds integers that a float would round."
+class Load:
+    """`files` has the file of each source that `reader` reads, in their order."""
+
+    def __init__(
+        self, turn: Turn, table: str, reader: Reader, files: dict[Source, File], intent: Intent
+    ) -> None:
+        self._turn, self._table, self._reader, self._intent = turn, table, reader, intent
+        self._files, self._times = list(files.values()), partitioning.Times()
+        self._numbers = {source: number for number, source in enumerate(files)}
+        manifest = turn.manifests[0] if turn.manifests else Manifest(table=table, identity="")
+        self._columns = [msgspec.structs.replace(c, has_missing=False) for c in reader.columns]
+        origins = len(files) if any(file.partition for file in self._files) else 0
+        version = Version(0, 0, 0, intent.partition, origins=origins, keyed_by=intent.keyed_by)
+        self._manifest, self._change = manifest, manifest.change(version, self._columns)
+        self._first_origin = sum(each.origins for each in manifest.versions)
+        self._change.span = intent.span
+        _check_exact(turn, recasts(manifest, version))
+        version.serial = turn.serial
+        pairs = zip(manifest.columns, self._columns, strict=False)
+        shared = [(old, new) for old, new in pairs if old.kind != "empty"]
+        is_checked = shared and not intent.allows_repeats
+        self._sample = Sample(list(files), shared, intent.span) if is_checked else None
+
+    def run(self, lookup: Lookup, builders: Builders, progress: Progress) -> Loaded:
+        turn, reader, change = self._turn, self._reader, self._change
+        scratch = scratch_folder(turn.scratch)
+        dictionaries = Dictionaries(scratch, strict=True)
+        with ExitStack() as stack:
+            paths = [scratch / str(shard) for shard in range(turn.shards)]
+            files = [stack.enter_context(path.open("w+b")) for path in paths]
+            helper = stack.enter_context(ThreadPoolExecutor(1))
+            self._read(spills := [Spill(file, helper) for file in files], dictionaries)
+            if change.version.origins:
+                self._take_partitions(lookup, dictionaries)
+            if self._sample:
+                refuse_duplicates(self._sample, lookup, change, self._manifest)
+            places, report = change.places, partial(progress, "build")
+            change.segments = [
+                build_segment(turn.scratch, spill.parts(), places, dictionaries, report, builders)
+                for spill in spills
+            ]
+        change.version.made_us = manifests.now_us()
+        if turn.manifests:
+            turn.commit(change)
+        else:
+            begin_table(turn, self._table, reader.user, change)
+        return Loaded(
+            self._table, change.number, change.version.events,
+            sum(manifest.displaced for manifest in turn.manifests), reader.skipped,
+            reader.first_skipped or None, {c.name: c.type for c in self._columns}, reader.warnings,
+        )  # fmt: skip
+
+    def _read(self, spills: list[Spill], dictionaries: Dictionaries) -> None:
+        change, version, span = self._change, self._change.version, self._intent.span
+        keys = version.keys if version.columns else self._manifest.shape_at(change.number).keys
+        arrival, hidden = (
+            version.serial * SERIAL_STEP + change.number,
+            hidden_keys(self._turn.notes),
         )
-
-
-def _build(
-    reader: Reader, change: Change, turn: Turn, builders: Builders, progress: Progress
-) -> int:
-    """Gives the change its segments. Returns how many events were of forgotten users."""
-    scratch, places, hidden = scratch_folder(turn.scratch), change.places, hidden_keys(turn.notes)
-    arrival, forgotten = turn.serial * SERIAL_STEP + change.number, 0
-    dictionaries = Dictionaries(scratch, strict=True)
-    with ExitStack() as stack:
-        files = [stack.enter_context((scratch / str(n)).open("w+b")) for n in range(turn.shards)]
-        helper = stack.enter_context(ThreadPoolExecutor(1))
-        spills = [Spill(file, helper) for file in files]
-        for rows in reader.rows():
-            keys = user_keys(rows.users)
-            events = Events(keys, {**rows.columns, ARRIVAL: np.full(len(keys), arrival)})
-            events = events.only(~among(keys, hidden))
-            forgotten += len(keys) - len(events.keys)
-            change.version.events += len(events.keys)
-            owners = shards_of(events.keys, turn.shards) if turn.shards > 1 else None
+        forgotten = outside = 0
+        for rows in self._reader.rows():
+            file, events = self._numbers[rows.source], Events(user_keys(rows.users), rows.columns)
+            events = events.only(~among(events.keys, hidden))
+            version.events += (count := len(events.keys))
+            forgotten += len(rows.users) - count
+            outside += count - within(events.times, span).sum() if span else 0
+            if self._sample:
+                self._sample.add(file, events)
+            events.columns = {keys.get(name, name): each for name, each in events.columns.items()}
+            events.columns[ARRIVAL] = np.full(count, arrival)
+            if version.origins:
+                events.columns[ORIGIN] = np.full(count, self._first_origin + file)
+                self._times.add(file, events.times)
+            owners = shards_of(events.keys, len(spills)) if len(spills) > 1 else None
             for shard, spill in enumerate(spills):
                 spill.add(events if owners is None else events.only(owners == shard))
             for name, pairs in rows.words.items():
-                dictionaries.add(USER_WORDS if name is None else words_name(places[name]), pairs)
-        report = partial(progress, "build")
-        change.segments = [
-            build_segment(turn.scratch, spill.parts(), places, dictionaries, report, builders)
-            for spill in spills
-        ]
-    return forgotten
+                place = None if name is None else change.places[keys.get(name, name)]
+                dictionaries.add(words_name(place) if place else USER_WORDS, pairs)
+        if forgotten:
+            self._warn(f"{forgotten:,} events were left out, as their users are forgotten.")
+        if outside and not (version.origins or version.partition):  # a rerun would replace those
+            self._warn(f"{outside:,} events lie outside the replaced span, and were added.")
+
+    def _take_partitions(self, lookup: Lookup, dictionaries: Dictionaries) -> None:
+        """Records this load's files, and has the change drop those that they replace."""
+        change, files, name = self._change, self._files, self._intent.partition
+        new = partitioning.origins_of(files, self._times)
+        words = [self._first_origin + np.arange(len(new)), list(map(write_origin, new))]
+        dictionaries.add(words_name(change.places[ORIGIN]), pa.record_batch(words, WORDS))
+        change.origins = sorted(partitioning.superseded(files, new, lookup.origins, bool(name)))
+        loads = self._manifest.named_loads(self._manifest.version)
+        unfiled = (k for k, n in loads.items() if not self._manifest.versions[n - 1].origins)
+        change.version.dropped_loads = partitioning.superseded_loads(files, unfiled)
+        is_replacing = change.origins or name in loads
+        if name and not is_replacing and _share_a_name(new, list(lookup.origins.values())):
+            self._warn(f"The stored partition {name} covers other times, so it was kept.")
+
+    def _warn(self, warning: str) -> None:
+        self._reader.warnings.append(warning)
 
 
-def _first_version(table: str, user: str, change: Change, turn: Turn) -> list[Path]:
+def begin_table(turn: Turn, table: str, user: str, change: Change, dropped: bool = False) -> None:
+    """Puts a table of this one version in the place of any other. The notes are kept."""
     identity, folders = new_identity(turn.identity), []
     for shard, facts in enumerate(change.segments):
         folders.append(folder := scratch_folder(turn.scratch))
         manifest = Manifest(table=table, identity=identity, user=user, shard=(shard, turn.shards))
         manifest.versions, manifest.places = [change.version], change.places
+        manifest.dropped = dropped
         if facts:
             manifest.segments.append(facts)
             (turn.scratch / facts.name).rename(folder / facts.name)
         add_note(folder, turn.notes)
         manifests.write_manifest(folder, manifest)
-    return folders
+    turn.replace(folders)
+
+
+def _share_a_name(new: list[Origin], stored: list[Origin]) -> bool:
+    return not {each.partition for each in new}.isdisjoint(each.partition for each in stored)
+
+
+def _check_exact(turn: Turn, pairs: list[tuple[Column, Column]]) -> None:
+    if not (keys := [old.name for old, new in pairs if new.kind == "float"]):
+        return
+    turn.commit(None)  # only segments know their values' range
+    inexact = {
+        n for manifest in turn.manifests for facts in manifest.segments for n in facts.inexact
+    }
+    for key in inexact.intersection(keys):
+        raise MutoscopeError(
+            f"The column {name_of(key)} now has fractions, but it holds integers that a float "
+            "would round."
+        )

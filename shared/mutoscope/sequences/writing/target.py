@@ -6,10 +6,14 @@ from pathlib import Path
 from typing import Protocol
 
 from mutoscope.errors import Damaged, MutoscopeError
+from mutoscope.protocol.sequences import Column
 from mutoscope.protocol.stream import Note
 from mutoscope.sequences.layout import manifest as manifests
+from mutoscope.sequences.layout.events import Events
+from mutoscope.sequences.layout.ids import Ints
 from mutoscope.sequences.layout.manifest import Change, Manifest
 from mutoscope.sequences.layout.notes import add_note, read_notes
+from mutoscope.sequences.layout.origins import Origin
 from mutoscope.sequences.reading.folder import NoTable
 from mutoscope.sequences.writing.build import Progress
 from mutoscope.sequences.writing.change import adopt, changing, scratch_folder
@@ -20,7 +24,8 @@ from mutoscope.sequences.writing.settling import settle
 class Turn(Protocol):
     """One writer's hold on a table. `manifests` has each shard's, or none if there is no table.
 
-    `identity` is that of the last table of this name, and `serial` how far its stream has come.
+    `identity` is that of the last table of this name, and `serial` how far its stream has come. A
+    tombstone is no table, but gives its identity and its notes.
     """
 
     manifests: list[Manifest]
@@ -36,6 +41,23 @@ class Turn(Protocol):
 
     def replace(self, folders: list[Path]) -> None:
         """Makes the table what these folders in `scratch` hold, one for each shard."""
+
+
+class Lookup(Protocol):
+    """What a writer can learn of the events in the table that it holds."""
+
+    @property
+    def origins(self) -> dict[int, Origin]:
+        """The files of the latest version's partitions, by their numbers."""
+
+    def may_have(self, earliest: int, latest: int) -> bool:
+        """Whether any event may have a time from the one to the other."""
+
+    def events_at(
+        self, keys: Ints, times: Ints, width_us: int, columns: list[Column]
+    ) -> Iterator[tuple[Ints, Events]]:
+        """The events that each user has from each time on, and the index of the pair that each is
+        of. They have the hidden columns too. A pair with very many is cut to its latest."""
 
 
 class Target(Protocol):
@@ -76,10 +98,10 @@ class FolderTarget:
 
     @contextmanager
     def snapshots(self, table: str) -> Iterator[list[Files]]:
-        if manifest := manifests.read_manifest(
-            folder := manifests.table_folder(self._store, table)
-        ):
-            manifests.check_shard(manifest, (0, 1))
+        manifest = manifests.read_manifest(folder := manifests.table_folder(self._store, table))
+        if not manifest or manifest.dropped:
+            raise self.no_table(table)
+        manifests.check_shard(manifest, (0, 1))
         yield [Snapshot.of(folder)]
 
     def no_table(self, table: str) -> Exception:
@@ -101,7 +123,9 @@ class _FolderTurn:
             if not replaces:
                 raise
             manifest = None
-        self.manifests = [manifest] if manifest and not replaces else []
+        if manifest and manifest.dropped:
+            self.exists = False
+        self.manifests = [manifest] if manifest and self.exists and not replaces else []
         if manifest:
             manifests.check_shard(manifest, (0, 1))
         self.notes = read_notes(folder)  # first, as a later format must be refused untouched
