@@ -14,18 +14,21 @@ from datetime import timedelta
 from pathlib import Path
 
 import msgspec
+import pyarrow as pa
+import pyarrow.parquet as pq
 import torch
 
 import mutoscope
 from fleet import wait_for
-from histories import CROWD, Twin, make_events
+from histories import CROWD, Twin, at, make_events
 from mutoscope.models.builtin.reader import Reader
 from mutoscope.models.builtin.unet import MotionUNet
 from mutoscope.models.builtin.weights import save_weights
-from mutoscope.sequences import Store, backup, forget, retain
+from mutoscope.sequences import Store, backup, drop, forget, load_events, retain, rollback
 from mutoscope.stack import postgres
 from samples import TINY
 from stacks import Stack
+from widening import as_text
 
 STORED = Path(__file__).with_name("stored")
 PARTS = {"reader": Reader, "teacher": MotionUNet, "student": MotionUNet}
@@ -38,6 +41,33 @@ def filling(name):
 
 def as_json(value):
     return msgspec.json.decode(msgspec.json.encode(value))
+
+
+def record_undoing(url, client, facts):
+    """Table `u` has partitions, a replaced span, later columns and a rollback. `gone` went."""
+    with tempfile.TemporaryDirectory() as log, Store.connect(url) as store:
+        for day in range(2):
+            events = make_events(day, 30, CROWD, (86_400 * day, 86_400 * day + 9), 100 * day)
+            (path := Path(log, f"day=2025-03-{14 + day}")).mkdir()
+            pq.write_table(pa.Table.from_pylist(events), path / "0.parquet")
+        load_events(log, url, "u", user="user", time="time")
+        client.send_events("u", make_events(2, 9, CROWD, (0, 9), 200))
+        twin = Twin(url, "u")
+        twin.load(make_events(3, 9, CROWD, (0, 5), 300), replace_from=at(0), replace_until=at(5))
+        drop(url, "u", partition="2025-03-15")
+        drop(url, "u", column="action")
+        with as_text("id"):
+            twin.load([{"user": "7", "time": at(1), "id": "x", "action": 5}])
+        rollback(url, "u", 1)
+        facts["versions"] = [version_of(store, number) for number in range(1, 7)]
+    Twin(url, "gone").load(make_events(0, 9))
+    forget(url, "gone", ["ann"])
+    drop(url, "gone")
+
+
+def version_of(store, number):
+    table = store.table("u", number)
+    return as_json([table.columns, table.stats().partitions, table.scan(CROWD).events()])
 
 
 def record(folder):
@@ -63,6 +93,7 @@ def record(folder):
             retain(url, "t", length=6, tokens=timedelta(days=36_500))
             retain(url, "t")
             send(3), look()
+            record_undoing(url, client, facts)
             backup(url, "t", folder / "backup")
             client.label(client.animate(TINY, "sway", user="bo", job_id="job").job_id, saved=True)
             facts["caller"] = vars(stack.new_caller())

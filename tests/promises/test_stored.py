@@ -6,15 +6,16 @@ import re
 import tarfile
 
 import asyncpg
+import pyarrow as pa
 import pytest
 
 import mutoscope
 from fleet import command
-from histories import CROWD
+from histories import CROWD, Twin, make_events
 from mutoscope.join import JoinedDataset
 from mutoscope.models.builtin.weights import load_weights
-from mutoscope.sequences import Store, compact, restore
-from promises.record import PARTS, STORED, as_json, filling
+from mutoscope.sequences import Store, compact, drop, load_events, restore, rollback
+from promises.record import PARTS, STORED, as_json, filling, version_of
 from stacks import Http, Stack
 
 
@@ -40,6 +41,38 @@ def test_the_store_and_its_backup_give_every_history_again(stored, tmp_path):
     assert is_whole(Store.open(stored / "data" / "store"), stored)
     restore(tmp_path / "restored", "t", stored / "backup")
     assert is_whole(Store.open(tmp_path / "restored"), stored)
+
+
+def test_a_reader_writes_nothing_so_the_folder_may_be_read_only(stored):
+    def stamps():
+        return {path: path.stat().st_mtime_ns for path in stored.rglob("*")}
+
+    before = stamps()
+    assert is_whole(Store.open(stored / "data" / "store"), stored) and stamps() == before
+
+
+def test_a_stored_table_takes_a_reload_a_drop_and_a_rollback(stored):
+    store = Store.open(folder := stored / "data" / "store")
+    latest = store.table("t")
+    history = latest.scan(CROWD).events()
+    assert latest.stats().partitions == ["day"]
+    assert load_events(
+        pa.Table.from_pylist(make_events(9, 5)), folder, "t", partition="day"
+    ).replaced
+    drop(folder, "t", column="price")
+    rollback(folder, "t", 1)
+    rollback(folder, "t", latest.version)
+    assert store.table("t").scan(CROWD).events() == history and is_whole(store, stored)
+
+
+def test_what_was_dropped_or_rolled_back_reads_as_it_did(stored):
+    if not (versions := facts_of(stored).get("versions")):
+        pytest.skip("Format 2 had no drops or rollbacks.")
+    store = Store.open(folder := stored / "data" / "store")
+    assert [version_of(store, n + 1) for n in range(len(versions))] == versions
+    assert "gone" not in store.tables()
+    Twin(folder, "gone").load(make_events(0, 9))
+    assert store.table("gone").scan(["ann"]).events() == [[]]
 
 
 def test_the_weights_load(stored):

@@ -27,7 +27,7 @@ Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 BYPRODUCTS = (".", "_")  # exports leave such things as _SUCCESS and .crc files beside their data
 # A shell expands a pattern before we see it, so among several names these count as byproducts too.
 SURE_BYPRODUCT = re.compile(
-    r"(^|/)_(SUCCESS|temporary|(common_|spark_)?metadata|(started|committed)_\w+)(/|$)|\.crc$"
+    r"((^|/)_(SUCCESS|temporary|(common_|spark_)?metadata|(started|committed)_\w+)|\.crc)([/?]|$)"
 )
 DOWNLOAD_BYTES = 16_000_000
 

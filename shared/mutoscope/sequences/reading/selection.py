@@ -11,7 +11,14 @@ import numpy as np
 from numba import carray
 from numpy.typing import NDArray
 
-from mutoscope.sequences.layout.blocks import either, kernel, pointer, prefetch_values, value_at
+from mutoscope.sequences.layout.blocks import (
+    decode,
+    either,
+    kernel,
+    pointer,
+    prefetch_values,
+    value_at,
+)
 from mutoscope.sequences.layout.ids import MISSING, Ints
 from mutoscope.sequences.layout.manifest import SERIAL_STEP
 from mutoscope.sequences.layout.segment import CHUNK, CHUNK_BITS, MARK
@@ -159,9 +166,16 @@ def _came_no_sooner(position: int, other: int, arrivals: Ints, origins: Ints) ->
     """Within one load, the order of the files decides."""
     if _at(arrivals, position) != _at(arrivals, other):
         return _at(arrivals, position) > _at(arrivals, other)
-    if len(origins) and origins[position >> CHUNK_BITS] and origins[other >> CHUNK_BITS]:
-        return _at(origins, position) >= _at(origins, other)
-    return True
+    return not len(origins) or _origin_at(origins, position) >= _origin_at(origins, other)
+
+
+@kernel
+def _origin_at(blocks: Ints, position: int) -> int:
+    """Unlike a time, it may be missing."""
+    found = np.full(1, MISSING)
+    if blocks[position >> CHUNK_BITS]:
+        decode(blocks[position >> CHUNK_BITS], position & CHUNK - 1, found)
+    return found[0]
 
 
 @kernel

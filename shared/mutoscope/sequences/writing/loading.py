@@ -21,7 +21,7 @@ from mutoscope.sequences.layout.events import Events
 from mutoscope.sequences.layout.ids import among, shards_of, user_keys
 from mutoscope.sequences.layout.manifest import SERIAL_STEP, Change, Manifest, Version
 from mutoscope.sequences.layout.notes import add_note, hidden_keys
-from mutoscope.sequences.layout.origins import Origin, write_origin
+from mutoscope.sequences.layout.origins import write_origin
 from mutoscope.sequences.layout.segment import USER_WORDS, WORDS, words_name
 from mutoscope.sequences.writing import partitioning
 from mutoscope.sequences.writing.build import Builders, Progress, build_segment
@@ -148,13 +148,14 @@ class Load:
         new = partitioning.origins_of(files, self._times)
         words = [self._first_origin + np.arange(len(new)), list(map(write_origin, new))]
         dictionaries.add(words_name(change.places[ORIGIN]), pa.record_batch(words, WORDS))
-        change.origins = sorted(partitioning.superseded(files, new, lookup.origins, bool(name)))
+        gone = partitioning.superseded(files, new, stored := lookup.origins, bool(name))
+        change.origins = sorted(gone)
         loads = self._manifest.named_loads(self._manifest.version)
         unfiled = (k for k, n in loads.items() if not self._manifest.versions[n - 1].origins)
         change.version.dropped_loads = partitioning.superseded_loads(files, unfiled)
-        is_replacing = change.origins or name in loads
-        if name and not is_replacing and _share_a_name(new, list(lookup.origins.values())):
-            self._warn(f"The stored partition {name} covers other times, so it was kept.")
+        kept = (origin for number, origin in stored.items() if number not in gone)
+        if name not in loads and (others := partitioning.kept_namesakes(files, kept, bool(name))):
+            self._warn(f"A stored partition {others[-1]} covers other times, so it was kept.")
 
     def _warn(self, warning: str) -> None:
         self._reader.warnings.append(warning)
@@ -174,10 +175,6 @@ def begin_table(turn: Turn, table: str, user: str, change: Change, dropped: bool
         add_note(folder, turn.notes)
         manifests.write_manifest(folder, manifest)
     turn.replace(folders)
-
-
-def _share_a_name(new: list[Origin], stored: list[Origin]) -> bool:
-    return not {each.partition for each in new}.isdisjoint(each.partition for each in stored)
 
 
 def _check_exact(turn: Turn, pairs: list[tuple[Column, Column]]) -> None:
