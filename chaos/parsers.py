@@ -149,8 +149,8 @@ def manifests(data: bytes) -> None:
 def frames(data: bytes) -> None:
     """As it is, and then with its body under sound checksums."""
     with suppress(MutoscopeError):
-        list(tail.frames_in(data, 0, "The tail"))
-    list(tail.frames_in(tail.headed(data[tail.HEAD.size :]), 0, "The tail"))
+        list(tail.frames_in(data, 0, Path("the tail")))
+    list(tail.frames_in(tail.headed(data[tail.HEAD.size :]), 0, Path("the tail")))
 
 
 def _schema() -> object:

@@ -84,6 +84,7 @@ class JobHistory:
                 await write()
                 complaint = None
             except MutoscopeError as error:
+                self._has_table = False  # it may have been dropped
                 if complaint != (complaint := str(error)):
                     log.warning("Jobs wait to be recorded in %s. %s", self._table, complaint)
             await asyncio.sleep(RETRY_S if complaint else WRITE_EVERY_S)

@@ -10,10 +10,10 @@ from mutoscope.sequences.layout import notes
 from mutoscope.sequences.layout.ids import among, ints_of
 from mutoscope.sequences.layout.manifest import Manifest
 from mutoscope.sequences.layout.sealed import Stamp, read_sealed, stamp_of
+from mutoscope.sequences.layout.tail import LAST_ORDER
 from mutoscope.sequences.reading.state import Watch
 from mutoscope.sequences.writing.appender import Appender
 from mutoscope.sequences.writing.salvage import lacking_in
-from mutoscope.sequences.writing.settling import LAST_ORDER
 from mutoscope_store.compactor import needs_trim
 
 HASHES_A_RECORD = 50_000
@@ -47,8 +47,9 @@ class TableFolder:
             self._forgotten,
             *appender.size(manifest),
             unstaged=next((n for n in appender.unstaged if n > manifest.folded), None),
-            damaged_to=appender.cursor.serial + 1 if appender.damage else None,
+            damaged_to=appender.damaged_to,
             needs_trim=needs_trim(manifest),
+            dropped=manifest.dropped,
         )
 
     def inspect(self) -> Stored | None:
@@ -95,7 +96,9 @@ class TableFolder:
             yield Note(forgotten[start : start + HASHES_A_RECORD].tobytes())
         theirs, ours = Watch(copy).state(), Watch(self.path).state()
         assert theirs and ours
-        for number, batch in enumerate(lacking_in(theirs, ours, since)):
+        for number, batch in enumerate(
+            lacking_in(theirs, ours, since, self._appender.cursor.at_ns)
+        ):
             for hashes in self._appender.seen() if number == 0 else ():
                 for start in range(0, len(hashes), HASHES_A_RECORD):
                     yield Salvaged(seen=hashes[start : start + HASHES_A_RECORD].tobytes())

@@ -18,7 +18,7 @@ from mutoscope.protocol import subjects
 from mutoscope.protocol.public import StoreStatus
 from mutoscope.protocol.stream import Borrow, Done, Probe, Stage, StoreReport
 from mutoscope.replication.roster import REPORT_EVERY_S
-from mutoscope.sequences.layout.manifest import table_folder, table_names
+from mutoscope.sequences.layout.manifest import names_with_tombstones, table_folder
 from mutoscope.sequences.reading.folder import Folder
 from mutoscope.sequences.remote.shelves import Borrowed, Shelves
 from mutoscope.sequences.writing.copying import Snapshot
@@ -116,7 +116,7 @@ class Keeper:
             with suppress(NatsError):
                 await around.survey()
             for name in {
-                *table_names(self._folder.path),
+                *names_with_tombstones(self._folder.path),
                 *around.listings,
             } - self._followers.keys():
                 with suppress(MutoscopeError):  # a folder whose name is no table's

@@ -9,7 +9,7 @@ from mutoscope.protocol.limits import MAX_SCAN_VALUES
 from mutoscope.protocol.public import ServiceStatus
 from mutoscope.protocol.sequences import Join, Read, Scan, Tables, shard_name
 from mutoscope.sequences.arrays import Arrays
-from mutoscope.sequences.layout.manifest import check_shard, read_manifest, table_names
+from mutoscope.sequences.layout.manifest import check_shard, names_with_tombstones, read_manifest
 from mutoscope.sequences.reading.folder import Folder
 from mutoscope.sequences.remote.server import BulkService
 from mutoscope_store.keeper import Keeper
@@ -32,7 +32,7 @@ class StoreService(BulkService):
 
     async def start(self) -> None:
         (path := self._folder.path).mkdir(parents=True, exist_ok=True)
-        for name in table_names(path):
+        for name in names_with_tombstones(path):
             try:
                 manifest = read_manifest(path / name)
             except MutoscopeError:

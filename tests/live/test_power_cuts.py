@@ -9,12 +9,12 @@ from contextlib import contextmanager, suppress
 import pytest
 
 from fleet import wait_for
-from histories import CROWD, Twin, make_events
+from histories import CROWD, Twin, at, make_events
 from hosted import OnBus, as_sent, of_shard
 from mutoscope import JobError, MutoscopeError
 from mutoscope.live.checking import check_events
 from mutoscope.live.streams import Streams
-from mutoscope.sequences import forget
+from mutoscope.sequences import forget, retain
 from mutoscope.sequences.reading.folder import Folder
 from mutoscope.sequences.table import Table
 
@@ -157,6 +157,22 @@ def test_replicas_that_each_acknowledged_alone_end_with_all_events_once(fleet, f
         wait_for(lambda: all(has_the_same_events(world, twin, 0, n) for n in (0, 1)), 10)
         first, second = (own_table(world, 0, n).scan(CROWD) for n in (0, 1))
         assert (first.events(), first.token) == (second.events(), second.token)
+
+
+def test_what_a_load_has_replaced_does_not_come_back_with_a_replica_that_was_away(fleet):
+    with OnBus(fleet, replicas=2) as world:
+        twin = loaded(world)
+        wait_for(lambda: has_the_same_events(world, twin, 0, 1))
+        world.stop((0, 1))
+        with unsynced(fleet):
+            cleaned = make_events(2, 50, CROWD, first_id=1000)
+            (twin := Twin(world.writable)).load(cleaned, replace_from=at(0))
+            retain(world.writable, "t", versions=1)
+        fleet.start_nats()
+        deliver(world, twin.sent(make_events(3, 5, CROWD, first_id=2000)))
+        world.start((0, 1))
+        assert world.store.table("t").stats().oldest_version == 3
+        wait_for(lambda: all(has_the_same_events(world, twin, 0, n) for n in (0, 1)), 10)
 
 
 def test_a_load_that_one_shard_read_before_the_bus_lost_it_reaches_the_others(fleet, monkeypatch):

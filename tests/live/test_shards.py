@@ -14,7 +14,7 @@ from histories import CROWD, Twin, at, files_with, make_events
 from hosted import OnBus, of_shard
 from mutoscope import JobError, MutoscopeError
 from mutoscope.replication import upkeep
-from mutoscope.sequences import Store, compact, forget, load_events, retain
+from mutoscope.sequences import Store, backup, compact, drop, forget, load_events, retain
 from mutoscope.sequences.reading import tail
 from mutoscope.sequences.reading.folder import Folder
 from mutoscope.sequences.remote import shelves
@@ -215,6 +215,28 @@ def test_events_are_taken_and_seen_however_long_a_compaction_holds_the_table(fle
             assert sum(bool(each.batches) for each in segments) <= tail.HELD_FILES + 1
         wait_for(lambda: not Folder(world.path(0)).state("t").tail, 20)
         assert twin.agrees(world.store.table("t"), CROWD)
+
+
+def test_a_dropped_table_stays_so_for_a_replica_that_was_away_and_its_name_is_free(fleet):
+    with OnBus(fleet, shards=2, replicas=2) as world:
+        loaded(world)
+        forget(world.writable, "t", ["ann"])
+        world.stop((0, 1))
+        drop(world.writable, "t")
+        world.start((0, 1))
+        assert world.store.tables() == [] and not list(fleet.folder.glob("*/t/segment-*"))
+        for call in (
+            lambda: world.send("t", make_events(1, 1)),
+            lambda: drop(world.writable, "t"),
+            lambda: backup(world.writable, "t", fleet.folder / "backup"),
+        ):
+            with pytest.raises(MutoscopeError, match="no table 't'"):
+                call()
+        twin = loaded(world)
+        world.send("t", twin.sent(make_events(1, 20, CROWD, first_id=5000)))
+        table = world.store.table("t")
+        wait_for(lambda: twin.agrees(table, CROWD[1:]), 5)
+        assert (table.version, table.scan(["ann"]).events()) == (1, [[]])
 
 
 def test_a_bus_that_has_lost_its_streams_takes_events_again(fleet):

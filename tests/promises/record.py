@@ -3,6 +3,7 @@
 Run it when a format changes. An archive that a release has written is never replaced.
 """
 
+import asyncio
 import json
 import os
 import signal
@@ -14,18 +15,25 @@ from datetime import timedelta
 from pathlib import Path
 
 import msgspec
+import pyarrow as pa
+import pyarrow.parquet as pq
 import torch
 
 import mutoscope
 from fleet import wait_for
-from histories import CROWD, Twin, make_events
+from histories import CROWD, Twin, at, make_events
+from mutoscope.bus.connection import open_connection
+from mutoscope.bus.link import Link
+from mutoscope.live.checking import check_events
+from mutoscope.live.streams import Streams
 from mutoscope.models.builtin.reader import Reader
 from mutoscope.models.builtin.unet import MotionUNet
 from mutoscope.models.builtin.weights import save_weights
-from mutoscope.sequences import Store, backup, forget, retain
+from mutoscope.sequences import Store, backup, drop, forget, load_events, retain, rollback
 from mutoscope.stack import postgres
 from samples import TINY
 from stacks import Stack
+from widening import as_text
 
 STORED = Path(__file__).with_name("stored")
 PARTS = {"reader": Reader, "teacher": MotionUNet, "student": MotionUNet}
@@ -38,6 +46,41 @@ def filling(name):
 
 def as_json(value):
     return msgspec.json.decode(msgspec.json.encode(value))
+
+
+def record_undoing(url, client, facts):
+    """Table `u` has partitions, a replaced span, later columns and a rollback. `gone` went."""
+    with tempfile.TemporaryDirectory() as log, Store.connect(url) as store:
+        for day in range(2):
+            events = make_events(day, 30, CROWD, (86_400 * day, 86_400 * day + 9), 100 * day)
+            (path := Path(log, f"day=2025-03-{14 + day}")).mkdir()
+            pq.write_table(pa.Table.from_pylist(events), path / "0.parquet")
+        load_events(log, url, "u", user="user", time="time")
+        client.send_events("u", make_events(2, 9, CROWD, (0, 9), 200))
+        twin = Twin(url, "u")
+        twin.load(make_events(3, 9, CROWD, (0, 5), 300), replace_from=at(0), replace_until=at(5))
+        drop(url, "u", partition="2025-03-15")
+        drop(url, "u", column="action")
+        with as_text("id"):
+            twin.load([{"user": "7", "time": at(1), "id": "x", "action": 5}])
+        rollback(url, "u", 1)
+        facts["versions"] = [version_of(store, number) for number in range(1, 7)]
+    Twin(url, "gone").load(make_events(0, 9))
+    forget(url, "gone", ["ann"])
+    drop(url, "gone")
+
+
+def version_of(store, number):
+    table = store.table("u", number)
+    return as_json([table.columns, table.stats().partitions, table.scan(CROWD).events()])
+
+
+async def leave_unread(url, schema):
+    """A record that only the stream has."""
+    batch = check_events([{"user": "unread", "time": 0, "action": "in the stream"}], schema)
+    link = Link(await open_connection(url, "recorder"), "recorder")
+    await Streams(link).publish("t", schema.identity, batch)
+    await link.close()
 
 
 def record(folder):
@@ -63,6 +106,7 @@ def record(folder):
             retain(url, "t", length=6, tokens=timedelta(days=36_500))
             retain(url, "t")
             send(3), look()
+            record_undoing(url, client, facts)
             backup(url, "t", folder / "backup")
             client.label(client.animate(TINY, "sway", user="bo", job_id="job").job_id, saved=True)
             facts["caller"] = vars(stack.new_caller())
@@ -75,9 +119,10 @@ def record(folder):
             (folder / "ledger.sql").write_text(
                 "\n".join(n for n in lines if not n.startswith("\\"))
             )
+            schema = store.table("t")._schema
             pid = next(p["pid"] for p in stack.facts["processes"] if p["service"] == "store")
             os.kill(pid, signal.SIGSTOP)
-            client.send_events("t", [{"user": "unread", "time": 0, "action": "in the stream"}])
+            asyncio.run(leave_unread(url, schema))
             facts["api_key"] = stack.key
     for part, kind in PARTS.items():
         for name, tensor in (network := kind()).state_dict().items():

@@ -186,9 +186,22 @@ def test_a_tail_that_is_cut_short_reads_and_one_that_is_damaged_is_an_error(worl
         with pytest.raises(MutoscopeError, match="damaged"):
             store.table("t")
         assert store.table("t", 1).scan(["7"]).events() == [twin.history("7", 1)]
-    with pytest.raises(MutoscopeError, match="damaged"):
-        Appender(world.writable / "t", replayable=3)
-    assert Appender(world.writable / "t", replayable=2).serial == 1
+    appender = Appender(world.writable / "t")
+    assert (appender.cursor.serial, appender.damaged_to) == (1, 3)
+
+
+@pytest.mark.parametrize("left", [bytes(300), b"\xff" * 300], ids=["zeros", "noise"])
+@pytest.mark.parametrize("kept", [0, 10, 40])
+def test_what_a_power_cut_leaves_of_a_write_is_no_damage(world, twin, kept, left):
+    (tail,) = world.writable.glob("t/live-*/1")
+    whole = tail.read_bytes()
+    tail.write_bytes(whole + whole[:kept] + left + bytes(len(whole)))
+    world.restart()
+    assert twin.agrees(world.store.table("t"))
+    world.send("t", twin.sent(make_events(7, 9)))
+    assert twin.agrees(world.store.table("t"))
+    compact(world.writable, "t")
+    assert twin.agrees(world.store.table("t"))
 
 
 def test_a_load_may_widen_a_column_that_live_events_have_filled(world):

@@ -57,11 +57,13 @@ class Directory:
                 return listing
 
     async def create(self, listing: Listing) -> None:
-        """Unless the name is listed already."""
-        with suppress(KeyWrongLastSequenceError):
-            await (await self._tables()).create(
-                listing.schema.table, msgspec.msgpack.encode(listing)
-            )
+        """Unless a table of that name is listed already."""
+        known, revision = await self._read(table := listing.schema.table)
+        if known is None or known.schema.dropped:
+            with suppress(KeyWrongLastSequenceError):
+                await (await self._tables()).update(
+                    table, msgspec.msgpack.encode(listing), revision
+                )
 
     @asynccontextmanager
     async def turn(self, table: str) -> AsyncIterator[asyncio.Task[None]]:

@@ -99,8 +99,10 @@ class Inlet:
         with _needing_jetstream():
             await (stores := Stores(self._link)).open()
             try:
-                if not await stores.identity(name) and not await self._directory.get(name):
-                    schema = Schema(name, new_identity(), 1, user, columns)
+                if name not in await stores.tables():
+                    schema = Schema(
+                        name, new_identity(await stores.identity(name)), 1, user, columns
+                    )
                     await self._directory.create(Listing(schema, blank=True))
                     await have_stores_look(self._link)
             finally:
@@ -157,7 +159,7 @@ class Inlet:
         return await self._look(name)
 
     async def _look(self, name: str) -> _Table:
-        if (listing := await self._directory.get(name)) is None:
+        if (listing := await self._directory.get(name)) is None or listing.schema.dropped:
             self._tables.pop(name, None)
             raise JobError(
                 "invalid",

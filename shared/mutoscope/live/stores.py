@@ -56,8 +56,16 @@ class Stores:
 
     async def identity(self, table: str) -> str:
         """That of the latest table of this name that a store has, or "" if none has one."""
+        return latest.identity if (latest := (await self.latest()).get(table)) else ""
+
+    async def tables(self) -> list[str]:
+        return sorted(name for name, latest in (await self.latest()).items() if not latest.dropped)
+
+    async def latest(self) -> dict[str, Standing]:
+        """For each name, how some store stands with the latest table that has had it."""
         reports = (report for replicas in await self.all() for report in replicas)
-        return max((r.tables[table].identity for r in reports if table in r.tables), default="")
+        pairs = (pair for report in reports for pair in report.tables.items() if pair[1].identity)
+        return dict(sorted(pairs, key=lambda pair: pair[1].identity))
 
     async def attend(self, table: str, work: Coroutine[Any, Any, None]) -> None:
         """Waits for work that needs a store of each shard, for as long as each has a sound one."""

@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from mutoscope.protocol.sequences import Column, Schema
 
-FORMAT = 1
+FORMAT = 2
 
 
 class Receipt(Struct, frozen=True):
@@ -137,6 +137,7 @@ class Standing(Struct):
     forgotten: int
     trouble: str | None = None
     joins: tuple[Join, ...] | None = None
+    dropped: bool = False
 
     @property
     def is_following(self) -> bool:

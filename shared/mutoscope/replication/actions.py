@@ -29,6 +29,7 @@ class Stored(Struct, frozen=True):
     unstaged: int | None = None
     damaged_to: int | None = None
     needs_trim: bool = False
+    dropped: bool = False
 
 
 class Inspect(Struct, frozen=True):

@@ -72,6 +72,7 @@ class Replica:
             forgotten=stored.forgotten,
             trouble=self.trouble,
             joins=self._stream[1].joins if self._stream else None,
+            dropped=stored.dropped,
         )
 
     @property

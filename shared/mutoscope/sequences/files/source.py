@@ -7,7 +7,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from mutoscope.errors import MutoscopeError
+from mutoscope.errors import MutoscopeError, shortage_in
 
 BATCH_ROWS = 122_880
 LIST_BATCH_ROWS = 4096  # a list may be an embedding of a thousand numbers
@@ -86,7 +86,8 @@ class ParquetSource(Source):
                 for batch in file.iter_batches(batch_rows(self._schema)):
                     yield batch.select(self.names)
             except (pa.ArrowException, OSError) as error:
-                raise MutoscopeError(f"{self.label} is damaged: {error}") from error
+                fault = MutoscopeError(f"{self.label} is damaged: {error}")
+                raise shortage_in(error) or fault from error
 
     def _open(self) -> pq.ParquetFile:
         try:

@@ -20,7 +20,7 @@ from mutoscope.sequences.layout.manifest import Manifest, check_shard
 from mutoscope.sequences.operations.backups import tell_backups
 from mutoscope.sequences.operations.barring import bar, barred, covers, heed
 from mutoscope.sequences.operations.key_names import keyed_by
-from mutoscope.sequences.operations.targets import is_served, manifests_of, open_target
+from mutoscope.sequences.operations.targets import is_served, manifests_of, open_reader, open_target
 from mutoscope.sequences.store import Store
 from mutoscope.sequences.writing.change import quietly
 from mutoscope.sequences.writing.target import Target
@@ -75,7 +75,7 @@ def forget_in_tables(store: Address, table: str | None, users: Iterable[int | st
     if len(set(done.users.values())) > MAX_FORGOTTEN_AT_ONCE:
         raise MutoscopeError(f"Forget at most {MAX_FORGOTTEN_AT_ONCE:,} users at once.")
     ids = np.array(list(done.users), np.int64)
-    with open_target(store, quietly) as target, _reader(store) as reader:
+    with open_target(store, quietly) as target, open_reader(store, PATIENCE_S) as reader:
         _check_whole(store, target)
         if table is not None:
             _forget_in(target, reader, table, done, whatever_its_key=True)
@@ -128,12 +128,6 @@ def how_to_record_key(table: str, flags: list[str]) -> str:
         f"The table {table} does not say whether its key is a person or an item. Record that with "
         f"`{command} --keyed-by person`, or `--keyed-by item`, and run `events forget` again."
     )
-
-
-def _reader(store: Address) -> Store:
-    if is_served(store):
-        return Store.connect(str(store), flight=False, patience_s=PATIENCE_S)
-    return Store.open(store)
 
 
 def _check_whole(store: Address, target: Target) -> None:

@@ -8,6 +8,7 @@ from mutoscope.errors import naming_shortages
 from mutoscope.protocol.urls import local_folder
 from mutoscope.sequences.files.addresses import Address
 from mutoscope.sequences.layout.manifest import Manifest, read_manifest, table_folder
+from mutoscope.sequences.store import Store
 from mutoscope.sequences.writing.build import Progress
 from mutoscope.sequences.writing.target import FolderTarget, Target
 
@@ -27,10 +28,16 @@ def open_target(store: Address, progress: Progress) -> Iterator[Target]:
         yield target
 
 
+def open_reader(store: Address, patience_s: float = 30.0) -> Store:
+    if is_served(store):
+        return Store.connect(str(store), flight=False, patience_s=patience_s)
+    return Store.open(store)
+
+
 def manifests_of(target: Target, table: str) -> list[Manifest]:
     """One for each shard. Unlike a turn, this waits for no writer."""
     if isinstance(target, FolderTarget):
-        if manifest := read_manifest(table_folder(target._store, table)):
+        if (manifest := read_manifest(table_folder(target._store, table))) and not manifest.dropped:
             return [manifest]
     elif table in target.tables():
         bus = cast("BusTarget", target)

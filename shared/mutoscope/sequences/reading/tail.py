@@ -37,7 +37,7 @@ class Tail:
         """Lets go of what has been folded. False if the rest must be read again."""
         old, self._manifest = self._manifest, manifest
         self._files = {n: segments for n, segments in self._files.items() if n >= manifest.tail}
-        is_alike = (old.live, old.columns) == (manifest.live, manifest.columns)
+        is_alike = (old.live, old.stored) == (manifest.live, manifest.stored)
         return is_alike and manifest.tail <= self._number
 
     def read_on(self) -> None:

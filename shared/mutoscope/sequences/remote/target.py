@@ -68,8 +68,7 @@ class BusTarget:
             yield _BusTurn(self, table, replaces, hold, Path(scratch))
 
     def tables(self) -> list[str]:
-        reports = (report for replicas in self.run(self.stores.all()) for report in replicas)
-        return sorted({name for r in reports for name, each in r.tables.items() if each.identity})
+        return self.run(self.stores.tables())
 
     def note(self, table: str, note: Note) -> Note:
         extent = self.run(self.extent(table))
@@ -81,6 +80,8 @@ class BusTarget:
     @contextmanager
     def snapshots(self, table: str) -> Iterator[list[Files]]:
         with self._held(table):
+            if table not in self.tables():
+                raise self.no_table(table)
             stores = self.run(self.settled(self.run(self.extent(table))))
             shelves = [self.run(Borrowed.of(self.link, each, table, whole=True)) for each in stores]
         try:
@@ -174,14 +175,12 @@ class _BusTurn:
         bus.run(have_stores_look(bus.link))  # the last writer may have finished only just now
         self.shards = len(bus.run(bus.stores.all()))
         held, listing = bus.run(bus.stores.identity(table)), bus.run(bus.directory.get(table))
-        self.exists, self.identity = (
-            bool(held),
-            max(held, listing.schema.identity if listing else ""),
-        )
-        if held and replaces:
-            self.serial = 2**62  # so that no order for the old table sweeps the new one away
-        elif held:
+        self.exists = table in bus.tables()
+        self.identity = max(held, listing.schema.identity if listing else "")
+        if held and not replaces:
             self._catch_up(bus.run(bus.extent(table)))
+        if not self.exists:  # of a tombstone, only the notes count
+            self.manifests, self.serial = [], 0
 
     def commit(self, change: Change | None, compacts: bool = False) -> None:
         bus, extent = self._bus, self._extent
@@ -214,9 +213,9 @@ class _BusTurn:
     def replace(self, folders: list[Path]) -> None:
         bus, manifest = self._bus, manifests.read_manifest(folders[0])
         assert manifest
-        self._stage(
-            manifests.staged_name(self.serial, manifest.identity), list(map(Snapshot.of, folders))
-        )
+        # Under a serial so high that no order for the old table sweeps the new one away.
+        name = manifests.staged_name(2**62, manifest.identity)
+        self._stage(name, list(map(Snapshot.of, folders)))
         listing = Listing(manifest.schema(Token(manifest.version, manifest.folded)))
         if bus.run(bus.directory.announce(listing)) is not listing:
             raise MutoscopeError(f"Another writer made {self._table} first. Run this again.")

@@ -31,7 +31,16 @@ from mutoscope.sequences.layout.manifest import (
 )
 from mutoscope.sequences.layout.notes import add_note, hidden_keys, read_notes
 from mutoscope.sequences.layout.sealed import locked, make_durable
-from mutoscope.sequences.layout.tail import LOCK, Frame, framed, last_file, read_frames
+from mutoscope.sequences.layout.tail import (
+    LOCK,
+    SYNCED,
+    Frame,
+    framed,
+    last_file,
+    read_frames,
+    read_synced,
+    write_synced,
+)
 from mutoscope.sequences.reading.state import Watch
 from mutoscope.sequences.writing.repeats import WINDOW_S, Repeats
 from mutoscope.sequences.writing.salvage import are_surplus
@@ -61,6 +70,11 @@ class Appender:
             pass
         self._hidden = hidden_keys(read_notes(table))
 
+    @property
+    def damaged_to(self) -> int | None:
+        """The serial up to which a stream must reach to mend the damage."""
+        return max(read_synced(self.live) or 0, self.cursor.serial + 1) if self.damage else None
+
     def size(self, manifest: Manifest) -> tuple[int, int]:
         """The events and the bytes that wait to be folded."""
         for number in [number for number in self._ends if number < manifest.tail]:
@@ -87,9 +101,11 @@ class Appender:
         with locked(self.live / LOCK):
             for number in range(self._first_file, last_file(self.live) + 1):
                 with suppress(FileNotFoundError):  # it was folded
-                    os.truncate(self.live / str(number), self._ends.get(number, 0))
+                    os.truncate(path := self.live / str(number), self._ends.get(number, 0))
+                    make_durable(path)
             (self.live / str(last_file(self.live))).touch()
-        make_durable(self.live, self._table)
+        write_synced(self.live, self.cursor.serial)
+        make_durable(self.live / SYNCED, self.live, self._table)
         self.damage, self._has_cut = None, True
 
     def _open(self) -> bool:
@@ -135,6 +151,7 @@ class Appender:
             # Linux then takes the pages for written, and a second sync would succeed.
             file.truncate(start)
             raise
+        write_synced(self.live, self.cursor.serial)
 
     def _count(self, frame: Frame, number: int, end: int) -> None:
         values = sum(len(stream) for _, streams in frame.columns for stream in streams) // 8

@@ -15,7 +15,7 @@ from mutoscope.sequences.layout import manifest as manifests
 from mutoscope.sequences.layout import notes
 from mutoscope.sequences.layout.manifest import Manifest, SegmentFacts
 from mutoscope.sequences.layout.sealed import damaged, make_durable, seal
-from mutoscope.sequences.layout.tail import read_frames
+from mutoscope.sequences.layout.tail import LAST_ORDER, read_frames
 from mutoscope.sequences.reading.folder import NoTable
 
 PIECE_BYTES = 900_000
@@ -79,8 +79,13 @@ class Snapshot:
             ends |= {path: end for _, path, end in read_frames(live, manifest)}
             for number in range(manifest.tail, max(int(path.name) for path in ends) + 1):
                 end = ends.get(path := live / str(number), 0)
-                self.add(f"{live.name}/{number}", path.read_bytes()[:end] if end else b"")
-            for path in (path for path in live.iterdir() if path.match("seen-*")):
+                self.add(
+                    f"{live.name}/{number}",
+                    pa.memory_map(str(path)).read_buffer(end) if end else b"",
+                )
+            for path in (
+                path for path in live.iterdir() if path.match("seen-*") or path.name == LAST_ORDER
+            ):
                 with suppress(FileNotFoundError):
                     self.add(f"{live.name}/{path.name}", path.read_bytes())
 

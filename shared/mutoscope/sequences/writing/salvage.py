@@ -16,6 +16,7 @@ from mutoscope.protocol.stream import Batch
 from mutoscope.protocol.tokens import Token
 from mutoscope.sequences.layout.events import Events
 from mutoscope.sequences.layout.ids import (
+    EARLIEST,
     MISSING,
     SHUFFLE,
     Ints,
@@ -25,47 +26,69 @@ from mutoscope.sequences.layout.ids import (
     streams,
     users_of_keys,
 )
-from mutoscope.sequences.layout.manifest import SERIAL_STEP
+from mutoscope.sequences.layout.manifest import SERIAL_STEP, Manifest
 from mutoscope.sequences.layout.tail import Frame
 from mutoscope.sequences.reading import summaries
 from mutoscope.sequences.reading.scanning import ARRIVALS, EVERYTHING, Reading, whole
 from mutoscope.sequences.reading.state import State
 from mutoscope.sequences.reading.view import Sight, View
+from mutoscope.sequences.writing.dropping import within
 
-BATCH_EVENTS = 2000
+BATCH_EVENTS, BATCH_VALUES = 2000, 30_000
+
+Stored = dict[Column, Column]
+"""A version's columns, each with the stored column that holds its values."""
 
 
-def lacking_in(theirs: State, ours: State, since: int) -> Iterator[Batch]:
-    """Our live events after a serial, each with its equals, where they have fewer such events."""
+def lacking_in(theirs: State, ours: State, since: int, last_ns: int) -> Iterator[Batch]:
+    """Our live events after a serial, each with its equals, where they have fewer such events.
+
+    `last_ns` is when our last record came. What they have replaced or trimmed since is not lacking.
+    """
     sight = ours.sight(Token(ours.manifest.version, ours.serial))
     late = [s for s in sight.view.segments if s.facts.serials and s.facts.serials[1] > since]
     sight = sight._replace(view=View(ours.manifest, late))
-    columns = [column for column in ours.manifest.columns if column.kind != "empty"]
-    shared = [column for column in columns if column in theirs.manifest.columns]
+    stored, their_stored = _stored(ours), _stored(theirs)
+    shared = {column: their_stored[column] for column in stored if column in their_stored}
+    spans = _dropped_spans(theirs.manifest, last_ns // 1000)
     for page in range(sight.view.pages):
         reading = whole(sight, keys := sight.keys(page, sight.view.pages))
-        values = {column.name: reading.read(column) for column in columns}
+        values = {column.name: reading.read(own) for column, own in stored.items()}
         serials, versions = np.divmod(streams(reading.read(ARRIVALS))[0], SERIAL_STEP)
         events = Events(np.repeat(keys, np.diff(reading.offsets)), values)
-        events = events.only((serials > since) & (versions == 0))
-        hashes = _hashes(events, shared)
+        is_wanted = (serials > since) & (versions == 0)
+        for span in spans:
+            is_wanted &= ~within(events.times, span)
+        hashes = _hashes(events := events.only(is_wanted), shared)
         events = events.only(np.isin(hashes, hashes[_are_surplus(events, shared, theirs)]))
         for rows in _in_batches(events):
-            yield _as_batch(events.take(rows), columns, sight)
+            yield _as_batch(events.take(rows), stored, sight)
 
 
 def are_surplus(frame: Frame, state: State) -> NDArray[np.bool_]:
     """Which of a frame's events are left once each that the table has is matched with one."""
     names = {column.name for column, _ in frame.columns}
-    columns = [c for c in state.manifest.columns if c.name in names and c.kind != "empty"]
-    return _are_surplus(frame.events(state.manifest.columns), columns, state)
+    stored = {column: own for column, own in _stored(state).items() if column.name in names}
+    return _are_surplus(frame.events(list(stored)), stored, state)
 
 
-def _are_surplus(events: Events, columns: list[Column], state: State) -> NDArray[np.bool_]:
+def _stored(state: State) -> Stored:
+    columns = state.columns(state.manifest.version)
+    return {c: columns.find(c.name) for c in state.manifest.columns if c.kind != "empty"}
+
+
+def _dropped_spans(manifest: Manifest, after_us: int) -> list[tuple[int, int]]:
+    later = [each for _, each in manifest.lineage(manifest.version) if each.made_us > after_us]
+    ages = ((each.made_us, each.retention and each.retention.age_s) for each in later)
+    edges = [made_us - round(age_s * 1e6) for made_us, age_s in ages if age_s]
+    return [each.span for each in later if each.span] + [(EARLIEST, max(edges, default=EARLIEST))]
+
+
+def _are_surplus(events: Events, columns: Stored, state: State) -> NDArray[np.bool_]:
     keys, times = np.unique(np.stack([events.keys, events.times]), axis=1)
     reading = Reading(state.everything(), np.stack([keys, times, times + 1]))
     reading.choose(EVERYTHING, {})
-    values = {column.name: reading.read(column) for column in columns}
+    values = {column.name: reading.read(own) for column, own in columns.items()}
     held = np.sort(_hashes(Events(np.repeat(keys, np.diff(reading.offsets)), values), columns))
     order = (hashes := _hashes(events, columns)).argsort(kind="stable")
     ascending, surplus = hashes[order], np.empty(len(hashes), bool)
@@ -75,7 +98,7 @@ def _are_surplus(events: Events, columns: list[Column], state: State) -> NDArray
     return surplus
 
 
-def _hashes(events: Events, columns: list[Column]) -> Ints:
+def _hashes(events: Events, columns: Stored) -> Ints:
     hashes = _mixed(events.keys)
     for column in columns:
         values = events.columns[column.name]
@@ -99,25 +122,25 @@ def _in_batches(events: Events) -> list[Ints]:
     if not (count := len(events.keys)):
         return []
     starts = np.flatnonzero((np.diff(events.keys) != 0) | (np.diff(events.times) != 0)) + 1
-    most = max(BATCH_EVENTS * min(count * 16, events.values) // events.values, 1)
+    most = min(max(BATCH_VALUES * count // events.values, 1), BATCH_EVENTS)
     cuts = starts[np.diff(starts // most, prepend=0) > 0]
     return np.split(np.arange(count), cuts)
 
 
-def _as_batch(events: Events, columns: list[Column], sight: Sight) -> Batch:
+def _as_batch(events: Events, columns: Stored, sight: Sight) -> Batch:
     ids = users_of_keys(events.keys)
     names = summaries.words(sight, None, ids)
     users = [
         number if name is None else name for number, name in zip(ids.tolist(), names, strict=True)
     ]
-    values = [_plain(events.columns[column.name], column, sight) for column in columns]
-    return Batch(users, [None] * len(users), columns, values)
+    values = [_plain(events.columns[c.name], own, sight) for c, own in columns.items()]
+    return Batch(users, [None] * len(users), list(columns), values)
 
 
 def _plain(values: Values, column: Column, sight: Sight) -> list[Any]:
     stored = streams(values)[-1]
     if column.kind == "text":
-        items = np.array(summaries.words(sight, column.name, stored), object)
+        items = np.array(summaries.words(sight, [column.name], stored), object)
     elif column.kind == "float":
         items = stored.view(np.float64).astype(object)
     else:

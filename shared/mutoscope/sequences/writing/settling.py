@@ -17,7 +17,7 @@ from mutoscope.protocol.stream import Order
 from mutoscope.sequences.layout.manifest import Change, Manifest, read_manifest, write_manifest
 from mutoscope.sequences.layout.notes import hidden_keys, read_notes
 from mutoscope.sequences.layout.sealed import locked, make_durable, write_sealed
-from mutoscope.sequences.layout.tail import LOCK, Frame, last_file, read_frames
+from mutoscope.sequences.layout.tail import LAST_ORDER, LOCK, Frame, last_file, read_frames
 from mutoscope.sequences.reading.memory import MemorySegment, contents_of
 from mutoscope.sequences.reading.segment import Readable
 from mutoscope.sequences.writing.build import Progress
@@ -26,7 +26,6 @@ from mutoscope.sequences.writing.repeats import save_seen
 from mutoscope.sequences.writing.rewriter import Rewriter
 
 DAMAGED_STATUS = 65
-LAST_ORDER = "order"
 
 
 def settle(table: Path, manifest: Manifest, progress: Progress = quietly) -> Rewriter:

@@ -18,18 +18,21 @@ BUCKET_BITS = 10
 BUCKETS = 1 << BUCKET_BITS
 BUFFER_VALUES = 500_000  # shuffling within the processor's cache is several times faster
 PART_VALUES = PAGE_VALUES
+RUN_BYTES = 32_000_000  # each part reads from every run, so a long load needs them few
 
 
 class Spill:
-    """`helper` writes one buffer while the caller fills the next."""
+    """`helper` packs one buffer while the caller fills the next. It writes several as one run."""
 
-    def __init__(self, file: BinaryIO, helper: Executor) -> None:
+    def __init__(self, file: BinaryIO, helper: Executor, run_bytes: int) -> None:
+        self._run: list[list[tuple[Ints, Ints]]] = []  # each buffer's streams: words and offsets
+        self._run_bytes = run_bytes
         self._file, self._helper = file, helper
         self._writing: Future[None] | None = None
         self._waiting: list[Events] = []
         self._waiting_values = 0
         self._shape: dict[str, int] = {}
-        self._places: list[list[Ints]] = []  # for each buffer and stream, each bucket's offset
+        self._places: list[list[Ints]] = []  # for each run and stream, each bucket's offset
         self._counts = np.zeros((1, BUCKETS), np.int64)  # each stream's values in each bucket
 
     def add(self, events: Events) -> None:
@@ -42,6 +45,7 @@ class Spill:
         """Calls that each give a range of users' events, sorted. Threads may share them out."""
         self._hand_over()
         self._hand_over()  # which waits for the last buffer
+        self._write_run()
         self._file.flush()
         values = self._counts.sum(0)
         edges = np.flatnonzero(np.diff(values.cumsum() // PART_VALUES)) + 1
@@ -51,23 +55,38 @@ class Spill:
     def _hand_over(self) -> None:
         if self._writing:
             self._writing.result()
-        self._writing = self._helper.submit(self._write, self._waiting) if self._waiting else None
+        self._writing = self._helper.submit(self._pack, self._waiting) if self._waiting else None
         self._waiting, self._waiting_values = [], 0
 
-    def _write(self, batches: list[Events]) -> None:
+    def _pack(self, batches: list[Events]) -> None:
         events = joined(batches)
         order, offsets = group_by((events.keys >> 64 - BUCKET_BITS) + BUCKETS // 2, BUCKETS)
-        events, places, counts = events.take(order), [], []
+        events, buffer, counts = events.take(order), [], []
         self._shape = {name: len(streams(values)) for name, values in events.columns.items()}
         for values in (events.keys, *events.columns.values()):
             bounds = [offsets, values.offsets[offsets]] if isinstance(values, Lists) else [offsets]
             for stream, at in zip(streams(values), bounds, strict=True):
                 packed, ends = blocks.encode(stream, at)
-                places.append(self._file.tell() + ends)
+                buffer.append((packed[: ends[-1]].view(np.int64).copy(), ends // 8))
                 counts.append(np.diff(at))
-                self._file.write(packed[: ends[-1]].data)
-        self._places.append(places)
+        self._run.append(buffer)
         self._counts = self._counts + counts
+        if sum(words.nbytes for each in self._run for words, _ in each) >= self._run_bytes:
+            self._write_run()
+
+    def _write_run(self) -> None:
+        """A stream at a time, with all the buffers' blocks for one bucket together."""
+        places = []
+        for buffers in zip(*self._run, strict=True):
+            offsets = np.stack([at for _, at in buffers])
+            bucket_starts = offsets.sum(0)
+            merged, filled = reusable(bucket_starts[-1]), bucket_starts[:-1].copy()
+            for words, at in buffers:
+                _spread(words, at, filled, merged)
+            places.append(self._file.tell() + 8 * bucket_starts)
+            self._file.write(merged.data)
+        self._places += [places] if places else []
+        self._run = []
 
     def packed(self, first: int, end: int) -> "_PackedPart":
         file = self._file.fileno()
@@ -76,6 +95,17 @@ class Spill:
             for places in zip(*self._places, strict=True)
         ]
         return _PackedPart(blobs, self._counts[:, first:end].sum(1).tolist(), self._shape)
+
+
+@blocks.kernel
+def _spread(words: Ints, offsets: Ints, filled: Ints, out: Ints) -> None:
+    """Appends each bucket's words to that bucket's in `out`."""
+    for bucket in range(len(filled)):
+        some = words[offsets[bucket] : offsets[bucket + 1]]
+        target = out[filled[bucket] : filled[bucket] + len(some)]
+        for i in range(len(some)):
+            target[i] = some[i]
+        filled[bucket] += len(some)
 
 
 @dataclass
