@@ -5,7 +5,7 @@ from copy import copy
 
 from chaos.replicas.bus import TABLE, Away, call
 from chaos.replicas.disk import order_of
-from mutoscope.protocol.stream import Note, Receipt, Record, Synced
+from mutoscope.protocol.stream import Note, ReceiptId, Record, Synced
 from mutoscope.replication.quorum import Concerned, Quorum
 from mutoscope.replication.roster import Roster
 from mutoscope.traffic.faults.world import Process, Signal
@@ -35,11 +35,11 @@ class Sender:
                 return True
         return False
 
-    def _expect(self, of: Concerned) -> tuple[Receipt, Signal]:
+    def _expect(self, of: Concerned) -> tuple[ReceiptId, Signal]:
         number, answer = next(self.process.world.numbers), Signal()
         self._waiting[number] = Quorum(of), answer
         self.process.after(ANSWER_S, answer.set, False)
-        return Receipt(self.process.address, number), answer
+        return ReceiptId(self.process.address, number), answer
 
     def _on_synced(self, synced: Synced) -> None:
         for quorum, answer in map(self._waiting.__getitem__, synced.numbers):

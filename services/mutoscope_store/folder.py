@@ -96,9 +96,7 @@ class TableFolder:
             yield Note(forgotten[start : start + HASHES_A_RECORD].tobytes())
         theirs, ours = Watch(copy).state(), Watch(self.path).state()
         assert theirs and ours
-        for number, batch in enumerate(
-            lacking_in(theirs, ours, since, self._appender.cursor.at_ns)
-        ):
+        for number, batch in enumerate(lacking_in(theirs, ours, since)):
             for hashes in self._appender.seen() if number == 0 else ():
                 for start in range(0, len(hashes), HASHES_A_RECORD):
                     yield Salvaged(seen=hashes[start : start + HASHES_A_RECORD].tobytes())

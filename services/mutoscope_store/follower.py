@@ -13,7 +13,7 @@ from opentelemetry.trace import SpanKind
 from mutoscope.bus.tracing import trace_context, tracer
 from mutoscope.errors import Behind, Damaged, MutoscopeError
 from mutoscope.protocol import subjects
-from mutoscope.protocol.stream import Batch, Extent, Listing, Order, Receipt, Record, Synced
+from mutoscope.protocol.stream import Batch, Extent, Listing, Order, ReceiptId, Record, Synced
 from mutoscope.protocol.tokens import Token
 from mutoscope.replication import actions as act
 from mutoscope.replication.actions import Action
@@ -46,7 +46,7 @@ class Follower:
         self._has_grown = True
         self._do(self.replica.wake())
 
-    def probe(self, receipt: Receipt) -> None:
+    def probe(self, receipt: ReceiptId) -> None:
         self._has_grown = True
         self._do(self.replica.probe(receipt))
 

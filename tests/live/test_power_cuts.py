@@ -4,7 +4,8 @@ import os
 import shutil
 import time
 from collections import Counter
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
+from datetime import timedelta
 
 import pytest
 
@@ -159,20 +160,25 @@ def test_replicas_that_each_acknowledged_alone_end_with_all_events_once(fleet, f
         assert (first.events(), first.token) == (second.events(), second.token)
 
 
-def test_what_a_load_has_replaced_does_not_come_back_with_a_replica_that_was_away(fleet):
+@pytest.mark.parametrize("dropped_by", ["a span", "age", "length"])
+@pytest.mark.parametrize("is_cut", [False, True])
+def test_dropped_events_do_not_come_back_with_a_replica_that_was_away(fleet, dropped_by, is_cut):
     with OnBus(fleet, replicas=2) as world:
         twin = loaded(world)
         wait_for(lambda: has_the_same_events(world, twin, 0, 1))
         world.stop((0, 1))
-        with unsynced(fleet):
-            cleaned = make_events(2, 50, CROWD, first_id=1000)
-            (twin := Twin(world.writable)).load(cleaned, replace_from=at(0))
-            retain(world.writable, "t", versions=1)
-        fleet.start_nats()
+        later, twin = make_events(2, 23, CROWD, first_id=1000), Twin(world.writable)
+        later = [e | {"user": u, "time": at(10**9)} for e, u in zip(later, CROWD, strict=True)]
+        limit = {"age": {"age": timedelta(days=1)}, "length": {"length": 1}}.get(dropped_by, {})
+        with unsynced(fleet) if is_cut else nullcontext():
+            twin.load(later, replace_from=None if limit else at(0))
+            retain(world.writable, "t", versions=1, **limit)
+        if is_cut:
+            fleet.start_nats()
         deliver(world, twin.sent(make_events(3, 5, CROWD, first_id=2000)))
         world.start((0, 1))
-        assert world.store.table("t").stats().oldest_version == 3
         wait_for(lambda: all(has_the_same_events(world, twin, 0, n) for n in (0, 1)), 10)
+        assert world.store.table("t").stats().oldest_version == 3
 
 
 def test_a_load_that_one_shard_read_before_the_bus_lost_it_reaches_the_others(fleet, monkeypatch):

@@ -193,7 +193,8 @@ def test_loads_and_forgets_in_any_order_leave_what_sets_would(tmp_path_factory, 
     gone = {"clicks": set(), "views": set(), "items": set()}
     for deed, table, keys in steps:
         if deed == "load":
-            load(folder, table, sorted(keys), keyed_by="item" if table == "items" else None)
+            key = "item" if table == "items" else None
+            load(folder, table, sorted(keys), keyed_by=key, allow_repeats=True)
             tables[table] = tables.get(table, set()) | keys
         elif deed == "forget everywhere" or table in tables:
             names = [table] if deed == "forget" else ["clicks", "views"]

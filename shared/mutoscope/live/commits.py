@@ -11,7 +11,7 @@ from nats.js.errors import NoStreamResponseError
 from mutoscope.bus.link import Link
 from mutoscope.live.streams import Streams
 from mutoscope.protocol import subjects
-from mutoscope.protocol.stream import Probe, Receipt, Record, Synced
+from mutoscope.protocol.stream import Probe, ReceiptId, Record, Synced
 from mutoscope.replication.quorum import Concerned, Quorum
 
 PROBE_EVERY_S = 0.25
@@ -20,7 +20,7 @@ PROBE_EVERY_S = 0.25
 class Waiting:
     """For a store of each shard that is concerned. `trouble` is the last that one told of."""
 
-    def __init__(self, receipt: Receipt, of: Concerned) -> None:
+    def __init__(self, receipt: ReceiptId, of: Concerned) -> None:
         self.receipt, self.quorum, self.met = receipt, Quorum(of), asyncio.Event()
         self.heard: set[tuple[int, int]] = set()
         self.trouble: str | None = None
@@ -50,7 +50,7 @@ class Commits:
     @contextmanager
     def waiting(self, of: Concerned) -> Iterator[Waiting]:
         number = next(self._numbers)
-        self._waiting[number] = Waiting(Receipt(self._link.address, number), of)
+        self._waiting[number] = Waiting(ReceiptId(self._link.address, number), of)
         try:
             yield self._waiting[number]
         finally:

@@ -13,7 +13,7 @@ from mutoscope.protocol.sequences import Column, Schema
 FORMAT = 2
 
 
-class Receipt(Struct, frozen=True):
+class ReceiptId(Struct, frozen=True):
     """Whom to tell once a record is synced, and the number that they know it by."""
 
     address: str
@@ -22,7 +22,7 @@ class Receipt(Struct, frozen=True):
 
 class _Record(Struct, tag=True, kw_only=True):
     format: int = FORMAT
-    receipt: Receipt | None = None
+    receipt: ReceiptId | None = None
 
 
 class Batch(_Record):
@@ -89,7 +89,7 @@ class Extent(NamedTuple):
     size_bytes: int
 
 
-class Join(NamedTuple):
+class JoinPoint(NamedTuple):
     """The last record that a replica had read when it took up a `stream`. See Cursor for `safe`."""
 
     serial: int
@@ -102,7 +102,7 @@ class Probe(Struct):
     """Asks a table's stores to acknowledge this receipt once they are level with its stream."""
 
     table: str
-    receipt: Receipt
+    receipt: ReceiptId
 
 
 class Synced(Struct):
@@ -136,7 +136,7 @@ class Standing(Struct):
     ordered: int
     forgotten: int
     trouble: str | None = None
-    joins: tuple[Join, ...] | None = None
+    joins: tuple[JoinPoint, ...] | None = None
     dropped: bool = False
 
     @property

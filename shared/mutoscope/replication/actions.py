@@ -6,7 +6,7 @@ a time. The other actions run beside the steps.
 
 from msgspec import Struct
 
-from mutoscope.protocol.stream import Entry, Extent, Receipt
+from mutoscope.protocol.stream import Entry, Extent, ReceiptId
 from mutoscope.replication.cursor import Cursor
 
 
@@ -96,7 +96,7 @@ class CopyNotes(Struct, frozen=True):
 class Acknowledge(Struct, frozen=True):
     """Tell senders that their records are synced, or why they cannot be."""
 
-    receipts: list[Receipt]
+    receipts: list[ReceiptId]
     trouble: str | None = None
 
 

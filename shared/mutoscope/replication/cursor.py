@@ -8,7 +8,7 @@ record, which no other record shares.
 from msgspec import Struct
 from msgspec.structs import replace
 
-from mutoscope.protocol.stream import Entry, Extent, Join
+from mutoscope.protocol.stream import Entry, Extent, JoinPoint
 
 UNSYNCED_NS = 600 * 10**9  # nats-server syncs every two minutes, and the kernel more often
 MOST_JOINS = 16
@@ -26,7 +26,7 @@ class Cursor(Struct, frozen=True, array_like=True):
     recent: int
     stream: str = ""
     at_ns: int = 0
-    joins: tuple[Join, ...] = ()
+    joins: tuple[JoinPoint, ...] = ()
 
     def past(self, entry: Entry) -> "Cursor":
         moved = replace(self, serial=entry.serial, at_ns=entry.at_ns)
@@ -36,7 +36,7 @@ class Cursor(Struct, frozen=True, array_like=True):
 
     def joining(self, extent: Extent) -> "Cursor":
         """For a stream that cannot show that it holds what this cursor has passed."""
-        joins = (*self.joins, Join(self.serial, self.at_ns, extent.name, self.safe))
+        joins = (*self.joins, JoinPoint(self.serial, self.at_ns, extent.name, self.safe))
         return replace(self, stream=extent.name, joins=joins[-MOST_JOINS:])
 
     def shared_with(self, other: "Cursor") -> int:
@@ -48,6 +48,6 @@ class Cursor(Struct, frozen=True, array_like=True):
         return min([self.safe, other.safe, *(join.safe for join in parted)])
 
 
-def outranks(theirs: tuple[Join, ...], ours: tuple[Join, ...]) -> bool:
+def outranks(theirs: tuple[JoinPoint, ...], ours: tuple[JoinPoint, ...]) -> bool:
     """Of two histories, the one that had read more where they parted keeps more tokens true."""
     return [j for j in theirs if j not in ours] > [j for j in ours if j not in theirs]

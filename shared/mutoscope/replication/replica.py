@@ -14,7 +14,7 @@ from collections import deque
 from msgspec.structs import replace
 
 from mutoscope.errors import Behind, Damaged, MutoscopeError
-from mutoscope.protocol.stream import Batch, Entry, Extent, Receipt, Standing
+from mutoscope.protocol.stream import Batch, Entry, Extent, ReceiptId, Standing
 from mutoscope.replication import actions as act
 from mutoscope.replication.actions import Action, Stored
 from mutoscope.replication.cursor import Cursor, outranks
@@ -47,8 +47,8 @@ class Replica:
         self._roster, self._upkeep = roster, upkeep
         self._stored: Stored | None = None
         self._stream: tuple[Extent, Cursor] | None = None  # while it follows one
-        self._probes: deque[Receipt] = deque(maxlen=MOST_PROBES)
-        self._answerable: list[Receipt] = []
+        self._probes: deque[ReceiptId] = deque(maxlen=MOST_PROBES)
+        self._answerable: list[ReceiptId] = []
         self._is_busy = self._is_woken = self._is_copying = self._has_missed = False
         self._folded = 0
         self._copy: Stored | None = None
@@ -106,7 +106,7 @@ class Replica:
             return []
         return self._begin()
 
-    def probe(self, receipt: Receipt) -> list[Action]:
+    def probe(self, receipt: ReceiptId) -> list[Action]:
         """Acknowledged once the replica has all that the stream holds now."""
         self._probes.append(receipt)
         return self.wake()

@@ -11,12 +11,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mutoscope.protocol.sequences import Column
+from mutoscope.protocol.sequences import Column, Retention
 from mutoscope.protocol.stream import Batch
 from mutoscope.protocol.tokens import Token
+from mutoscope.sequences.layout.columns import ARRIVAL
 from mutoscope.sequences.layout.events import Events
 from mutoscope.sequences.layout.ids import (
-    EARLIEST,
+    LATEST,
     MISSING,
     SHUFFLE,
     Ints,
@@ -26,7 +27,7 @@ from mutoscope.sequences.layout.ids import (
     streams,
     users_of_keys,
 )
-from mutoscope.sequences.layout.manifest import SERIAL_STEP, Manifest
+from mutoscope.sequences.layout.manifest import SERIAL_STEP
 from mutoscope.sequences.layout.tail import Frame
 from mutoscope.sequences.reading import summaries
 from mutoscope.sequences.reading.scanning import ARRIVALS, EVERYTHING, Reading, whole
@@ -40,29 +41,24 @@ Stored = dict[Column, Column]
 """A version's columns, each with the stored column that holds its values."""
 
 
-def lacking_in(theirs: State, ours: State, since: int, last_ns: int) -> Iterator[Batch]:
-    """Our live events after a serial, each with its equals, where they have fewer such events.
-
-    `last_ns` is when our last record came. What they have replaced or trimmed since is not lacking.
-    """
+def lacking_in(theirs: State, ours: State, since: int) -> Iterator[Batch]:
+    """Our live events after a serial, each with its equals, where they have fewer such events."""
     sight = ours.sight(Token(ours.manifest.version, ours.serial))
     late = [s for s in sight.view.segments if s.facts.serials and s.facts.serials[1] > since]
     sight = sight._replace(view=View(ours.manifest, late))
     stored, their_stored = _stored(ours), _stored(theirs)
     shared = {column: their_stored[column] for column in stored if column in their_stored}
-    spans = _dropped_spans(theirs.manifest, last_ns // 1000)
     for page in range(sight.view.pages):
         reading = whole(sight, keys := sight.keys(page, sight.view.pages))
         values = {column.name: reading.read(own) for column, own in stored.items()}
-        serials, versions = np.divmod(streams(reading.read(ARRIVALS))[0], SERIAL_STEP)
+        values[ARRIVAL] = arrivals = streams(reading.read(ARRIVALS))[0]
         events = Events(np.repeat(keys, np.diff(reading.offsets)), values)
-        is_wanted = (serials > since) & (versions == 0)
-        for span in spans:
-            is_wanted &= ~within(events.times, span)
-        hashes = _hashes(events := events.only(is_wanted), shared)
+        events = events.only((arrivals // SERIAL_STEP > since) & (arrivals % SERIAL_STEP == 0))
+        hashes = _hashes(events, shared)
         events = events.only(np.isin(hashes, hashes[_are_surplus(events, shared, theirs)]))
-        for rows in _in_batches(events):
-            yield _as_batch(events.take(rows), stored, sight)
+        for some in map(events.take, _in_batches(events)):
+            if len((some := some.only(~_were_dropped(some, theirs))).keys):
+                yield _as_batch(some, stored, sight)
 
 
 def are_surplus(frame: Frame, state: State) -> NDArray[np.bool_]:
@@ -77,11 +73,24 @@ def _stored(state: State) -> Stored:
     return {c: columns.find(c.name) for c in state.manifest.columns if c.kind != "empty"}
 
 
-def _dropped_spans(manifest: Manifest, after_us: int) -> list[tuple[int, int]]:
-    later = [each for _, each in manifest.lineage(manifest.version) if each.made_us > after_us]
-    ages = ((each.made_us, each.retention and each.retention.age_s) for each in later)
-    edges = [made_us - round(age_s * 1e6) for made_us, age_s in ages if age_s]
-    return [each.span for each in later if each.span] + [(EARLIEST, max(edges, default=EARLIEST))]
+def _were_dropped(events: Events, state: State) -> NDArray[np.bool_]:
+    """Those that a load replaced or a trim dropped, and whose version may have gone since."""
+    serials = streams(events.columns[ARRIVAL])[0] // SERIAL_STEP
+    dropped, lengths = np.zeros(len(serials), bool), dict[int, int]()
+    for _, version in state.manifest.lineage(state.manifest.version):
+        came, retention = serials <= version.serial, version.retention or Retention()
+        if version.span:
+            dropped |= came & within(events.times, version.span)
+        if retention.age_s:
+            dropped |= came & (events.times < version.made_us - retention.age_s * 1e6)
+        if retention.length:
+            lengths.setdefault(retention.length, version.serial)
+    for length, serial in lengths.items():
+        asked = np.stack([events.keys, events.times, np.full_like(serials, LATEST)])
+        reading = Reading(state.sight(Token(state.manifest.version, state.serial)), asked)
+        reading.choose(length, {})
+        dropped |= (serials <= serial) & (np.diff(reading.offsets) == length)
+    return dropped
 
 
 def _are_surplus(events: Events, columns: Stored, state: State) -> NDArray[np.bool_]:
