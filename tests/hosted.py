@@ -109,7 +109,7 @@ class OnBus:
         self.start(*which)
 
     def send(self, table, events):
-        self._background.run(self.inlet.send(table, as_sent(events)))
+        self._background.run(self.inlet.send(table, msgspec.json.encode({"events": events})))
 
     def fold(self, table):
         with open_target(self.writable, quietly) as target, target.turn(table) as turn:

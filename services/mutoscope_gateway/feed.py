@@ -1,5 +1,6 @@
 """Takes live events and jobs' labels, from the bus and over HTTP."""
 
+import asyncio
 import logging
 from collections.abc import Awaitable, Callable
 
@@ -14,7 +15,6 @@ from mutoscope.bus.service import Service
 from mutoscope.bus.tracing import trace_context, tracer
 from mutoscope.errors import JobError
 from mutoscope.ledger.database import Database
-from mutoscope.live.checking import parse_events
 from mutoscope.live.inlet import Inlet
 from mutoscope.protocol import limits, subjects
 from mutoscope.protocol.events import Accepted, Labelled, LabelRequest, Labels, Refused
@@ -30,6 +30,7 @@ log = logging.getLogger(__name__)
 HELD_BYTES, BATCH_BYTES = 64_000_000, 10_000  # in all, and the least that one batch counts for
 LABELS_BYTES = 10_000
 RETRY_S = 0.2
+LOOP_TURNS = 4  # in which nats-py sends what it holds, and hands on the answers that have come
 EVENTS = meter.create_counter("mutoscope.events", "", "Live events that were accepted.")
 REFUSALS = meter.create_counter("mutoscope.events.refused", "", "Batches, by the error's code.")
 
@@ -45,6 +46,7 @@ class Feed:
             callers,
         )
         self._held_bytes = 0
+        self._turnstile = asyncio.Lock()
 
     async def open(self) -> None:
         link, region = self._service.link, self._service.region
@@ -109,14 +111,26 @@ class Feed:
                     raise JobError(
                         "overloaded", "The gateway holds too many events. Send again.", RETRY_S
                     )
-                await self._inlet.send(table, events := parse_events(body))
+                if len(body) > BATCH_BYTES:
+                    await self._take_turn()
+                count = await self._inlet.send(table, body)
         except JobError as error:
             REFUSALS.add(1, {"code": error.code})
             raise
         finally:
             self._held_bytes -= size_bytes
-        EVENTS.add(len(events), {"table": table})
-        return Accepted(len(events))
+        EVENTS.add(count, {"table": table})
+        return Accepted(count)
+
+    async def _take_turn(self) -> None:
+        """Lets the last batch leave before this one is checked, so that a store can begin on it.
+
+        Batches that were acknowledged together would otherwise go round together for ever, with
+        the gateway and the store each idle while the other works.
+        """
+        async with self._turnstile:
+            for _ in range(LOOP_TURNS):
+                await asyncio.sleep(0)
 
     async def _label(self, caller: str, job_id: str, labels: Labels) -> Labelled:
         if self._database is None:

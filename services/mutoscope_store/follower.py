@@ -27,6 +27,7 @@ from mutoscope_store.surroundings import Surroundings
 log = logging.getLogger(__name__)
 
 CATCH_UP_EVERY_S, SALVAGE_S = 0.05, 30.0
+READ_REST, MOST_REST_S = 6, 0.2
 
 
 class Follower:
@@ -192,9 +193,11 @@ class Follower:
         async def read() -> None:
             try:
                 while self._is_unread:
-                    self._is_unread = False
+                    self._is_unread, start_s = False, time.monotonic()
                     state = await asyncio.to_thread(self._around.folder.state, self._name)
                     self._has_damage |= bool(state.damage)
+                    # Under a flood, fewer and larger reads leave the GIL to the senders' records.
+                    await asyncio.sleep(min(READ_REST * (time.monotonic() - start_s), MOST_REST_S))
             except (MutoscopeError, OSError):
                 pass  # the next inspection meets the same
             finally:

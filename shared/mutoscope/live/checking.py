@@ -1,6 +1,7 @@
 """Checks a caller's events against a table, a column at a time."""
 
 from collections.abc import Callable
+from itertools import repeat
 from types import NoneType
 from typing import Any
 
@@ -40,7 +41,8 @@ def check_events(events: list[Event], schema: Schema) -> Batch:
             raise _fault(values.index(None), name, "it is missing")
         if kinds == {as_is} and (as_is is not int or max(map(abs, values)) <= LARGEST):
             return values
-        return _each(values, convert, name)
+        is_time = kinds == {str} and name == schema.columns[0].name
+        return (is_time and dates.read_usual_times(values)) or _each(values, convert, name)
 
     columns = [Column(c.name, c.kind, c.is_list) for c in schema.columns]
     users = column(schema.user, read_user, int, needed=True)
@@ -66,7 +68,7 @@ def _spellings(events: list[Event], schema: Schema) -> dict[str, list[str]]:
 
 
 def _values(events: list[Event], keys: list[str], name: str) -> list[Any]:
-    values = [event.get(keys[0]) for event in events] if keys else [None] * len(events)
+    values = list(map(dict.get, events, repeat(keys[0]))) if keys else [None] * len(events)
     for key in keys[1:]:
         for index, event in enumerate(events):
             if (value := event.get(key)) is not None:

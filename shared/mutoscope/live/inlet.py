@@ -11,7 +11,7 @@ from nats.js.errors import NoStreamResponseError
 
 from mutoscope.bus.link import Link
 from mutoscope.errors import JobError
-from mutoscope.live.checking import Event, check_events
+from mutoscope.live.checking import Event, check_events, parse_events
 from mutoscope.live.commits import Commits, Waiting
 from mutoscope.live.directory import Directory
 from mutoscope.live.stores import Stores, have_stores_look
@@ -51,14 +51,13 @@ class Inlet:
     async def open(self) -> None:
         await self._commits.open()
 
-    async def send(self, name: str, events: list[Event]) -> None:
-        """Returns once the events are on the stores' disks."""
+    async def send(self, name: str, body: bytes) -> int:
+        """Returns the number of the events in a caller's JSON, once they are on the stores' disks."""
         check_table(name)
         with _needing_jetstream():
             try:
                 async with asyncio.timeout(ANSWER_S):
-                    await self._send(await self._table(name), events)
-                return
+                    return await self._send(await self._table(name), body)
             except JobError as error:
                 if error.code != "invalid":
                     raise
@@ -69,7 +68,7 @@ class Inlet:
             except NoStreamResponseError:
                 pass  # the table was replaced, or its stream is being made anew
             async with asyncio.timeout(ANSWER_S):
-                await self._send(await self._look(name), events)
+                return await self._send(await self._look(name), body)
 
     async def send_patiently(self, name: str, events: list[Event]) -> None:
         """For events with ids. They wait in the stream for as long as a store is away."""
@@ -108,8 +107,9 @@ class Inlet:
             finally:
                 await stores.close()
 
-    async def _send(self, table: _Table, events: list[Event]) -> None:
-        batch = check_events(events, table.schema)
+    async def _send(self, table: _Table, body: bytes) -> int:
+        # The events' dictionaries go at once, so that the next batch finds their memory cached.
+        batch = check_events(parse_events(body), table.schema)
         if self._is_full(table):
             raise JobError(
                 "overloaded",
@@ -117,9 +117,10 @@ class Inlet:
                 f"{table.schema.table}, which is the limit. Send again.",
                 RETRY_S,
             )
-        if events:
+        if batch.users:
             await self._check_stores(table, batch)
             await self._commit(table, batch)
+        return len(batch.users)
 
     async def _check_stores(self, table: _Table, batch: Batch) -> None:
         """A batch is refused before it is published, so that one without ids can be sent again."""
@@ -140,6 +141,7 @@ class Inlet:
             table.sent_bytes += 8 * len(batch.users)  # until it is known, for batches sent at once
             size_bytes = await self._streams.publish(schema.table, schema.identity, batch)
             table.sent_bytes += size_bytes + RECORD_BYTES - 8 * len(batch.users)
+            batch.ids, batch.values = [], []
             await synced.met.wait()
         if (now_s := time.monotonic()) - start_s < PROMPT_S:
             table.prompt_s |= dict.fromkeys(synced.heard, now_s)

@@ -7,6 +7,8 @@ follows the quoted value. Its second sentence, if it has one, is advice for a fi
 import re
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta, timezone, tzinfo
+from itertools import repeat
+from operator import floordiv, itemgetter, sub
 from zoneinfo import ZoneInfo
 
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
@@ -41,6 +43,7 @@ DAY, MONTH = r"(0[1-9]|[12]\d|3[01])", "(0[1-9]|1[0-2])"
 DOUBTFUL = re.compile(
     rf"(?P<hourly>20\d\d{MONTH}{DAY}([01]\d|2[0-3]))|({DAY}{MONTH}|{MONTH}{DAY})20\d\d", re.ASCII
 )
+USUAL, _separators = {"--T::", "-- ::"}, itemgetter(slice(4, 17, 3))  # of plain ISO 8601
 _is_number = re.compile(NUMBER, re.ASCII).fullmatch
 
 
@@ -64,6 +67,18 @@ def read_lone_time(value: object) -> int:
     except ValueError as error:
         cause = str(error).partition(". ")[0]
         raise ValueError(f"{cause}. Write it as 2025-03-14T09:00:00Z") from None
+
+
+def read_usual_times(texts: list[str]) -> list[int] | None:
+    """As `read_time` would, with no call in Python for each. None unless all are plain ISO 8601."""
+    if not set(map(_separators, texts)) <= USUAL or max(map(len, texts)) > MAX_LENGTH:
+        return None
+    with suppress(ValueError, TypeError):  # the second, if only some have a zone
+        moments = list(map(datetime.fromisoformat, texts))
+        epoch = EPOCH if moments[0].tzinfo else EPOCH.replace(tzinfo=None)
+        found = list(map(floordiv, map(sub, moments, repeat(epoch)), repeat(MICROSECOND)))
+        return found if LEAST_US <= min(found) <= max(found) <= LIMIT_US else None
+    return None
 
 
 def as_number(text: str) -> int | float | None:
@@ -90,7 +105,7 @@ def epoch_unit(size: float) -> str:
 
 
 def _from_text(text: str, day_first: bool | None) -> int:
-    if text[4:17:3] in ("--T::", "-- ::"):  # the usual ISO 8601, ten times faster
+    if _separators(text) in USUAL:  # ten times faster
         try:
             return micros(datetime.fromisoformat(text))
         except ValueError:

@@ -4,27 +4,20 @@ import os
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import chain, compress, groupby
+from itertools import groupby
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import msgspec
 import numpy as np
-import pyarrow as pa
 from numpy.typing import NDArray
 
 from mutoscope.errors import Damaged
-from mutoscope.protocol.ids import user_id
 from mutoscope.protocol.sequences import Column
 from mutoscope.protocol.stream import Batch, Entry, Note, Order, Salvaged
 from mutoscope.replication.cursor import Cursor
-from mutoscope.sequences.files.clock import Clock
-from mutoscope.sequences.files.values import Field
-from mutoscope.sequences.layout.arrow import arrow_type
-from mutoscope.sequences.layout.ids import Ints, among, ints_of, shards_of, streams, user_keys
+from mutoscope.sequences.layout.ids import Ints, among, ints_of, shards_of, user_keys
 from mutoscope.sequences.layout.manifest import (
-    ARRIVAL,
-    SERIAL_STEP,
     Change,
     Manifest,
     read_manifest,
@@ -42,6 +35,7 @@ from mutoscope.sequences.layout.tail import (
     write_synced,
 )
 from mutoscope.sequences.reading.state import Watch
+from mutoscope.sequences.writing.batches import Arrived
 from mutoscope.sequences.writing.repeats import WINDOW_S, Repeats
 from mutoscope.sequences.writing.salvage import are_surplus
 
@@ -194,31 +188,26 @@ class Appender:
 
     def _add_batches(self, frame: Frame, entries: list[Entry]) -> None:
         batches = [entry.record for entry in entries if isinstance(entry.record, Batch)]
-        users, kept = self._own(batches)
-        ids = list(compress(chain.from_iterable(batch.ids for batch in batches), kept.tolist()))
-        is_new, seen = self._repeats.admit(frame.window, users[kept], ids)
-        kept[np.flatnonzero(kept)[~is_new]] = False
-        serials = np.repeat([entry.serial for entry in entries], [len(b.users) for b in batches])
-        frame.seen = seen.tobytes()
-        _fill(frame, batches, users, serials, kept)
+        events = Arrived(batches, [entry.serial for entry in entries])
+        kept = self._are_own(events.users)
+        is_new, seen = self._repeats.admit(frame.window, events.users[kept], events.ids(kept))
+        kept[kept], frame.seen = is_new, seen.tobytes()
+        events.fill(frame, kept)
 
     def _add_salvaged(self, frame: Frame, salvaged: Salvaged) -> None:
         frame.seen = salvaged.seen
         self._repeats.add(frame.window, ints_of(salvaged.seen))
         if batch := salvaged.events:
-            users, kept = self._own([batch])
-            serials, draft = np.full(len(users), frame.serial), Frame(0, 0, 0)
-            _fill(draft, [batch], users, serials, kept)
+            events, draft = Arrived([batch], [frame.serial]), Frame(0, 0, 0)
+            events.fill(draft, kept := self._are_own(events.users))
             if kept.any() and (state := self._watch.state()):
                 kept[kept] = are_surplus(draft, state)
-                _fill(frame, [batch], users, serials, kept)
+                events.fill(frame, kept)
 
-    def _own(self, batches: list[Batch]) -> tuple[Ints, NDArray[np.bool_]]:
-        """Each event's user, and whether that user is of this shard and not forgotten."""
-        names = chain.from_iterable(batch.users for batch in batches)
-        users = np.array([n if isinstance(n, int) else user_id(n) for n in names], np.int64)
+    def _are_own(self, users: Ints) -> NDArray[np.bool_]:
+        """Whether each is of this shard, and not forgotten."""
         keys, (shard, shards) = user_keys(users), self._shard
-        return users, (shards_of(keys, shards) == shard) & ~among(keys, self._hidden)
+        return (shards_of(keys, shards) == shard) & ~among(keys, self._hidden)
 
 
 def read_cursor(stored: bytes, identity: str, serial: int) -> Cursor:
@@ -227,28 +216,3 @@ def read_cursor(stored: bytes, identity: str, serial: int) -> Cursor:
     if cursor and (cursor.identity, cursor.serial) == (identity, serial):
         return cursor
     return Cursor(identity, serial, serial, serial)
-
-
-def _fill(
-    frame: Frame, batches: list[Batch], users: Ints, serials: Ints, kept: NDArray[np.bool_]
-) -> None:
-    if not kept.any():
-        return
-    frame.keys, mask = user_keys(users[kept]).tobytes(), kept.tolist()
-    frame.arrivals = (serials[kept] * SERIAL_STEP).tobytes()
-    names = chain.from_iterable(batch.users for batch in batches)
-    pairs = compress(zip(users.tolist(), names, strict=True), mask)
-    if spelt := {user: name for user, name in pairs if isinstance(name, str)}:
-        frame.words[ARRIVAL] = np.array(list(spelt), np.int64).tobytes(), list(spelt.values())
-    for i, column in enumerate(batches[0].columns):
-        values = compress(chain.from_iterable(batch.values[i] for batch in batches), mask)
-        _add_column(frame, column, list(values))
-
-
-def _add_column(frame: Frame, column: Column, values: list[Any]) -> None:
-    stored, _, words = Field(Clock(None), set()).convert(
-        pa.array(values, arrow_type(column)), column
-    )
-    frame.columns.append((column, [stream.tobytes() for stream in streams(stored)]))
-    if words:
-        frame.words[column.name] = words["id"].to_numpy().tobytes(), words["text"].to_pylist()

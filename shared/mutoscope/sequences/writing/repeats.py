@@ -15,7 +15,7 @@ from mutoscope.sequences.layout.sealed import make_durable
 from mutoscope.sequences.layout.tail import Frame
 
 WINDOW_S = 600
-LONGEST_RUN = 2_000_000  # merging more at once would hold events up
+LONGEST_RUN = 8_000_000  # each run slows every batch, and merging more at once would hold them up
 
 
 class Repeats:
@@ -47,13 +47,12 @@ class Repeats:
     ) -> tuple[NDArray[np.bool_], Ints]:
         """Which events are new, and the hashes that this adds."""
         self.add(window, users[:0])
-        seeds = users.view(np.uint64).tolist()
-        named = np.array([i for i, each in enumerate(ids) if each is not None], np.int64)
-        found = [
-            xxh3_64_intdigest(each.encode(), s)
-            for each, s in zip(ids, seeds, strict=True)
-            if each is not None
-        ]
+        texts = [each for each in ids if each is not None]
+        named = np.arange(len(ids))
+        if len(texts) < len(ids):
+            named = named[[each is not None for each in ids]]
+        seeds = users[named].view(np.uint64).tolist()
+        found = list(map(xxh3_64_intdigest, map(str.encode, texts), seeds))
         hashes, firsts = np.unique(np.array(found, np.uint64).view(np.int64), return_index=True)
         is_new = np.ones(len(hashes), bool)
         for run in self.hashes():
