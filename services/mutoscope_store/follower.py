@@ -20,7 +20,8 @@ from mutoscope.replication.actions import Action
 from mutoscope.replication.replica import Replica
 from mutoscope.replication.upkeep import RETRY_S, Upkeep
 from mutoscope.sequences.layout.manifest import table_folder
-from mutoscope_store import compactor, obtaining
+from mutoscope_store import obtaining
+from mutoscope_store.compactor import Compactor
 from mutoscope_store.folder import TableFolder
 from mutoscope_store.surroundings import Surroundings
 
@@ -39,6 +40,7 @@ class Follower:
             name, around.roster, settings.fold_events, settings.backlog_bytes, time.monotonic()
         )
         self.replica = Replica(name, around.link.address, settings.shard, around.roster, upkeep)
+        self.compactor = Compactor(self._folder.path)
         self._has_moved = asyncio.Event()
         self._has_grown = self._is_unread = self._is_reading = self._has_damage = False
         self._logged: str | None = None
@@ -212,7 +214,7 @@ class Follower:
         folder, failure = self._folder, None
         try:
             if folder.manifest and (stored := folder.stored):
-                await compactor.fold(folder.path, folder.manifest, stored.tail_bytes)
+                await self.compactor.fold(folder.manifest, stored.tail_bytes)
         except Exception as error:
             failure = error
         self._has_damage |= isinstance(failure, Damaged)

@@ -70,6 +70,8 @@ class Keeper:
 
     async def stop(self) -> None:
         await self._link.close()
+        for follower in self._followers.values():
+            follower.compactor.close()
         os.close(self._lock)
 
     def status(self) -> StoreStatus:

@@ -1,11 +1,12 @@
 import msgspec
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hosted import InFolder
 from mutoscope import JobError
-from mutoscope.live.checking import check_events, parse_events
+from mutoscope.live.checking import check_events, parse_events, read_events
+from mutoscope.live.plain import read_plain_events
 from mutoscope.protocol.ids import user_id
 from mutoscope.protocol.sequences import Column, Schema
 from mutoscope.sequences import create_table
@@ -93,3 +94,44 @@ def test_whatever_is_accepted_can_be_stored_and_read(tmp_path):
     send()
     world.fold("t")
     assert sum(map(len, world.store.table("t").scan(set(accepted)).events())) == len(accepted) > 10
+
+
+ODD = [None, 0, 7, -(2**63), 2**63, 2**53 + 1, 1.5, 7.0, 1e308, True, "", "7", "7.0", "NULL", "\\N"]
+ODD += ["2025-03-14T09:00:00", "2025-03-14 09:00:00.1234567+01:00", "2025-13-14T09:00:00Z", [1], {}]
+ODD += ["0001-01-01T00:00:00+05:00", 1_741_942_800, 20250314]
+PLAIN = {
+    "u": 5,
+    "t": "2025-03-14T09:00:00Z",
+    "n": 1,
+    "x": 0.5,
+    "b": True,
+    'w"': "a",
+    "event_id": "e",
+}
+
+
+@given(
+    st.lists(
+        st.dictionaries(st.sampled_from([*PLAIN, "U"]), st.sampled_from(ODD), max_size=1),
+        max_size=3,
+    ),
+    st.booleans(),
+)
+@settings(max_examples=500)
+def test_the_quick_way_for_plain_batches_gives_what_the_thorough_one_does(changes, has_quote):
+    def outcome(read):
+        try:
+            return msgspec.msgpack.encode(read())
+        except JobError as error:
+            return error.message
+
+    word = 'w"' if has_quote else "w"
+    kinds = {"t": "time", "n": "integer", "x": "float", "b": "boolean", word: "text", "e": "empty"}
+    schema = Schema("t", "", 1, "u", [Column(*pair) for pair in kinds.items()])
+    events = [{k.replace('w"', word): v for k, v in (PLAIN | each).items()} for each in changes]
+    body = msgspec.json.encode({"events": events})
+    assert outcome(lambda: read_events(body, schema)) == outcome(
+        lambda: check_events(parse_events(body), schema)
+    )
+    if changes and not any(changes) and not has_quote:
+        assert read_plain_events(body, schema).users == [5] * len(changes)

@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from mutoscope.errors import JobError
+from mutoscope.live.plain import read_plain_events
 from mutoscope.protocol import dates, limits
 from mutoscope.protocol.events import EVENT_ID, EventBatch
 from mutoscope.protocol.ids import folded, read_user
@@ -17,6 +18,14 @@ from mutoscope.protocol.spellings import LARGEST, is_missing, read_float, read_i
 from mutoscope.protocol.stream import Batch
 
 Event = dict[str, Any]
+
+
+def read_events(body: bytes, schema: Schema) -> Batch:
+    """Raises JobError. Most batches need only the decoder's checks, which take half as long."""
+    try:
+        return read_plain_events(body, schema)
+    except (ValueError, msgspec.DecodeError, RecursionError):
+        return check_events(parse_events(body), schema)
 
 
 def parse_events(body: bytes) -> list[Event]:
@@ -41,8 +50,7 @@ def check_events(events: list[Event], schema: Schema) -> Batch:
             raise _fault(values.index(None), name, "it is missing")
         if kinds == {as_is} and (as_is is not int or max(map(abs, values)) <= LARGEST):
             return values
-        is_time = kinds == {str} and name == schema.columns[0].name
-        return (is_time and dates.read_usual_times(values)) or _each(values, convert, name)
+        return _each(values, convert, name)
 
     columns = [Column(c.name, c.kind, c.is_list) for c in schema.columns]
     users = column(schema.user, read_user, int, needed=True)

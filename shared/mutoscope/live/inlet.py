@@ -11,7 +11,7 @@ from nats.js.errors import NoStreamResponseError
 
 from mutoscope.bus.link import Link
 from mutoscope.errors import JobError
-from mutoscope.live.checking import Event, check_events, parse_events
+from mutoscope.live.checking import Event, check_events, read_events
 from mutoscope.live.commits import Commits, Waiting
 from mutoscope.live.directory import Directory
 from mutoscope.live.stores import Stores, have_stores_look
@@ -52,7 +52,7 @@ class Inlet:
         await self._commits.open()
 
     async def send(self, name: str, body: bytes) -> int:
-        """Returns the number of the events in a caller's JSON, once they are on the stores' disks."""
+        """Takes a caller's JSON. Returns the number of events once they are on stores' disks."""
         check_table(name)
         with _needing_jetstream():
             try:
@@ -108,8 +108,7 @@ class Inlet:
                 await stores.close()
 
     async def _send(self, table: _Table, body: bytes) -> int:
-        # The events' dictionaries go at once, so that the next batch finds their memory cached.
-        batch = check_events(parse_events(body), table.schema)
+        batch = read_events(body, table.schema)
         if self._is_full(table):
             raise JobError(
                 "overloaded",
@@ -141,7 +140,6 @@ class Inlet:
             table.sent_bytes += 8 * len(batch.users)  # until it is known, for batches sent at once
             size_bytes = await self._streams.publish(schema.table, schema.identity, batch)
             table.sent_bytes += size_bytes + RECORD_BYTES - 8 * len(batch.users)
-            batch.ids, batch.values = [], []
             await synced.met.wait()
         if (now_s := time.monotonic()) - start_s < PROMPT_S:
             table.prompt_s |= dict.fromkeys(synced.heard, now_s)

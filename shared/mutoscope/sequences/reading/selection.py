@@ -39,7 +39,7 @@ def find(ascending: Ints, low: int, high: int, value: int) -> int:
 
 
 @kernel
-def _find_each(ascending: Ints, lows: Ints, highs: Ints, values: Ints) -> Ints:
+def find_each(ascending: Ints, lows: Ints, highs: Ints, values: Ints) -> Ints:
     """`find` for many at once. They step together, so that their cache misses overlap."""
     found, longest = lows.copy(), 0
     for i in range(len(lows)):
@@ -61,7 +61,7 @@ def _locate_in(
     keys: Ints, spans: Ints, marks: Ints, base: int, asked: Ints, segment: int, bounds: Ints
 ) -> None:
     """Fills one segment's bounds from its directory alone. `asked` is [3, scans]."""
-    users = _find_each(keys, np.zeros_like(asked[0]), np.full_like(asked[0], len(keys)), asked[0])
+    users = find_each(keys, np.zeros_like(asked[0]), np.full_like(asked[0], len(keys)), asked[0])
     first_marks, end_marks = np.zeros((2, len(users)), np.int64)
     for scan, user in enumerate(users):
         if user < len(keys):
@@ -69,7 +69,7 @@ def _locate_in(
                 -(-spans[user, 0] // MARK),
                 -(-spans[user, 1] // MARK),
             )
-    marks_before = _find_each(marks, first_marks, end_marks, asked[2])
+    marks_before = find_each(marks, first_marks, end_marks, asked[2])
     for scan, user in enumerate(users):
         key, after, before = asked[0, scan], asked[1, scan], asked[2, scan]
         if user == len(keys) or keys[user] != key or after >= before:

@@ -8,7 +8,7 @@ from mutoscope.sequences.layout.sealed import damaged
 from mutoscope.sequences.layout.tail import Frame, frames_in
 from mutoscope.sequences.reading.memory import MemorySegment, contents_of
 
-TIER_RATIO = 4
+TIER_RATIO, MERGED_EVENTS = 4, 100_000  # a segment of so many is merged with no more
 HELD_FILES = 3  # more pile up only while a compaction holds the fold back, and those are spilled
 
 
@@ -76,7 +76,7 @@ class Tail:
             return
         segments = self._files.setdefault(self._number, [])
         count = sum(len(batch.keys) for batch in batches)
-        while segments and segments[-1].facts.events <= TIER_RATIO * count:
+        while segments and segments[-1].facts.events <= min(TIER_RATIO * count, MERGED_EVENTS):
             older = segments.pop()
             batches, words = older.batches + batches, older.pairs + words
             count += older.facts.events

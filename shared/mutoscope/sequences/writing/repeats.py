@@ -13,8 +13,10 @@ from xxhash import xxh3_64_intdigest
 from mutoscope.sequences.layout.ids import Ints, among, ints_of
 from mutoscope.sequences.layout.sealed import make_durable
 from mutoscope.sequences.layout.tail import Frame
+from mutoscope.sequences.reading.selection import find_each
 
 WINDOW_S = 600
+CACHED_RUN = 30_000  # a search in a longer one waits for memory, so several are overlapped
 LONGEST_RUN = 8_000_000  # each run slows every batch, and merging more at once would hold them up
 
 
@@ -56,12 +58,19 @@ class Repeats:
         hashes, firsts = np.unique(np.array(found, np.uint64).view(np.int64), return_index=True)
         is_new = np.ones(len(hashes), bool)
         for run in self.hashes():
-            is_new &= ~among(hashes, run)
+            is_new &= ~_are_in(run, hashes)
         admitted = np.ones(len(ids), bool)
         admitted[named] = False
         admitted[named[firsts[is_new]]] = True
         self.add(window, hashes[is_new])
         return admitted, hashes[is_new]
+
+
+def _are_in(run: Ints, hashes: Ints) -> NDArray[np.bool_]:
+    if len(run) < CACHED_RUN:  # and a store's first records need not wait for a kernel to load
+        return among(hashes, run)
+    slots = find_each(run, np.zeros_like(hashes), np.full_like(hashes, len(run)), hashes)
+    return run.take(slots, mode="clip") == hashes
 
 
 def save_seen(live: Path, frames: list[Frame], end: int) -> None:

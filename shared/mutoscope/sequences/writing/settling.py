@@ -1,14 +1,16 @@
 """Folds a table's tail into segments, and carries out the orders in it.
 
-A store runs `python -m mutoscope.sequences.writing.settling TABLE_FOLDER` for a large table.
+A store runs `python -m mutoscope.sequences.writing.settling` for a large table.
 """
 
+import json
 import os
 import sys
 from collections.abc import Iterator
 from itertools import groupby, pairwise
 from operator import itemgetter
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 
@@ -25,7 +27,10 @@ from mutoscope.sequences.writing.change import changing, quietly
 from mutoscope.sequences.writing.repeats import save_seen
 from mutoscope.sequences.writing.rewriter import Rewriter
 
-DAMAGED_STATUS = 65
+
+class Settled(NamedTuple):
+    error: str | None = None
+    is_damaged: bool = False
 
 
 def settle(table: Path, manifest: Manifest, progress: Progress = quietly) -> Rewriter:
@@ -92,10 +97,17 @@ def _carry_out(order: Order, rewriter: Rewriter) -> None:
         rewriter.compact()
 
 
-if __name__ == "__main__":
+def serve() -> None:
+    """Settles each folder that comes as a line of JSON, and answers with a line: a Settled."""
     os.nice(10)  # scans come first
-    try:
-        settle_folder(Path(sys.argv[1]))
-    except (MutoscopeError, OSError) as error:
-        print(error)
-        sys.exit(DAMAGED_STATUS if isinstance(error, Damaged) else 1)
+    for line in sys.stdin:
+        try:
+            settle_folder(Path(json.loads(line)))
+            settled = Settled()
+        except (MutoscopeError, OSError) as error:
+            settled = Settled(str(error), isinstance(error, Damaged))
+        print(json.dumps(settled), flush=True)
+
+
+if __name__ == "__main__":
+    serve()
