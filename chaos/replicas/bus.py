@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from itertools import count, takewhile
 
-from mutoscope.protocol.stream import Entry, Extent, Record
+from mutoscope.protocol.stream import Entry, Extent, Growth, Record
 from mutoscope.replication.cursor import UNSYNCED_NS
 from mutoscope.traffic.faults.world import NO_ANSWER, NOBODY, Process, World
 
@@ -61,7 +61,7 @@ class Bus:
             it.last_ns = self._stream_ns(self.world.now_s) + next(self._ticks)
             it.entries[it.last] = Entry(it.last, it.last_ns, record, {})
             self.world.note("record %d is %s", it.last, record)
-            self.process.tell("appended", TABLE, None)
+            self.process.tell("grown", TABLE, Growth(TABLE, it.name, it.last - it.base))
         return bool(it)
 
     def read(self, name: str, first: int, last: int) -> list[Entry] | object:

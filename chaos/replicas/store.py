@@ -35,7 +35,7 @@ class Store:
         self._appending: act.Append | None = None
         self._copy: Disk | None = None
         self._adoptions = 0
-        process.serve("appended", TABLE, lambda _: self._do(self.replica.wake()))
+        process.serve("grown", TABLE, lambda growth: self._do(self.replica.grown(growth)))
         process.serve("ready", TABLE, lambda receipt: self._do(self.replica.probe(receipt)))
         process.serve("standing", TABLE, lambda report: self._roster.hear(report, process.now_s))
         process.serve("borrow", process.address, lambda _: disk.snapshot())

@@ -13,7 +13,16 @@ from opentelemetry.trace import SpanKind
 from mutoscope.bus.tracing import trace_context, tracer
 from mutoscope.errors import Behind, Damaged, MutoscopeError
 from mutoscope.protocol import subjects
-from mutoscope.protocol.stream import Batch, Extent, Listing, Order, ReceiptId, Record, Synced
+from mutoscope.protocol.stream import (
+    Batch,
+    Extent,
+    Growth,
+    Listing,
+    Order,
+    ReceiptId,
+    Record,
+    Synced,
+)
 from mutoscope.protocol.tokens import Token
 from mutoscope.replication import actions as act
 from mutoscope.replication.actions import Action
@@ -45,9 +54,9 @@ class Follower:
         self._has_grown = self._is_unread = self._is_reading = self._has_damage = False
         self._logged: str | None = None
 
-    def nudge(self) -> None:
+    def grown(self, growth: Growth) -> None:
         self._has_grown = True
-        self._do(self.replica.wake())
+        self._do(self.replica.grown(growth))
 
     def probe(self, receipt: ReceiptId) -> None:
         self._has_grown = True

@@ -16,7 +16,7 @@ from mutoscope.errors import Behind, MutoscopeError
 from mutoscope.live.stores import ROLL_CALL_S
 from mutoscope.protocol import subjects
 from mutoscope.protocol.public import StoreStatus
-from mutoscope.protocol.stream import Borrow, Done, Probe, Stage, StoreReport
+from mutoscope.protocol.stream import Borrow, Done, Growth, Probe, Stage, StoreReport
 from mutoscope.replication.roster import REPORT_EVERY_S
 from mutoscope.sequences.layout.manifest import names_with_tombstones, table_folder
 from mutoscope.sequences.reading.folder import Folder
@@ -54,7 +54,7 @@ class Keeper:
         await self._shelves.open()
         await self._around.commits.open()
         await link.serve(subjects.STANDING, everywhere, self._on_report)
-        await link.serve(subjects.APPENDED, everywhere, self._on_appended)
+        await link.serve(subjects.GROWN, everywhere, self._on_growth)
         await link.serve(subjects.READY, everywhere, self._on_probe)
         await link.serve(subjects.ALIVE, link.address, on_alive)
         await link.serve(subjects.BORROW, link.address, self._on_borrow)
@@ -147,9 +147,9 @@ class Keeper:
     async def _on_report(self, report: StoreReport) -> None:
         self._around.roster.hear(report, time.monotonic())
 
-    async def _on_appended(self, table: str) -> None:
-        if follower := self._followers.get(table):
-            follower.nudge()
+    async def _on_growth(self, growth: Growth) -> None:
+        if follower := self._followers.get(growth.table):
+            follower.grown(growth)
 
     async def _on_probe(self, probe: Probe) -> None:
         if follower := self._followers.get(probe.table):

@@ -23,7 +23,7 @@ from mutoscope.bus.link import Link
 from mutoscope.bus.tracing import trace_headers
 from mutoscope.errors import JobError, MutoscopeError
 from mutoscope.protocol import subjects
-from mutoscope.protocol.stream import FORMAT, Entry, Extent, Padding, Record
+from mutoscope.protocol.stream import FORMAT, Entry, Extent, Growth, Padding, Record
 
 PREFIX = "mutoscope-events-"
 TIMEOUT_S = 5.0
@@ -91,8 +91,9 @@ class Streams:
         if len(body := msgspec.msgpack.encode(record)) > (room := room_bytes(self._nats)):
             raise JobError("too_large", f"This takes {len(body):,} bytes, and a message {room:,}.")
         subject, headers = subjects.table_stream(identity), trace_headers() or None
-        await self._jetstream.publish(subject, body, headers=headers)
-        await self._link.tell(subjects.APPENDED, subjects.EVERYWHERE, table)
+        taken = await self._jetstream.publish(subject, body, headers=headers)
+        growth = Growth(table, taken.stream, taken.seq)
+        await self._link.tell(subjects.GROWN, subjects.EVERYWHERE, growth)
         return len(body)
 
     async def read(self, extent: Extent, first: int, last: int) -> list[Entry]:

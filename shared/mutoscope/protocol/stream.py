@@ -98,6 +98,14 @@ class JoinPoint(NamedTuple):
     safe: int
 
 
+class Growth(Struct):
+    """A table's stream has taken a record, of this number by the stream's own count."""
+
+    table: str
+    stream: str
+    number: int
+
+
 class Probe(Struct):
     """Asks a table's stores to acknowledge this receipt once they are level with its stream."""
 

@@ -163,8 +163,8 @@ CALL = Channel[sequences.Call, sequences.Reply](
 ALIVE = Channel[None, bool](
     "alive", "process", None, bool, "Shows that a long call is still under way.", "bulk"
 )
-APPENDED = Channel[str, None](
-    "appended", "everywhere", str, None, "Tells stores that this table's stream has grown."
+GROWN = Channel[stream.Growth, None](
+    "grown", "everywhere", stream.Growth, None, "Tells stores that a table's stream has grown."
 )
 READY = Channel[stream.Probe, None](
     "ready", "everywhere", stream.Probe, None, "Asks stores whether they can take a record now."
@@ -190,5 +190,5 @@ STAGE = Channel[stream.Stage, stream.Done](
 CHANNELS: tuple[Channel[Any, Any], ...] = (
     HELLO, MODELS, REPORT, OFFER, ASSIGN, START, ADVANCE, OUTCOME, PROBE, OWNS, DROP, LOAD,
     TABLE, DRAIN, RELOAD, SCHEMA, VACANCY, RECALL, STOP, PEEK, CHUNK, FIND, TICKET, CALL, ALIVE,
-    APPENDED, READY, SYNCED, LOOK, STANDING, BORROW, PIECE, STAGE,
+    GROWN, READY, SYNCED, LOOK, STANDING, BORROW, PIECE, STAGE,
 )  # fmt: skip

@@ -14,7 +14,7 @@ from collections import deque
 from msgspec.structs import replace
 
 from mutoscope.errors import Behind, Damaged, MutoscopeError
-from mutoscope.protocol.stream import Batch, Entry, Extent, ReceiptId, Standing
+from mutoscope.protocol.stream import Batch, Entry, Extent, Growth, ReceiptId, Standing
 from mutoscope.replication import actions as act
 from mutoscope.replication.actions import Action, Stored
 from mutoscope.replication.cursor import Cursor, outranks
@@ -50,6 +50,8 @@ class Replica:
         self._probes: deque[ReceiptId] = deque(maxlen=MOST_PROBES)
         self._answerable: list[ReceiptId] = []
         self._is_busy = self._is_woken = self._is_copying = self._has_missed = False
+        self._growth: Growth | None = None
+        self._is_look_due = False
         self._folded = 0
         self._copy: Stored | None = None
         self._copied_s = -RETRY_S
@@ -100,11 +102,13 @@ class Replica:
         return not self.trouble and (bool(self.unfit) or lacks_a_version)
 
     def wake(self) -> list[Action]:
-        """The stream has grown, or some time has passed."""
-        if self._is_busy:
-            self._is_woken = True
-            return []
-        return self._begin()
+        """Some time has passed, or a fold has ended."""
+        self._is_look_due = True
+        return self._soon()
+
+    def grown(self, growth: Growth) -> list[Action]:
+        self._growth = growth
+        return self._soon()
 
     def probe(self, receipt: ReceiptId) -> list[Action]:
         """Acknowledged once the replica has all that the stream holds now."""
@@ -122,6 +126,9 @@ class Replica:
             return self._rest(self._diverged[1], is_unfit=True)
         if stored is None:
             return self._rest()
+        if extent := self._as_told(stored):
+            return self._fetch(extent, stored.cursor, now_s)
+        self._is_look_due = False
         self._answerable += self._probes
         self._probes.clear()
         return [act.Look()]
@@ -140,7 +147,7 @@ class Replica:
             can_refill = extent.base <= cursor.serial and extent.last >= damaged_to
             return [act.Truncate()] if can_refill else self._tail_is_damaged(now_s)
         if max(cursor.serial, extent.base) == extent.last:  # or else the fetch will show
-            self._stream = extent, cursor
+            self._stream, self._has_missed = (extent, cursor), False
         return self._fetch(extent, cursor, now_s)
 
     def fetched(self, fetch: act.Fetch, entries: list[Entry], now_s: float) -> list[Action]:
@@ -151,8 +158,8 @@ class Replica:
         if known and cursor.at_ns not in (0, known[0].at_ns):
             return self._renew(extent, now_s)
         if not new:
-            # Once, it may be a purge that came in between. Twice, the stream has a hole.
-            self._has_missed = not self._has_missed
+            # Once, it may be a purge or stale news. Twice, the stream has a hole.
+            self._has_missed, self._is_look_due = not self._has_missed, True
             return self._begin() if self._has_missed else self._renew(extent, now_s)
         self._stream, self._has_missed = (extent, cursor), False
         return [act.Append(cursor, new)]
@@ -231,6 +238,23 @@ class Replica:
     def _begin(self) -> list[Action]:
         self._is_busy, self._is_woken = True, False
         return [act.Inspect()]
+
+    def _soon(self) -> list[Action]:
+        self._is_woken = True
+        return [] if self._is_busy else self._begin()
+
+    def _as_told(self, stored: Stored) -> Extent | None:
+        """The stream by a sender's word, which spares a Look. The fetch will show if it is so."""
+        growth, self._growth = self._growth, None
+        if self._is_look_due or not (growth and self._stream) or stored.damaged_to is not None:
+            return None
+        extent, cursor = self._stream
+        last = extent.base + growth.number
+        if growth.stream != extent.name or cursor != stored.cursor or last <= cursor.serial:
+            return None
+        held = extent.last - extent.first + 1
+        size_bytes = extent.size_bytes * (last - extent.first + 1) // max(held, 1)
+        return extent._replace(last=last, last_ns=0, size_bytes=size_bytes)
 
     def _keep(self, stored: Stored | None) -> None:
         old, self._stored = self.standing, stored
