@@ -1,6 +1,5 @@
 """Takes live events and jobs' labels, from the bus and over HTTP."""
 
-import asyncio
 import logging
 from collections.abc import Awaitable, Callable
 
@@ -30,7 +29,6 @@ log = logging.getLogger(__name__)
 HELD_BYTES, BATCH_BYTES = 64_000_000, 10_000  # in all, and the least that one batch counts for
 LABELS_BYTES = 10_000
 RETRY_S = 0.2
-LOOP_TURNS = 4  # in which nats-py sends what it holds, and hands on the answers that have come
 EVENTS = meter.create_counter("mutoscope.events", "", "Live events that were accepted.")
 REFUSALS = meter.create_counter("mutoscope.events.refused", "", "Batches, by the error's code.")
 
@@ -46,7 +44,6 @@ class Feed:
             callers,
         )
         self._held_bytes = 0
-        self._turnstile = asyncio.Lock()
 
     async def open(self) -> None:
         link, region = self._service.link, self._service.region
@@ -111,8 +108,6 @@ class Feed:
                     raise JobError(
                         "overloaded", "The gateway holds too many events. Send again.", RETRY_S
                     )
-                if len(body) > BATCH_BYTES:
-                    await self._take_turn()
                 count = await self._inlet.send(table, body)
         except JobError as error:
             REFUSALS.add(1, {"code": error.code})
@@ -121,16 +116,6 @@ class Feed:
             self._held_bytes -= size_bytes
         EVENTS.add(count, {"table": table})
         return Accepted(count)
-
-    async def _take_turn(self) -> None:
-        """Lets the last batch leave before this one is checked, so that a store can begin on it.
-
-        Batches that were acknowledged together would otherwise go round together for ever, with
-        the gateway and the store each idle while the other works.
-        """
-        async with self._turnstile:
-            for _ in range(LOOP_TURNS):
-                await asyncio.sleep(0)
 
     async def _label(self, caller: str, job_id: str, labels: Labels) -> Labelled:
         if self._database is None:
