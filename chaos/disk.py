@@ -58,7 +58,8 @@ def changes_on_a_full_disk(disk: Path) -> Promise:
             with filled(disk, left_bytes):
                 try:
                     if change == "load":
-                        count += load_events(events.loadable(count, LOAD // 4), store, "t").events
+                        more = events.loadable(count, LOAD // 4)
+                        count += load_events(more, store, "t", allow_repeats=True).events
                     elif change == "compact":
                         compact(store, "t")
                     else:

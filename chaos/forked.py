@@ -48,7 +48,7 @@ def change(ready: Connection, store: str, deed: str, argument: int | str) -> Non
     loaded = events.loadable(argument, LOAD) if deed == "load" else None
     ready.send_bytes(b"")
     if deed == "load":
-        sequences.load_events(loaded, store, "t")
+        sequences.load_events(loaded, store, "t", allow_repeats=True)
     elif deed == "compact":
         sequences.compact(store, "t")
     elif deed == "forget":
