@@ -303,3 +303,31 @@ def test_the_command_names_flags_that_it_takes(load, tmp_path):
     flags = re.search(r"--replace-from \S+ --replace-until \S+", refused.stderr)[0].split()
     assert json.loads(command(*arguments, *flags).stdout)["replaced"] == 300
     assert command(*arguments, "--allow-repeats").returncode == 0 and load.has(day(0), day(0))
+
+
+def test_sources_that_were_loaded_together_each_replace_only_their_own(tmp_path):
+    def write(source, day, count):
+        (folder := tmp_path / source / f"day=2025-03-{day}").mkdir(parents=True, exist_ok=True)
+        rows = (f"{n % 7},2025-03-{day}T{n % 24:02}:00,{source}{n}\n" for n in range(count))
+        (folder / "part.csv").write_text("user,time,item\n" + "".join(rows))
+        return folder
+
+    def loaded(path):
+        done = load_events(path, tmp_path / "store", "t", user="user", time="time")
+        return Store.open(tmp_path / "store").table("t").stats().events, done.warnings
+
+    for source in ("log/web", "log/app"):
+        write(source, 14, 100), write(source, 15, 100)
+    assert loaded(tmp_path / "log") == (400, [])
+    assert loaded(write("log/web", 14, 90))[0] == 390
+    assert loaded(tmp_path / "log") == (390, [])
+    assert loaded(write("log/web", 16, 100)) == (490, [])
+    assert loaded(write("log/app", 16, 100))[0] == 590
+
+
+def test_a_partition_from_another_folder_replaces_the_only_source_and_says_so(tmp_path):
+    for source in ("raw", "cleaned"):
+        (folder := tmp_path / source / "day=2025-03-14").mkdir(parents=True)
+        (folder / "part.csv").write_text(f"user,time,item\n1,2025-03-14T09:00,{source}\n")
+        done = load_events(folder, tmp_path / "store", "t", user="user", time="time")
+    assert done.replaced == 1 and "a folder called raw" in done.warnings[0]

@@ -140,7 +140,8 @@ class Inlet:
             table.sent_bytes += 8 * len(batch.users)  # until it is known, for batches sent at once
             size_bytes = await self._streams.publish(schema.table, schema.identity, batch)
             table.sent_bytes += size_bytes + RECORD_BYTES - 8 * len(batch.users)
-            await synced.met.wait()
+            if not await synced.within(ANSWER_S):  # a request to NATS can swallow our own timeout
+                raise TimeoutError
         if (now_s := time.monotonic()) - start_s < PROMPT_S:
             table.prompt_s |= dict.fromkeys(synced.heard, now_s)
 

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from functools import partial
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -48,6 +48,7 @@ class File(NamedTuple):
     within: str = ""
     whole_from: int | None = None
     table: pa.Table | None = None
+    source: str = ""  # the name of the folder that the outermost of `partition` is in
 
 
 def open_sources(named: Paths | pa.Table, options: ReadOptions, scratch: Path) -> list[Source]:
@@ -179,6 +180,7 @@ def _in_partitions(files: dict[str, File], root: str, present: Iterable[str]) ->
         return file._replace(
             partition=tuple(_printable(home.rpartition("/")[2]) for home in homes),
             home=homes[-1],
+            source=_printable(PurePosixPath(homes[0]).parent.name),
             within=_printable(path.removeprefix(f"{homes[-1]}/")),
             whole_from=next((homes.index(home) + 1 for home in wholes), None),
         )

@@ -156,7 +156,18 @@ class Load:
         change.version.dropped_loads = partitioning.superseded_loads(files, unfiled)
         kept = (origin for number, origin in stored.items() if number not in gone)
         if name not in loads and (others := partitioning.kept_namesakes(files, kept, bool(name))):
-            self._warn(f"A stored partition {others[-1]} covers other times, so it was kept.")
+            self._warn(
+                f"A stored partition {others[-1]} covers other times, or came from another folder, "
+                "so it was kept."
+            )
+        if not name and (
+            moved := {stored[n].source for n in gone} - {"", *(f.source for f in files)}
+        ):
+            self._warn(
+                f"This replaced partitions that came from a folder called {min(moved)}. If that is "
+                f"another source, run `events rollback --to {change.number - 1}`, and load the "
+                "folder that holds both."
+            )
 
     def _warn(self, warning: str) -> None:
         self._reader.warnings.append(warning)

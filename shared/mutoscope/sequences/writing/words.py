@@ -87,8 +87,8 @@ class Dictionaries:
                 [(n, "ascending") for n in WORDS.names]
             )
             for batch in filter(len, table.combine_chunks().to_batches()):
-                is_repeat = pc.equal(batch["text"][1:], batch["text"][:-1]).to_numpy(False)
-                yield batch.filter(np.append(True, ~is_repeat))
+                is_repeat = pc.and_(*(pc.equal(each[1:], each[:-1]) for each in batch.columns))
+                yield batch.filter(np.append(True, ~is_repeat.to_numpy(False)))
             return
         wanted = f"id IN (SELECT id FROM {used.as_sql()})"
         query = f"SELECT DISTINCT * FROM {pairs.as_sql()} WHERE {wanted} ORDER BY 1, 2"
