@@ -18,6 +18,7 @@ from mutoscope.live.streams import Streams
 from mutoscope.sequences import forget, retain
 from mutoscope.sequences.reading.folder import Folder
 from mutoscope.sequences.table import Table
+from mutoscope.sequences.writing import salvage
 
 
 @contextmanager
@@ -135,7 +136,10 @@ def test_a_running_store_notices_that_its_stream_went_back(fleet):
 
 
 @pytest.mark.parametrize("fold_events", [30, 10**6])
-def test_replicas_that_each_acknowledged_alone_end_with_all_events_once(fleet, fold_events):
+def test_replicas_that_each_acknowledged_alone_end_with_all_events_once(
+    fleet, monkeypatch, fold_events
+):
+    monkeypatch.setattr(salvage, "BATCH_BYTES", 600)
     with OnBus(fleet, replicas=2, fold_events=fold_events) as world:
         twin = loaded(world)
         wait_for(lambda: has_the_same_events(world, twin, 0, 1))

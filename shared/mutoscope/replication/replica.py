@@ -10,6 +10,7 @@ acknowledged. So the stores' disks hold the truth, and the stream may lose anyth
 """
 
 from collections import deque
+from operator import attrgetter
 
 from msgspec.structs import replace
 
@@ -85,13 +86,8 @@ class Replica:
         """Whether the stream ends where it did when this replica last followed it."""
         if not self._stream:
             return False
-        known = self._stream[0]
-        is_same = (known.name, known.last, known.last_ns) == (
-            extent.name,
-            extent.last,
-            extent.last_ns,
-        )
-        return is_same and not self.behind
+        end_of = attrgetter("name", "last", "last_ns")
+        return not self.behind and bool(end_of(self._stream[0]) == end_of(extent))
 
     def is_catching_up(self, now_s: float) -> bool:
         ours = self.standing

@@ -8,6 +8,7 @@ event, sent again.
 from collections.abc import Iterator
 from typing import Any
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -35,7 +36,7 @@ from mutoscope.sequences.reading.state import State
 from mutoscope.sequences.reading.view import Sight, View
 from mutoscope.sequences.writing.dropping import within
 
-BATCH_EVENTS, BATCH_VALUES = 2000, 30_000
+BATCH_EVENTS, BATCH_VALUES, BATCH_BYTES = 2000, 30_000, 900_000
 
 Stored = dict[Column, Column]
 """A version's columns, each with the stored column that holds its values."""
@@ -56,9 +57,9 @@ def lacking_in(theirs: State, ours: State, since: int) -> Iterator[Batch]:
         events = events.only((arrivals // SERIAL_STEP > since) & (arrivals % SERIAL_STEP == 0))
         hashes = _hashes(events, shared)
         events = events.only(np.isin(hashes, hashes[_are_surplus(events, shared, theirs)]))
-        for some in map(events.take, _in_batches(events)):
-            if len((some := some.only(~_were_dropped(some, theirs))).keys):
-                yield _as_batch(some, stored, sight)
+        most = min(BATCH_VALUES * len(events.keys) // max(events.values, 1), BATCH_EVENTS)
+        for some in _split(events, most):
+            yield from _as_batches(some.only(~_were_dropped(some, theirs)), stored, sight)
 
 
 def are_surplus(frame: Frame, state: State) -> NDArray[np.bool_]:
@@ -126,14 +127,24 @@ def _mixed(values: Ints) -> Ints:
     return bits.view(np.int64)
 
 
-def _in_batches(events: Events) -> list[Ints]:
-    """Equal events share a batch, or those of a later one would be matched with the earlier."""
-    if not (count := len(events.keys)):
-        return []
+def _split(events: Events, most: int) -> list[Events]:
+    """Equal events stay together, or those of a later batch would be matched with the earlier."""
     starts = np.flatnonzero((np.diff(events.keys) != 0) | (np.diff(events.times) != 0)) + 1
-    most = min(max(BATCH_VALUES * count // events.values, 1), BATCH_EVENTS)
-    cuts = starts[np.diff(starts // most, prepend=0) > 0]
-    return np.split(np.arange(count), cuts)
+    cuts = starts[np.diff(starts // max(most, 1), prepend=0) > 0]
+    return [events.take(rows) for rows in np.split(np.arange(len(events.keys)), cuts) if len(rows)]
+
+
+def _as_batches(events: Events, columns: Stored, sight: Sight) -> Iterator[Batch]:
+    """Long texts show their size only once they are spelt out."""
+    if not (count := len(events.keys)):
+        return
+    batch = _as_batch(events, columns, sight)
+    is_large = len(msgspec.msgpack.encode(batch)) > BATCH_BYTES
+    if is_large and len(halves := _split(events, count // 2)) > 1:
+        for half in halves:
+            yield from _as_batches(half, columns, sight)
+    else:
+        yield batch
 
 
 def _as_batch(events: Events, columns: Stored, sight: Sight) -> Batch:
