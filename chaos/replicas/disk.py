@@ -89,8 +89,7 @@ class Disk:
         held, gone = set(theirs.visible), self.forgotten | theirs.forgotten
         late = (event for serial, event in self.events if serial > since)
         if lacking := [event for event in late if event not in held and event[0] not in gone]:
-            yield Salvaged(seen=" ".join(sorted(self.seen)).encode())
-            yield Salvaged(batch_of(lacking))
+            yield Salvaged(batch_of(lacking), " ".join(sorted(self.seen)).encode())
 
     def adopt(self, theirs: "Disk") -> None:
         forgotten, staged = self.forgotten | theirs.forgotten, self.staged

@@ -3,11 +3,13 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
+
 from mutoscope.protocol.stream import Note, Order, Record, Salvaged
 from mutoscope.replication.actions import Append, Stored
 from mutoscope.sequences.layout import manifest as manifests
 from mutoscope.sequences.layout import notes
-from mutoscope.sequences.layout.ids import among, ints_of
+from mutoscope.sequences.layout.ids import NOTHING, among, ints_of
 from mutoscope.sequences.layout.manifest import Manifest
 from mutoscope.sequences.layout.sealed import Stamp, read_sealed, stamp_of
 from mutoscope.sequences.layout.tail import LAST_ORDER
@@ -16,7 +18,7 @@ from mutoscope.sequences.writing.appender import Appender
 from mutoscope.sequences.writing.salvage import lacking_in
 from mutoscope_store.compactor import needs_trim
 
-HASHES_A_RECORD = 50_000
+HASHES_A_RECORD = 10_000
 
 
 class TableFolder:
@@ -88,7 +90,10 @@ class TableFolder:
         return read_sealed(self.path / self.manifest.live / LAST_ORDER, Order)
 
     def salvage(self, copy: Path, since: int) -> Iterator[Record]:
-        """Event ids go first, so that a sender who tries again meanwhile doubles nothing."""
+        """Event ids go first, so that a sender who tries again meanwhile doubles nothing.
+
+        The latest also go with each batch, as the bus may lose the records before it.
+        """
         assert self._appender
         forgotten = ints_of(notes.read_notes(self.path).forgotten)
         forgotten = forgotten[~among(forgotten, ints_of(notes.read_notes(copy).forgotten))]
@@ -96,11 +101,14 @@ class TableFolder:
             yield Note(forgotten[start : start + HASHES_A_RECORD].tobytes())
         theirs, ours = Watch(copy).state(), Watch(self.path).state()
         assert theirs and ours
-        for number, batch in enumerate(lacking_in(theirs, ours, since)):
-            for hashes in self._appender.seen() if number == 0 else ():
-                for start in range(0, len(hashes), HASHES_A_RECORD):
-                    yield Salvaged(seen=hashes[start : start + HASHES_A_RECORD].tobytes())
-            yield Salvaged(batch)
+        latest = None
+        for batch in lacking_in(theirs, ours, since):
+            if latest is None:
+                hashes = np.concatenate([NOTHING, *self._appender.seen()])
+                older, latest = hashes[:-HASHES_A_RECORD], hashes[-HASHES_A_RECORD:].tobytes()
+                for start in range(0, len(older), HASHES_A_RECORD):
+                    yield Salvaged(seen=older[start : start + HASHES_A_RECORD].tobytes())
+            yield Salvaged(batch, latest)
 
     def _stamp(self) -> list[Stamp]:
         return [stamp_of(f"{self.path}/{name}") for name in (manifests.NAME, notes.NAME)]

@@ -15,7 +15,7 @@ from mutoscope.replication.roster import Roster
 from mutoscope.sequences.layout.ids import shards_of, user_keys
 
 LOST = "An acknowledged event is always on some disk"
-RARE = (3851, 4227, 7685, 8610, 15030)  # replicas that wait for each other, or part unnoticed
+RARE = (3851, 4227, 7685, 8610, 14583, 15030)  # several faults meet in each
 
 
 def test_no_seed_breaks_a_promise():

@@ -35,7 +35,7 @@ class Batch(_Record):
 
 
 class Salvaged(_Record):
-    """What one replica kept of records that the bus lost: events, or hashes of their event ids.
+    """What one replica kept of records that the bus lost: events, and hashes of its event ids.
 
     A store leaves out the events that it has already.
     """

@@ -195,8 +195,8 @@ class Appender:
         events.fill(frame, kept)
 
     def _add_salvaged(self, frame: Frame, salvaged: Salvaged) -> None:
-        frame.seen = salvaged.seen
-        self._repeats.add(frame.window, ints_of(salvaged.seen))
+        hashes = ints_of(salvaged.seen)
+        frame.seen = hashes[self._repeats.add_new(frame.window, hashes)].tobytes()
         if batch := salvaged.events:
             events, draft = Arrived([batch], [frame.serial]), Frame(0, 0, 0)
             events.fill(draft, kept := self._are_own(events.users))

@@ -44,11 +44,19 @@ class Repeats:
     def hashes(self) -> list[Ints]:
         return [run for runs in self._runs.values() for run in runs]
 
+    def add_new(self, window: int, hashes: Ints) -> NDArray[np.bool_]:
+        """Returns which of them were new."""
+        self.add(window, hashes[:0])
+        is_new = np.ones(len(hashes), bool)
+        for run in self.hashes():
+            is_new &= ~_are_in(run, hashes)
+        self.add(window, hashes[is_new])
+        return is_new
+
     def admit(
         self, window: int, users: Ints, ids: list[str | None]
     ) -> tuple[NDArray[np.bool_], Ints]:
         """Which events are new, and the hashes that this adds."""
-        self.add(window, users[:0])
         texts = [each for each in ids if each is not None]
         named = np.arange(len(ids))
         if len(texts) < len(ids):
@@ -56,13 +64,10 @@ class Repeats:
         seeds = users[named].view(np.uint64).tolist()
         found = list(map(xxh3_64_intdigest, map(str.encode, texts), seeds))
         hashes, firsts = np.unique(np.array(found, np.uint64).view(np.int64), return_index=True)
-        is_new = np.ones(len(hashes), bool)
-        for run in self.hashes():
-            is_new &= ~_are_in(run, hashes)
+        is_new = self.add_new(window, hashes)
         admitted = np.ones(len(ids), bool)
         admitted[named] = False
         admitted[named[firsts[is_new]]] = True
-        self.add(window, hashes[is_new])
         return admitted, hashes[is_new]
 
 
