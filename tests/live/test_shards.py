@@ -13,6 +13,7 @@ from fleet import wait_for
 from histories import CROWD, Twin, at, files_with, make_events
 from hosted import OnBus, of_shard
 from mutoscope import JobError, MutoscopeError
+from mutoscope.live import inlet
 from mutoscope.replication import upkeep
 from mutoscope.sequences import Store, backup, compact, drop, forget, load_events, retain
 from mutoscope.sequences.reading import tail
@@ -237,6 +238,19 @@ def test_a_dropped_table_stays_so_for_a_replica_that_was_away_and_its_name_is_fr
         table = world.store.table("t")
         wait_for(lambda: twin.agrees(table, CROWD[1:]), 5)
         assert (table.version, table.scan(["ann"]).events()) == (1, [[]])
+
+
+def test_a_batch_that_follows_the_stores_death_is_not_taken(fleet, monkeypatch):
+    monkeypatch.setattr(inlet, "TRUST_S", 60)
+    with OnBus(fleet) as world:
+        twin = loaded(world)
+        world.send("t", twin.sent(make_events(1, 5, first_id=5000)))
+        world.stop((0, 0))
+        with pytest.raises(JobError, match="no event was taken"):
+            world.send("t", events := make_events(2, 5, first_id=6000))
+        world.start((0, 0))
+        world.send("t", twin.sent(events))
+        wait_for(lambda: twin.agrees(world.store.table("t")), 5)
 
 
 def test_a_bus_that_has_lost_its_streams_takes_events_again(fleet):

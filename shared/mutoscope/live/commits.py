@@ -47,6 +47,10 @@ class Commits:
     async def open(self) -> None:
         await self._link.serve(subjects.SYNCED, self._link.address, self._on_synced)
 
+    @property
+    def awaited(self) -> int:
+        return len(self._waiting)
+
     @contextmanager
     def waiting(self, of: Concerned) -> Iterator[Waiting]:
         number = next(self._numbers)

@@ -136,13 +136,16 @@ class Inlet:
     async def _commit(self, table: _Table, batch: Batch) -> None:
         schema, start_s = table.schema, time.monotonic()
         with self._commits.waiting(batch.users) as synced:
+            has_company = self._commits.awaited > 1
             batch.receipt = synced.receipt
             table.sent_bytes += 8 * len(batch.users)  # until it is known, for batches sent at once
             size_bytes = await self._streams.publish(schema.table, schema.identity, batch)
             table.sent_bytes += size_bytes + RECORD_BYTES - 8 * len(batch.users)
             if not await synced.within(ANSWER_S):  # a request to NATS can swallow our own timeout
                 raise TimeoutError
-        if (now_s := time.monotonic()) - start_s < PROMPT_S:
+            has_company |= self._commits.awaited > 1
+        # A lone sender can afford a probe each time, and so is never left in doubt between calls.
+        if has_company and (now_s := time.monotonic()) - start_s < PROMPT_S:
             table.prompt_s |= dict.fromkeys(synced.heard, now_s)
 
     def _is_full(self, table: _Table) -> bool:
