@@ -63,7 +63,11 @@ def test_one_trace_covers_trainer_connector_and_store(fleet, twin, collector, us
 
     def chain():
         known = {span.span_id: (service, span) for service, span in spans}
-        found = [pair for pair in spans if pair[1].name == "scan"][-1:]
+        # The dataset also asks who has been forgotten since, in a scan that is of no join.
+        joins = {span.trace_id for _, span in spans if span.name == "join"}
+        found = [pair for pair in spans if pair[1].name == "scan" and pair[1].trace_id in joins][
+            -1:
+        ]
         while found and found[-1][1].parent_span_id in known:
             found.append(known[found[-1][1].parent_span_id])
         return [f"{service}/{span.name}" for service, span in reversed(found)]

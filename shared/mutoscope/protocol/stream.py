@@ -89,7 +89,7 @@ class Extent(NamedTuple):
     size_bytes: int
 
 
-class JoinPoint(NamedTuple):
+class JoinPoint(Struct, frozen=True, order=True):
     """The last record that a replica had read when it took up a `stream`. See Cursor for `safe`."""
 
     serial: int
