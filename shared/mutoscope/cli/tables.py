@@ -38,6 +38,6 @@ def open_store(store: Path | None, data: Path | None, flight: bool = False) -> "
     if store and data:
         raise MutoscopeError(EITHER)
     if store:
-        return Store.open(local_folder(store, "a store"))
+        return Store.open(store)
     url = StackFile.read(data).reader_nats_url if data else None
     return Store.connect(url, flight=flight, patience_s=10)

@@ -11,11 +11,11 @@ from mutoscope.protocol import dates, limits
 from mutoscope.protocol.events import EVENT_ID
 from mutoscope.protocol.ids import folded, read_user
 from mutoscope.protocol.sequences import Column, Schema
-from mutoscope.protocol.spellings import LARGEST
+from mutoscope.protocol.spellings import EXACT, LARGEST
 from mutoscope.protocol.stream import Batch
 
 Integer = Annotated[int, Meta(ge=-LARGEST, le=LARGEST)]
-Float = Annotated[float, Meta(gt=-(2**53), lt=2**53)]  # so that no integer was rounded
+Float = Annotated[float, Meta(gt=-EXACT, lt=EXACT)]  # so that no integer was rounded
 PLAIN = {
     "integer": Integer | None,
     "float": Float | None,

@@ -39,11 +39,6 @@ class S3Address(NamedTuple):
         return f"{self.bucket}/{self.key}".removesuffix("/")
 
 
-def is_remote(address: Address) -> bool:
-    """True of every URL. `resolve` refuses those that it cannot use."""
-    return is_url(address)
-
-
 def parse(address: Address) -> S3Address:
     rest, mark, options = os.fspath(address).rpartition("?")
     if not (mark and OPTION.search(options)):
@@ -62,7 +57,7 @@ def parse(address: Address) -> S3Address:
 
 
 def resolve(address: Address) -> tuple[fs.FileSystem, str]:
-    if not is_remote(address):
+    if not is_url(address):
         return fs.LocalFileSystem(), str(Path(address).absolute())
     parts = parse(address)
     login = ":".join(quote(each, safe="") for each in parts.credentials or ())
@@ -76,19 +71,19 @@ def resolve(address: Address) -> tuple[fs.FileSystem, str]:
 
 def shown(address: Address) -> str:
     """Absolute, and without credentials, so that it can be printed."""
-    return str(parse(address) if is_remote(address) else Path(address).absolute())
+    return str(parse(address) if is_url(address) else Path(address).absolute())
 
 
 def escaped(address: Address) -> str:
     """As a table's notes keep the address of a backup: absolute, or a proper URI."""
-    if not is_remote(address):
+    if not is_url(address):
         return shown(address)
     parts = parse(address)
     return str(parts._replace(key=quote(parts.key)))
 
 
 def unescaped(kept: str) -> str:
-    if not is_remote(kept):
+    if not is_url(kept):
         return kept
     parts = parse(kept)
     return str(parts._replace(key=unquote(parts.key)))

@@ -16,7 +16,8 @@ from pyarrow import fs
 
 from mutoscope.errors import MutoscopeError
 from mutoscope.protocol.ids import folded
-from mutoscope.sequences.files.addresses import is_remote, resolve, shown
+from mutoscope.protocol.urls import is_url
+from mutoscope.sequences.files.addresses import resolve, shown
 from mutoscope.sequences.files.opening import open_source
 from mutoscope.sequences.files.partitions import is_pair, natural, pair_of, with_partitions
 from mutoscope.sequences.files.source import ArrowSource, ReadOptions, Source
@@ -61,9 +62,9 @@ def find_files(named: Paths | pa.Table) -> list[File]:
     names = [named] if isinstance(named, str | os.PathLike) else list(named)
     found: dict[object, File] = {}
     for name in [name for name in names if not SURE_BYPRODUCT.search(os.fspath(name))] or names:
-        files = _remote_files(str(name)) if is_remote(name) else _local_files(Path(name))
+        files = _remote_files(str(name)) if is_url(name) else _local_files(Path(name))
         if not files:
-            raise MutoscopeError(f"There is no file at {shown(name) if is_remote(name) else name}.")
+            raise MutoscopeError(f"There is no file at {shown(name) if is_url(name) else name}.")
         for file in sorted(files, key=lambda file: natural(file.path)):
             first = found.setdefault(key := file.label if file.system else _real(file.path), file)
             found[key] = first._replace(whole_from=first.whole_from or file.whole_from)

@@ -27,7 +27,7 @@ from mutoscope.protocol.ids import folded
 from mutoscope.protocol.sequences import Column
 from mutoscope.protocol.stream import Order
 from mutoscope.sequences.layout.casting import recast, spelt
-from mutoscope.sequences.layout.columns import ARRIVAL, NUMBERS, folded_name
+from mutoscope.sequences.layout.columns import ARRIVAL, NUMBERS, Places, folded_name
 from mutoscope.sequences.layout.events import Events
 from mutoscope.sequences.layout.ids import MISSING, Lists, Values, ints_of, of_streams
 from mutoscope.sequences.layout.manifest import Manifest
@@ -74,16 +74,18 @@ class Frame(msgspec.Struct, omit_defaults=True):
                 values[column.name] = Lists(nothing, nothing[:0]) if column.is_list else nothing
         return Events(keys, values | {ARRIVAL: ints_of(self.arrivals)})
 
-    def dictionaries(self, manifest: Manifest) -> Iterator[tuple[str, pa.RecordBatch]]:
+    def dictionaries(
+        self, stored: list[Column], places: Places
+    ) -> Iterator[tuple[str, pa.RecordBatch]]:
         if users := self._words(ARRIVAL):
             yield USER_WORDS, users
-        for column, own, streams in self._paired([c for c in manifest.stored if c.kind == "text"]):
+        for column, own, streams in self._paired([c for c in stored if c.kind == "text"]):
             if own and own.kind in NUMBERS:
                 words = spelt(ints_of(streams[-1]), own.kind)
             else:
                 words = self._words(own.name) if own else None
             if words:
-                yield words_name(manifest.places[column.name]), words
+                yield words_name(places[column.name]), words
 
     def _paired(self, stored: list[Column]) -> Iterator[tuple[Column, Column | None, list[bytes]]]:
         """Each stored column, with the frame's own of that name and its streams."""

@@ -20,10 +20,10 @@ from mutoscope.errors import MutoscopeError
 from mutoscope.protocol.ids import new_identity
 from mutoscope.protocol.sequences import Key
 from mutoscope.protocol.stream import Note
+from mutoscope.protocol.urls import is_url
 from mutoscope.sequences.files.addresses import (
     Address,
     escaped,
-    is_remote,
     resolve,
     shown,
     unescaped,
@@ -33,7 +33,7 @@ from mutoscope.sequences.layout.notes import merged
 from mutoscope.sequences.layout.sealed import damaged, seal, unseal, write_sealed
 from mutoscope.sequences.operations.barring import barred, covers, heed
 from mutoscope.sequences.operations.key_names import keyed_by as key_of
-from mutoscope.sequences.operations.targets import manifests_of, open_target
+from mutoscope.sequences.operations.targets import open_target
 from mutoscope.sequences.writing.build import Progress
 from mutoscope.sequences.writing.change import quietly, scratch_folder
 from mutoscope.sequences.writing.copying import Files, copy_files, into
@@ -63,7 +63,7 @@ class Copied:
 class _Place:
     def __init__(self, address: Address) -> None:
         self.system, self.root = resolve(address)
-        self.label, self._is_remote = shown(address), is_remote(address)
+        self.label, self._is_remote = shown(address), is_url(address)
         self.note, self._address = Note(backups=[escaped(address)]), address
 
     @cached_property
@@ -200,7 +200,7 @@ def tell_backups(notes: Note) -> Iterator[str]:
 def _key_now(target: Target, table: str, user: str) -> Key | None:
     """The table that is replaced may have been told its key since the backup."""
     with suppress(MutoscopeError):
-        if (now := manifests_of(target, table)[0]).user == user:
+        if (now := target.manifests(table)[0]).user == user:
             return now.keyed_by
     return None
 

@@ -1,14 +1,10 @@
 """The store's own list of forgotten users, which every table of people heeds, however new."""
 
-from mutoscope.protocol.ids import new_identity
-from mutoscope.protocol.sequences import Column
 from mutoscope.protocol.stream import Note
-from mutoscope.sequences.layout import manifest as manifests
 from mutoscope.sequences.layout.barred import BARRED
 from mutoscope.sequences.layout.ids import among, distinct, ints_of
-from mutoscope.sequences.layout.manifest import Manifest, Version
-from mutoscope.sequences.writing.change import scratch_folder
-from mutoscope.sequences.writing.target import Target, Turn
+from mutoscope.sequences.writing.beginning import begin_empty
+from mutoscope.sequences.writing.target import Target
 
 
 def barred(target: Target) -> Note:
@@ -20,7 +16,7 @@ def bar(target: Target, users: Note) -> None:
     if BARRED not in target.tables():
         with target.turn(BARRED) as turn:
             if not turn.exists:
-                _make_list(turn)
+                begin_empty(turn, BARRED, keyed_by="person")
     target.note(BARRED, users)
 
 
@@ -32,16 +28,3 @@ def heed(target: Target, table: str) -> None:
 
 def covers(notes: Note, users: Note) -> bool:
     return bool(among(ints_of(users.forgotten), distinct(ints_of(notes.forgotten))).all())
-
-
-def _make_list(turn: Turn) -> None:
-    columns, identity = [Column("time", "time")], new_identity(turn.identity)
-    version = Version(manifests.now_us(), 0, columns=columns, keyed_by="person")
-    folders = [scratch_folder(turn.scratch) for _ in range(turn.shards)]
-    for shard, folder in enumerate(folders):
-        manifest = Manifest(
-            table=BARRED, identity=identity, user="user", shard=(shard, turn.shards)
-        )
-        manifest.versions, manifest.places = [version], manifests.place(columns, {})
-        manifests.write_manifest(folder, manifest)
-    turn.replace(folders)

@@ -11,7 +11,8 @@ import pyarrow.parquet as pq
 
 from mutoscope.errors import naming_shortages
 from mutoscope.protocol.sequences import Column
-from mutoscope.sequences.files.addresses import Address, is_remote, parse
+from mutoscope.protocol.urls import is_url
+from mutoscope.sequences.files.addresses import Address, parse
 from mutoscope.sequences.history import History
 from mutoscope.sequences.layout.arrow import TYPES, arrow_type
 from mutoscope.sequences.layout.ids import MISSING, Ints, streams
@@ -29,7 +30,7 @@ def export(table: Table, to: Address, *, progress: Progress = quietly) -> int:
 
     The file appears only once it is whole, and an earlier one stays until then.
     """
-    writing = _whole_object(to) if is_remote(to) else _whole_file(Path(to))
+    writing = _whole_object(to) if is_url(to) else _whole_file(Path(to))
     table = Table(table._source, table.name, token=table.token)
     users, columns = np.sort(table.users()), table._schema.columns
     pages = np.array_split(users, len(users) // USERS_A_SCAN + 1)

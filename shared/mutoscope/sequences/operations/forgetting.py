@@ -20,7 +20,7 @@ from mutoscope.sequences.layout.manifest import Manifest, check_shard
 from mutoscope.sequences.operations.backups import tell_backups
 from mutoscope.sequences.operations.barring import bar, barred, covers, heed
 from mutoscope.sequences.operations.key_names import keyed_by
-from mutoscope.sequences.operations.targets import is_served, manifests_of, open_reader, open_target
+from mutoscope.sequences.operations.targets import is_served, open_reader, open_target
 from mutoscope.sequences.store import Store
 from mutoscope.sequences.writing.change import quietly
 from mutoscope.sequences.writing.target import Target
@@ -110,7 +110,7 @@ def prepare_to_erase(store: Address, table: str | None) -> Erasable:
         found = Erasable(tables, set(ints_of(everywhere.forgotten).tolist()))
         for name in tables:
             with suppress(MutoscopeError):  # its compaction will say so
-                if (key := keyed_by(manifests_of(target, name)[0])) == "person":
+                if (key := keyed_by(target.manifests(name)[0])) == "person":
                     heed(target, name)
                 notes = target.note(name, Note())
                 found.has_forgotten |= bool(notes.forgotten)
@@ -138,13 +138,13 @@ def _check_whole(store: Address, target: Target) -> None:
         raise MutoscopeError(f"There is no store at {store}.")
     for name in target.tables():
         with suppress(Damaged):
-            check_shard(manifests_of(target, name)[0], (0, 1))
+            check_shard(target.manifests(name)[0], (0, 1))
 
 
 def _forget_in(
     target: Target, reader: Store, table: str, done: Forgetting, whatever_its_key: bool
 ) -> None:
-    shards, ids = manifests_of(target, table), np.array(list(done.users), np.int64)
+    shards, ids = target.manifests(table), np.array(list(done.users), np.int64)
     done.keys[table] = keyed_by(shards[0])
     if not (whatever_its_key or done.keys[table] == "person"):
         return

@@ -2,18 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from typing import TYPE_CHECKING, cast
 
 from mutoscope.errors import naming_shortages
 from mutoscope.protocol.urls import local_folder
 from mutoscope.sequences.files.addresses import Address
-from mutoscope.sequences.layout.manifest import Manifest, read_manifest, table_folder
 from mutoscope.sequences.store import Store
 from mutoscope.sequences.writing.build import Progress
 from mutoscope.sequences.writing.target import FolderTarget, Target
-
-if TYPE_CHECKING:
-    from mutoscope.sequences.remote.target import BusTarget
 
 BUS_SCHEMES = ("nats://", "tls://")
 
@@ -32,17 +27,6 @@ def open_reader(store: Address, patience_s: float = 30.0) -> Store:
     if is_served(store):
         return Store.connect(str(store), flight=False, patience_s=patience_s)
     return Store.open(store)
-
-
-def manifests_of(target: Target, table: str) -> list[Manifest]:
-    """One for each shard. Unlike a turn, this waits for no writer."""
-    if isinstance(target, FolderTarget):
-        if (manifest := read_manifest(table_folder(target._store, table))) and not manifest.dropped:
-            return [manifest]
-    elif table in target.tables():
-        bus = cast("BusTarget", target)
-        return bus.describe(table, bus.run(bus.stores.until(table, lambda s: bool(s.identity))))[0]
-    raise target.no_table(table)
 
 
 def _target(store: Address, progress: Progress) -> Target:

@@ -19,8 +19,8 @@ Words = list[tuple[str, pa.RecordBatch]]
 
 def contents_of(frames: Iterable[Frame], manifest: Manifest) -> tuple[list[Events], Words]:
     filled = [frame for frame in frames if frame.keys]
-    words = [pair for frame in filled for pair in frame.dictionaries(manifest)]
     stored = manifest.stored
+    words = [pair for frame in filled for pair in frame.dictionaries(stored, manifest.places)]
     return [frame.events(stored) for frame in filled], words
 
 

@@ -70,6 +70,12 @@ class BusTarget:
     def tables(self) -> list[str]:
         return self.run(self.stores.tables())
 
+    def manifests(self, table: str) -> list[Manifest]:
+        if table not in self.tables():
+            raise self.no_table(table)
+        stores = self.run(self.stores.until(table, lambda each: bool(each.identity)))
+        return self.describe(table, stores)[0]
+
     def note(self, table: str, note: Note) -> Note:
         extent = self.run(self.extent(table))
         if note != Note():

@@ -10,7 +10,6 @@ import numpy as np
 import pyarrow as pa
 
 from mutoscope.errors import MutoscopeError
-from mutoscope.protocol.ids import new_identity
 from mutoscope.protocol.sequences import Column, Key
 from mutoscope.sequences.files.finding import File
 from mutoscope.sequences.files.reader import Reader
@@ -19,11 +18,12 @@ from mutoscope.sequences.layout import manifest as manifests
 from mutoscope.sequences.layout.columns import ARRIVAL, ORIGIN, name_of
 from mutoscope.sequences.layout.events import Events
 from mutoscope.sequences.layout.ids import among, shards_of, user_keys
-from mutoscope.sequences.layout.manifest import SERIAL_STEP, Change, Manifest, Version
-from mutoscope.sequences.layout.notes import add_note, hidden_keys
+from mutoscope.sequences.layout.manifest import SERIAL_STEP, Manifest, Version
+from mutoscope.sequences.layout.notes import hidden_keys
 from mutoscope.sequences.layout.origins import write_origin
 from mutoscope.sequences.layout.segment import USER_WORDS, WORDS, words_name
 from mutoscope.sequences.writing import partitioning
+from mutoscope.sequences.writing.beginning import begin_table
 from mutoscope.sequences.writing.build import Builders, Progress, build_segment
 from mutoscope.sequences.writing.change import scratch_folder
 from mutoscope.sequences.writing.dropping import within
@@ -171,22 +171,6 @@ class Load:
 
     def _warn(self, warning: str) -> None:
         self._reader.warnings.append(warning)
-
-
-def begin_table(turn: Turn, table: str, user: str, change: Change, dropped: bool = False) -> None:
-    """Puts a table of this one version in the place of any other. The notes are kept."""
-    identity, folders = new_identity(turn.identity), []
-    for shard, facts in enumerate(change.segments):
-        folders.append(folder := scratch_folder(turn.scratch))
-        manifest = Manifest(table=table, identity=identity, user=user, shard=(shard, turn.shards))
-        manifest.versions, manifest.places = [change.version], change.places
-        manifest.dropped = dropped
-        if facts:
-            manifest.segments.append(facts)
-            (turn.scratch / facts.name).rename(folder / facts.name)
-        add_note(folder, turn.notes)
-        manifests.write_manifest(folder, manifest)
-    turn.replace(folders)
 
 
 def _check_exact(turn: Turn, pairs: list[tuple[Column, Column]]) -> None:

@@ -66,6 +66,9 @@ class Target(Protocol):
 
     def tables(self) -> list[str]: ...
 
+    def manifests(self, table: str) -> list[Manifest]:
+        """One for each shard. Unlike a turn, this waits for no writer."""
+
     def note(self, table: str, note: Note) -> Note:
         """Returns all the table's notes, once every reader heeds this one."""
 
@@ -90,6 +93,12 @@ class FolderTarget:
     def tables(self) -> list[str]:
         return manifests.table_names(self._store)
 
+    def manifests(self, table: str) -> list[Manifest]:
+        manifest = manifests.read_manifest(manifests.table_folder(self._store, table))
+        if not manifest or manifest.dropped:
+            raise self.no_table(table)
+        return [manifest]
+
     def note(self, table: str, note: Note) -> Note:
         if not manifests.read_manifest(folder := manifests.table_folder(self._store, table)):
             raise self.no_table(table)
@@ -98,11 +107,8 @@ class FolderTarget:
 
     @contextmanager
     def snapshots(self, table: str) -> Iterator[list[Files]]:
-        manifest = manifests.read_manifest(folder := manifests.table_folder(self._store, table))
-        if not manifest or manifest.dropped:
-            raise self.no_table(table)
-        manifests.check_shard(manifest, (0, 1))
-        yield [Snapshot.of(folder)]
+        manifests.check_shard(self.manifests(table)[0], (0, 1))
+        yield [Snapshot.of(manifests.table_folder(self._store, table))]
 
     def no_table(self, table: str) -> Exception:
         return NoTable(self._store, table)
