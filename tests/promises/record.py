@@ -33,7 +33,6 @@ from mutoscope.sequences import Store, backup, drop, forget, load_events, retain
 from mutoscope.stack import postgres
 from samples import TINY
 from stacks import Stack
-from widening import as_text
 
 STORED = Path(__file__).with_name("stored")
 PARTS = {"reader": Reader, "teacher": MotionUNet, "student": MotionUNet}
@@ -61,8 +60,7 @@ def record_undoing(url, client, facts):
         twin.load(make_events(3, 9, CROWD, (0, 5), 300), replace_from=at(0), replace_until=at(5))
         drop(url, "u", partition="2025-03-15")
         drop(url, "u", column="action")
-        with as_text("id"):
-            twin.load([{"user": "7", "time": at(1), "id": "x", "action": 5}])
+        twin.load([{"user": "7", "time": at(1), "id": "x", "action": 5}], types={"id": "text"})
         rollback(url, "u", 1)
         facts["versions"] = [version_of(store, number) for number in range(1, 7)]
     Twin(url, "gone").load(make_events(0, 9))

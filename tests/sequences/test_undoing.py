@@ -24,7 +24,6 @@ from mutoscope.sequences import (
 )
 from mutoscope.sequences.layout.manifest import names_with_tombstones, read_manifest
 from mutoscope.sequences.operations.resharding import reshard
-from widening import as_text
 
 
 @pytest.fixture
@@ -33,9 +32,9 @@ def world(tmp_path):
     return InFolder(tmp_path / "store")
 
 
-def put(world, second, /, **values):
+def put(world, second, types=None, /, **values):
     events = pa.Table.from_pylist([{"user": "ann", "time": at(second), **values}])
-    return load_events(events, world.writable, "t", user="user", time="time")
+    return load_events(events, world.writable, "t", user="user", time="time", types=types or {})
 
 
 def column(table, name, **options):
@@ -120,8 +119,7 @@ def test_a_token_reads_the_column_that_it_saw(world):
 def test_integers_widen_to_their_spellings_and_back(world):
     put(world, 0, item=-7, tags=[2**62, 5])
     before = world.store.table("t")
-    with as_text("item", "tags"):
-        put(world, 1, item="B07", tags=["x"])
+    put(world, 1, {"item": "text", "tags": "list of text"}, item="B07", tags=["x"])
     world.send("t", [{"user": "ann", "time": at(n), "item": v} for n, v in ((2, "12"), (3, "C"))])
     table = world.store.table("t")
     assert column(table, "item") == ["-7", "B07", "12", "C"]

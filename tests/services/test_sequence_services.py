@@ -97,6 +97,7 @@ def test_bulk_data_takes_flight_which_admits_only_a_fresh_ticket_from_the_bus(fl
 
     with Store.connect(fleet.url) as store:
         table, connection = store.table("t"), store._source._connection()
+        scan_over_flight()  # a store's first scan may outlast its ticket
         scan_over_flight()
         old = (peer := connection.chosen["store-0-of-1"]).ticket
         assert call(old).num_rows == 1
