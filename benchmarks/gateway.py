@@ -22,11 +22,11 @@ from benchmarks.report import running_stack, spread
 from benchmarks.traffic.live import MODEL, describe, workload
 from mutoscope.ledger import keys
 from mutoscope.ledger.database import Database
-from mutoscope.load.sender import send_all
-from mutoscope.load.target import Target
 from mutoscope.protocol.public import AnimateRequest
 from mutoscope.stack.stack_file import StackFile
-from mutoscope.traffic.simulation.summary import summarise
+from mutoscope.tools.load.sender import send_all
+from mutoscope.tools.load.target import Target
+from mutoscope.tools.simulation.summary import summarise
 
 WORKERS, WAITING, JOBS_A_ROUND = 8, 1000, 200
 REQUEST = AnimateRequest(prompt="", image=Target("sleep:0", {}, [], 0).picture())

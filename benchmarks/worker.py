@@ -16,9 +16,9 @@ from benchmarks.report import running_stack, spread
 from benchmarks.rung import JOBS, job_input
 from mutoscope.models import Reporter
 from mutoscope.models.builtin.model import EXAMPLE_PHOTOS
-from mutoscope.models.builtin.training.prompts import PromptWriter
 from mutoscope.models.job import run_job
 from mutoscope.models.spec import find_model
+from mutoscope.tools.training.prompts import PromptWriter
 
 
 def bus_overhead(client: mutoscope.BlockingClient, rounds: int) -> None:

@@ -8,10 +8,10 @@ from chaos.promise import Promise, Promises
 from chaos.stack import Stack, frozen, running, time_until
 from chaos.traffic import PICTURE, tally
 from mutoscope.bus.connection import open_connection
-from mutoscope.load.sender import Sender
 from mutoscope.protocol.public import AnimateRequest
-from mutoscope.traffic.simulation.summary import Fate, summarise
-from mutoscope.traffic.simulation.workload import Arrival
+from mutoscope.tools.load.sender import Sender
+from mutoscope.tools.simulation.summary import Fate, summarise
+from mutoscope.tools.simulation.workload import Arrival
 
 JOBS, JOB_S, WORKERS, LOADS = 5000, 0.2, 8, {"eu": 0.6, "us": 0.6}
 FLEET = dict.fromkeys(LOADS, WORKERS)

@@ -18,7 +18,7 @@ from chaos.promise import Promise, Promises
 from chaos.stack import Memory, Stack, running
 from chaos.traffic import PICTURE, steadily, tally
 from mutoscope.bus.connection import open_connection
-from mutoscope.bus.files import Files
+from mutoscope.bus.object_store import ObjectStore
 from mutoscope.protocol import subjects
 from mutoscope.protocol.http import ANIMATIONS
 
@@ -88,7 +88,7 @@ async def past_the_limits(stack: Stack) -> AsyncIterator[tuple[str, str, Send]]:
             reply = await nats.request(subjects.animate(subjects.DEFAULT_REGION), body, JOB_S)
             return msgspec.json.decode(reply.data)
 
-        files = Files(nats, subjects.DEFAULT_REGION)
+        files = ObjectStore(nats, subjects.DEFAULT_REGION)
         large, third = [await files.put(PICTURE + bytes(mb * 1_000_000)) for mb in (65, 22)]
         refs = {"first": f"ref:{third}", "last": f"ref:{third}"}
         values = {"notes": [[]] * 2_600_000}

@@ -12,7 +12,7 @@ import mutoscope
 from chaos.promise import Promise, Promises
 from chaos.stack import frozen
 from chaos.traffic import tally
-from mutoscope.traffic.simulation.summary import SERVED, Fate, summarise
+from mutoscope.tools.simulation.summary import SERVED, Fate, summarise
 
 LEANING = {HOME: 1.3, NEAR: 0.3, FAR: 0.2}  # so that the first leans on the second
 EVEN = dict.fromkeys(FLEET, 0.4)

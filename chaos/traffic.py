@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable
 from typing import TypeVar
 
-from mutoscope.load.target import Target
-from mutoscope.traffic.simulation.workload import Workload
+from mutoscope.tools.load.target import Target
+from mutoscope.tools.simulation.workload import Workload
 
 PICTURE = Target("sleep:0", {}, [], 0).picture()
 

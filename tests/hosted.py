@@ -7,9 +7,9 @@ from types import SimpleNamespace
 import msgspec
 
 from histories import CROWD
-from mutoscope.bus.background import Background
 from mutoscope.bus.connection import open_connection
 from mutoscope.bus.link import Link
+from mutoscope.bus.loop_thread import LoopThread
 from mutoscope.live.checking import check_events, parse_events
 from mutoscope.live.inlet import Inlet
 from mutoscope.protocol import subjects
@@ -61,10 +61,10 @@ class OnBus:
         self.shards, self.replicas, self.services = shards, replicas, {}
 
     def __enter__(self):
-        self._background = Background()
-        self.link = self._background.run(self._connect("gateway", subjects.SERVICE_INBOX))
+        self._loop = LoopThread()
+        self.link = self._loop.run(self._connect("gateway", subjects.SERVICE_INBOX))
         self.inlet = Inlet(self.link, self._settings.get("backlog_bytes", 10**8))
-        self._background.run(self.inlet.open())
+        self._loop.run(self.inlet.open())
         self.start(*((n, r) for n in range(self.shards) for r in range(self.replicas)))
         self.store = Store.connect(self.writable, patience_s=5)
         return self
@@ -72,11 +72,11 @@ class OnBus:
     def __exit__(self, *_):
         self.store.close()
         self.stop(*self.services)
-        self._background.run(self.link.close())
-        self._background.close()
+        self._loop.run(self.link.close())
+        self._loop.close()
 
     def run(self, work):
-        return self._background.run(work)
+        return self._loop.run(work)
 
     def path(self, shard, replica=0):
         return self.folder / f"{shard}-of-{self.shards}.{replica}"
@@ -97,19 +97,19 @@ class OnBus:
         async def together():
             await asyncio.gather(*(one(*each) for each in which))
 
-        self._background.run(together())
+        self._loop.run(together())
 
     def stop(self, *which):
         for each in which:
-            self._background.run((service := self.services.pop(each)).stop())
-            self._background.run(service.link.close())
+            self._loop.run((service := self.services.pop(each)).stop())
+            self._loop.run(service.link.close())
 
     def restart(self):
         self.stop(*(which := list(self.services)))
         self.start(*which)
 
     def send(self, table, events):
-        self._background.run(self.inlet.send(table, msgspec.json.encode({"events": events})))
+        self._loop.run(self.inlet.send(table, msgspec.json.encode({"events": events})))
 
     def fold(self, table):
         with open_target(self.writable, quietly) as target, target.turn(table) as turn:

@@ -9,11 +9,11 @@ import aiohttp
 import msgspec
 
 from benchmarks.serving.systems import System
-from mutoscope.load.target import Target
 from mutoscope.protocol.http import ANIMATIONS
 from mutoscope.protocol.public import AnimateRequest
-from mutoscope.traffic.simulation.summary import SERVED, Fate
-from mutoscope.traffic.simulation.workload import Arrival
+from mutoscope.tools.load.target import Target
+from mutoscope.tools.simulation.summary import SERVED, Fate
+from mutoscope.tools.simulation.workload import Arrival
 
 PICTURE = Target("sleep:0", {}, [], 0).picture()
 BODY = msgspec.json.encode(AnimateRequest(prompt="", image=PICTURE, format="gif"))  # the cheapest

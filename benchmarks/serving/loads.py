@@ -10,8 +10,8 @@ from benchmarks.serving.generator import on_time
 from benchmarks.serving.systems import JOB_S, WAIT_S, WORKERS, System
 from benchmarks.traffic.live import ideal_queue, workload
 from mutoscope.cli.output import print_table
-from mutoscope.traffic.simulation.summary import Summary, summarise
-from mutoscope.traffic.simulation.workload import Arrival
+from mutoscope.tools.simulation.summary import Summary, summarise
+from mutoscope.tools.simulation.workload import Arrival
 
 IDEAL = "Ideal queue"
 APART_S = 0.1  # so that the systems do not want the processor at the same moments

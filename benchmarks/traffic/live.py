@@ -7,14 +7,14 @@ from statistics import fmean
 
 import mutoscope
 from benchmarks.report import running_stack
-from mutoscope.load.sender import send_all
-from mutoscope.load.target import Target
 from mutoscope.protocol.public import AnimateRequest
+from mutoscope.tools.load.sender import send_all
+from mutoscope.tools.load.target import Target
+from mutoscope.tools.simulation.fleet import Fleet
+from mutoscope.tools.simulation.simulator import Simulator
+from mutoscope.tools.simulation.summary import SERVED, Fate, Summary, summarise
+from mutoscope.tools.simulation.workload import Arrival, Workload
 from mutoscope.traffic.config import Config
-from mutoscope.traffic.simulation.fleet import Fleet
-from mutoscope.traffic.simulation.simulator import Simulator
-from mutoscope.traffic.simulation.summary import SERVED, Fate, Summary, summarise
-from mutoscope.traffic.simulation.workload import Arrival, Workload
 
 MODEL = "sleep:0.4"
 UNEVEN = (1.25, 0.8, 0.5)  # each region's load: 85% overall

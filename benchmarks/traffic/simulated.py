@@ -8,13 +8,13 @@ from statistics import fmean
 
 import numpy as np
 
-from mutoscope.load.traces import Columns, read_trace
-from mutoscope.traffic.simulation import sizing
-from mutoscope.traffic.simulation.fleet import MECHANISMS, Fleet
-from mutoscope.traffic.simulation.probing import probe
-from mutoscope.traffic.simulation.simulator import Simulator
-from mutoscope.traffic.simulation.summary import SERVED, Fate, Summary, summarise
-from mutoscope.traffic.simulation.workload import Workload
+from mutoscope.tools.load.traces import Columns, read_trace
+from mutoscope.tools.simulation import sizing
+from mutoscope.tools.simulation.fleet import MECHANISMS, Fleet
+from mutoscope.tools.simulation.probing import probe
+from mutoscope.tools.simulation.simulator import Simulator
+from mutoscope.tools.simulation.summary import SERVED, Fate, Summary, summarise
+from mutoscope.tools.simulation.workload import Workload
 
 JOB_S, JOBS = 5.0, 30_000
 SIX = (1.3, 1.15, 0.9, 0.75, 0.6, 0.4)  # each region's load: 85% overall

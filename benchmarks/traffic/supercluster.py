@@ -21,11 +21,11 @@ from benchmarks.traffic.live import MODEL, UNEVEN, describe, workload
 from benchmarks.traffic.region import GATEWAY_PORTS, HOST, INFRA, WORKERS
 from benchmarks.traffic.relay import Relay
 from mutoscope.bus.connection import open_connection
-from mutoscope.load.sender import Sender
-from mutoscope.load.target import Target
 from mutoscope.protocol.public import AnimateRequest
+from mutoscope.tools.load.sender import Sender
+from mutoscope.tools.load.target import Target
+from mutoscope.tools.simulation.summary import Fate, summarise
 from mutoscope.traffic.config import parse_config
-from mutoscope.traffic.simulation.summary import Fate, summarise
 
 REGIONS = HOME, NEAR, FAR = tuple(GATEWAY_PORTS)
 FLEET = dict.fromkeys(REGIONS, WORKERS)

@@ -5,7 +5,7 @@ from itertools import count, takewhile
 
 from mutoscope.protocol.stream import Entry, Extent, Growth, Record
 from mutoscope.replication.cursor import UNSYNCED_NS
-from mutoscope.traffic.faults.world import NO_ANSWER, NOBODY, Process, World
+from mutoscope.tools.faults.world import NO_ANSWER, NOBODY, Process, World
 
 TABLE, IDENTITY, BUS = "t", "0", "bus"
 UNSYNCED_S = 3.0  # the stream's clock runs fast, so that records grow old within a run

@@ -12,7 +12,7 @@ from chaos.replicas.disk import Disk, Event, batch_of
 from chaos.replicas.senders import Sender, Writer
 from chaos.replicas.store import FOLD_EVENTS, Store
 from mutoscope.replication.quorum import shard_of
-from mutoscope.traffic.faults.world import Cut, Noise, Process, World, spawn
+from mutoscope.tools.faults.world import Cut, Noise, Process, World, spawn
 
 CALM_S, LAST_S, END_S = 14.0, 30.0, 36.0
 USERS, GATEWAY, WRITER = 12, "gateway", "writer"

@@ -8,7 +8,7 @@ from chaos.replicas.disk import order_of
 from mutoscope.protocol.stream import Note, ReceiptId, Record, Synced
 from mutoscope.replication.quorum import Concerned, Quorum
 from mutoscope.replication.roster import Roster
-from mutoscope.traffic.faults.world import Process, Signal
+from mutoscope.tools.faults.world import Process, Signal
 
 ANSWER_S, POLL_S, POLLS = 1.0, 0.25, 16
 

@@ -12,7 +12,7 @@ from mutoscope.replication import actions as act
 from mutoscope.replication.replica import Replica
 from mutoscope.replication.roster import REPORT_EVERY_S, Roster
 from mutoscope.replication.upkeep import Upkeep
-from mutoscope.traffic.faults.world import Process, World, spawn
+from mutoscope.tools.faults.world import Process, World, spawn
 
 FOLD_EVENTS, BACKLOG_BYTES = 6, 20 * RECORD_BYTES
 SKEW = 0.1

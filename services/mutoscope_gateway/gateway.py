@@ -7,9 +7,9 @@ from random import Random
 
 from nats.errors import Error as NatsError
 
-from mutoscope.bus.files import Files
-from mutoscope.bus.gauge import Gauge
 from mutoscope.bus.link import Link
+from mutoscope.bus.load_reporter import LoadReporter
+from mutoscope.bus.object_store import ObjectStore
 from mutoscope.bus.service import Service
 from mutoscope.bus.settings import Settings
 from mutoscope.ledger.database import Database
@@ -51,11 +51,13 @@ class Gateway(Service):
 
     def __init__(self, link: Link, settings: Settings) -> None:
         super().__init__(link, settings)
-        files = Files(link.nats, self.region)
+        files = ObjectStore(link.nats, self.region)
         records = Records(link, self.region, files)
         steering = Steering(self.region, settings.config, Random(), time.monotonic())
         self._desk = Desk(link, steering, Catalogue(settings.default_model), records, files)
-        self._gauge = Gauge(link, self.region, settings.config.interval_s, self._measure)
+        self._load_reporter = LoadReporter(
+            link, self.region, settings.config.interval_s, self._measure
+        )
         database = Database(settings.postgres_url) if settings.postgres_url else None
         recorder = Recorder(database) if database else None
         self._inlet = inlet = Inlet(link, settings.backlog_bytes)
@@ -82,7 +84,7 @@ class Gateway(Service):
         await link.serve(subjects.STOP, subjects.EVERYWHERE, self._jobs.cancel)
         await link.serve(subjects.TABLE, self.region, self._on_routes)
         await link.serve(subjects.SCHEMA, self.region, self._on_schema, "gateways")
-        await self._gauge.start()
+        await self._load_reporter.start()
         await link.tell(subjects.HELLO, self.region, Hello())
         await asyncio.gather(self._desk.records.open(), asyncio.sleep(ROLL_CALL_S))
         link.spawn(self._desk.records.keep_opening())

@@ -12,8 +12,8 @@ from nats.errors import Error as NatsError
 from nats.js.errors import NotFoundError
 
 from mutoscope.bus.connection import fits_as_json
-from mutoscope.bus.files import Files
 from mutoscope.bus.link import Link
+from mutoscope.bus.object_store import ObjectStore
 from mutoscope.bus.tasks import end_task
 from mutoscope.errors import JobError
 from mutoscope.media.picture import check_header, check_pixels
@@ -52,7 +52,7 @@ class Desk:
     steering: Steering
     catalogue: Catalogue
     records: Records
-    files: Files
+    files: ObjectStore
     # A video counts against the memory for transfers only once it is here.
     fetching: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(4))
 

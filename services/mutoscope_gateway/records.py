@@ -20,8 +20,8 @@ from nats.js.api import KeyValueConfig
 from nats.js.errors import KeyNotFoundError, KeyWrongLastSequenceError
 from nats.js.kv import KeyValue
 
-from mutoscope.bus.files import Files
 from mutoscope.bus.link import Link
+from mutoscope.bus.object_store import ObjectStore
 from mutoscope.protocol import subjects
 from mutoscope.protocol.public import AnimateRequest, AnimateResult
 from mutoscope.traffic.repeats import BucketAway, Record
@@ -75,7 +75,7 @@ class BucketSlot:
 
 
 class Records:
-    def __init__(self, link: Link, region: str, files: Files) -> None:
+    def __init__(self, link: Link, region: str, files: ObjectStore) -> None:
         self._link = link
         self._region = region
         self._files = files

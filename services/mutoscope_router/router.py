@@ -6,8 +6,8 @@ import time
 from nats.errors import Error as NatsError
 from opentelemetry import trace
 
-from mutoscope.bus.gauge import Gauge
 from mutoscope.bus.link import Link
+from mutoscope.bus.load_reporter import LoadReporter
 from mutoscope.bus.metrics import meter
 from mutoscope.bus.service import Service
 from mutoscope.bus.settings import Settings
@@ -40,7 +40,9 @@ class Router(Service):
     def __init__(self, link: Link, settings: Settings) -> None:
         super().__init__(link, settings)
         self._matchmaker = Matchmaker(settings.max_wait_s, settings.config)
-        self._gauge = Gauge(link, self.region, settings.config.interval_s, self._measure)
+        self._load_reporter = LoadReporter(
+            link, self.region, settings.config.interval_s, self._measure
+        )
         self._spans: dict[Attempt, trace.Span] = {}
         self._filling: set[str] = set()
 
@@ -53,7 +55,7 @@ class Router(Service):
         # Take no offers until the workers have claimed again, or the first would be refused.
         await link.tell(subjects.HELLO, self.region, Hello())
         await asyncio.sleep(ROLL_CALL_S / 2)
-        await self._gauge.start()
+        await self._load_reporter.start()
         await asyncio.sleep(ROLL_CALL_S / 2)
         await link.serve(subjects.OFFER, self.region, self._on_offer, queue="routers")
         link.spawn(self._tick())
@@ -62,7 +64,7 @@ class Router(Service):
         status = super().status()
         status.load = self._matchmaker.load()
         status.jobs = sum(model.waiting for model in status.load)
-        if self._gauge.drain.on:
+        if self._load_reporter.drain.on:
             is_empty = not any(model.busy or model.waiting for model in status.load)
             status.state = "drained" if is_empty else "draining"
         return status
@@ -77,7 +79,7 @@ class Router(Service):
         self._filling.add(model)
         try:
             while self._matchmaker.has_idle(model):
-                self._matchmaker.drained, pause_s = self._gauge.drain.on, TICK_S / 5
+                self._matchmaker.drained, pause_s = self._load_reporter.drain.on, TICK_S / 5
                 if vacancy := self._matchmaker.vacancy(model, time.monotonic()):
                     pause_s = 0 if await self._ask_for_jobs(vacancy) else NO_BACKLOG_S
                 await asyncio.sleep(NO_BACKLOG_S if self._matchmaker.drained else pause_s)
@@ -93,7 +95,7 @@ class Router(Service):
     async def _on_offer(self, offer: Offer) -> Receipt:
         facts = {"model": offer.model, "region": self.region}
         self._spans[offer.attempt] = tracer.start_span("match", attributes=facts)
-        self._matchmaker.drained = self._gauge.drain.on
+        self._matchmaker.drained = self._load_reporter.drain.on
         receipt, actions = self._matchmaker.receive(self.link.address, offer, time.monotonic())
         if receipt.refusal:
             self._end_span(offer.attempt, "refused")
@@ -109,11 +111,11 @@ class Router(Service):
         return True
 
     async def _on_drain(self, on: bool) -> bool:
-        await self._gauge.set_drain(on)
+        await self._load_reporter.set_drain(on)
         return on
 
     def _measure(self, load: Load) -> None:
-        load.routers = self._matchmaker.routers = 1 + self._gauge.other_routers
+        load.routers = self._matchmaker.routers = 1 + self._load_reporter.other_routers
         load.supply = self._matchmaker.take_supply()
 
     async def _tick(self) -> None:
@@ -125,7 +127,7 @@ class Router(Service):
                 matchmaker.cut_off(now_s)
             self._carry_out(matchmaker.forget_silent(now_s) + matchmaker.expire(now_s))
             if workers != (workers := matchmaker.workers):
-                await self._gauge.report()
+                await self._load_reporter.report()
 
     def _carry_out(self, actions: list[Action]) -> None:
         for action in actions:

@@ -9,11 +9,11 @@ from mutoscope.protocol.stream import Note, Order, Record, Salvaged
 from mutoscope.replication.actions import Append, Stored
 from mutoscope.sequences.layout import manifest as manifests
 from mutoscope.sequences.layout import notes
-from mutoscope.sequences.layout.ids import NOTHING, among, ints_of
 from mutoscope.sequences.layout.manifest import Manifest
 from mutoscope.sequences.layout.sealed import Stamp, read_sealed, stamp_of
 from mutoscope.sequences.layout.tail import LAST_ORDER
 from mutoscope.sequences.reading.state import Watch
+from mutoscope.sequences.values import NOTHING, among, ints_of
 from mutoscope.sequences.writing.appender import Appender
 from mutoscope.sequences.writing.salvage import lacking_in
 from mutoscope_store.compactor import needs_trim

@@ -5,7 +5,7 @@ from typer.testing import CliRunner
 
 from mutoscope.cli import app
 from mutoscope.errors import MutoscopeError
-from mutoscope.traffic.simulation import sizing
+from mutoscope.tools.simulation import sizing
 
 
 def run(line, *more):

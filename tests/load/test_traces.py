@@ -1,8 +1,8 @@
 import pytest
 
 from mutoscope.errors import MutoscopeError
-from mutoscope.load.traces import Columns, read_trace
-from mutoscope.traffic.simulation.trace import Trace
+from mutoscope.tools.load.traces import Columns, read_trace
+from mutoscope.tools.simulation.trace import Trace
 
 FILES = {
     "clean": "time,seconds,region\n2025-03-14T09:00:00Z,1.5,eu\n2025-03-14T09:00:07Z,2,us\n",

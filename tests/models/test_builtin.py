@@ -6,12 +6,12 @@ from PIL import Image
 
 from mutoscope.diffusion.distillation import relative_l2
 from mutoscope.media.picture import read_picture
-from mutoscope.models.builtin.evaluation.scores import score
 from mutoscope.models.builtin.model import SHIPPED
 from mutoscope.models.builtin.pipeline import Pipeline
 from mutoscope.models.builtin.sampling import STUDENT
 from mutoscope.models.spec import find_model
 from mutoscope.protocol.setup import Setup
+from mutoscope.tools.evaluation.scores import score
 from samples import PHOTO, difference, frames_of, noise, saved
 from watching import film, scene_move
 
@@ -79,7 +79,7 @@ def test_blank_and_oddly_shaped_pictures_work(model, picture):
 
 
 def test_a_sample_of_the_validation_prompts_meets_the_targets(model, monkeypatch):
-    monkeypatch.setattr("mutoscope.models.builtin.evaluation.scores.DISTANCE_STRIDE", 8)
+    monkeypatch.setattr("mutoscope.tools.evaluation.scores.DISTANCE_STRIDE", 8)
     scores = score(model, "validation", 3, lambda *_: None)
     assert scores.right >= 0.9 and scores.unsupported_warned == 1 and scores.least_area > 0
     assert scores.distances["student_8x1"] <= scores.distances["undistilled_8x1"] / 2

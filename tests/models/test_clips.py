@@ -9,11 +9,11 @@ from mutoscope import MutoscopeError
 from mutoscope.media.video import ENCODINGS, write_video
 from mutoscope.models.builtin.field import UNIT
 from mutoscope.models.builtin.model import SHIPPED
-from mutoscope.models.builtin.training.clips import find_clips, windows
-from mutoscope.models.builtin.training.loop import Run
-from mutoscope.models.builtin.training.tuning import learn_clips
 from mutoscope.models.spec import find_model
 from mutoscope.protocol.setup import Setup
+from mutoscope.tools.training.clips import find_clips, windows
+from mutoscope.tools.training.loop import Run
+from mutoscope.tools.training.tuning import learn_clips
 from samples import PHOTO
 from watching import film, scene_move
 
@@ -61,9 +61,9 @@ def test_the_held_out_loss_falls_and_the_caption_then_gives_its_motion(
 ):
     if device == "cuda" and use_random_encoders_if_offline():
         pytest.skip("needs the real encoders")
-    monkeypatch.setattr("mutoscope.models.builtin.training.stages.BATCH", 8)
-    monkeypatch.setattr("mutoscope.models.builtin.training.stages.MAX_CONTEXTS", 128)
-    monkeypatch.setattr("mutoscope.models.builtin.training.clips.MOST_WINDOWS", 4)
+    monkeypatch.setattr("mutoscope.tools.training.stages.BATCH", 8)
+    monkeypatch.setattr("mutoscope.tools.training.stages.MAX_CONTEXTS", 128)
+    monkeypatch.setattr("mutoscope.tools.training.clips.MOST_WINDOWS", 4)
     save_slide(tmp_path / "kite.mp4")
     (tmp_path / "kite.txt").write_text(CAPTION)
     (out := tmp_path / "weights").mkdir()

@@ -12,22 +12,23 @@ from mutoscope.media.flow import Flow
 from mutoscope.media.layers import Layer
 from mutoscope.media.warp import warp
 from mutoscope.models.builtin import field
-from mutoscope.models.builtin.evaluation import scores
-from mutoscope.models.builtin.evaluation.judge import NO_MOTION, Watched
 from mutoscope.models.builtin.model import SHIPPED
 from mutoscope.models.builtin.speller import Speller
-from mutoscope.models.builtin.training.loop import Run
-from mutoscope.models.builtin.training.motions import MOTIONS, generate
-from mutoscope.models.builtin.training.prompts import LABELS, PromptWriter, fixed_prompts, words
-from mutoscope.models.builtin.training.stages import train_teacher
 from mutoscope.models.builtin.unet import MotionUNet
 from mutoscope.models.builtin.weights import load_weights, write_tensors
+from mutoscope.models.builtin.words import MOTIONS
+from mutoscope.tools.evaluation import scores
+from mutoscope.tools.evaluation.judge import NO_MOTION, Watched
+from mutoscope.tools.training.loop import Run
+from mutoscope.tools.training.motions import generate
+from mutoscope.tools.training.prompts import LABELS, PromptWriter, fixed_prompts, words
+from mutoscope.tools.training.stages import train_teacher
 from samples import PHOTO
 
 
 @pytest.fixture(autouse=True)
 def little_work(monkeypatch):
-    monkeypatch.setattr("mutoscope.models.builtin.training.stages.BATCH", 4)
+    monkeypatch.setattr("mutoscope.tools.training.stages.BATCH", 4)
     monkeypatch.setattr(scores, "DISTANCE_STRIDE", 100)
     monkeypatch.setattr(scores, "PLAIN_PROMPTS", ("pan left",))
     monkeypatch.setattr(scores, "SUBJECT_MOTIONS", ("sway",))

@@ -12,7 +12,7 @@ from mutoscope.replication import actions, cursor, replica, upkeep
 from mutoscope.replication.quorum import Quorum, shard_of
 from mutoscope.replication.replica import Replica
 from mutoscope.replication.roster import Roster
-from mutoscope.sequences.layout.ids import shards_of, user_keys
+from mutoscope.sequences.values import shards_of, user_keys
 
 LOST = "An acknowledged event is always on some disk"
 RARE = (3851, 4227, 7685, 8610, 14583, 15030)  # several faults meet in each

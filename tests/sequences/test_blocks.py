@@ -3,9 +3,18 @@ import pyarrow as pa
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mutoscope.sequences.layout import blocks, ids
+from mutoscope.sequences.layout import blocks
+from mutoscope.sequences.values import (
+    EARLIEST,
+    LATEST,
+    MISSING,
+    text_ids,
+    user_ids,
+    user_keys,
+    users_of_keys,
+)
 
-int64 = st.integers(ids.EARLIEST, ids.LATEST)
+int64 = st.integers(EARLIEST, LATEST)
 EDGES = [0, 1, 254, 255, 256, 65534, 65535, 65536, 2**32 - 2, 2**32 - 1, 2**32]
 
 
@@ -16,7 +25,7 @@ def columns(draw):
         lambda n: base + n * scale
     )
     kinds = draw(st.sets(st.sampled_from([0, 1, 2]), min_size=1))
-    values = st.one_of(*([near, int64, st.just(ids.MISSING)][kind] for kind in kinds))
+    values = st.one_of(*([near, int64, st.just(MISSING)][kind] for kind in kinds))
     return np.array(
         draw(st.lists(values, min_size=1, max_size=40)) * draw(st.sampled_from([1, 20]))
     )
@@ -49,8 +58,8 @@ def test_values_take_the_width_that_they_need():
 
 
 def test_ids_are_fixed_for_ever():
-    assert ids.text_ids([""]).view(np.uint64)[0] == 0x2D06800538D394C2  # XXH3's published value
+    assert text_ids([""]).view(np.uint64)[0] == 0x2D06800538D394C2  # XXH3's published value
     names = ["7", "-7", str(2**63 - 1), "007", "+7", str(2**63), str(-(2**63))]
-    found = ids.user_ids(pa.array(names))
-    assert found.tolist() == [7, -7, 2**63 - 1, *ids.text_ids(names[3:])]
-    assert ids.users_of_keys(ids.user_keys(found)).tolist() == found.tolist()
+    found = user_ids(pa.array(names))
+    assert found.tolist() == [7, -7, 2**63 - 1, *text_ids(names[3:])]
+    assert users_of_keys(user_keys(found)).tolist() == found.tolist()

@@ -22,10 +22,10 @@ from histories import CROWD, Twin, at, files_with, make_events
 from mutoscope import MutoscopeError
 from mutoscope.join import JoinedDataset
 from mutoscope.sequences import Store, backup, compact, export, forget, load_events, restore
-from mutoscope.sequences.files import uploading
 from mutoscope.sequences.layout.manifest import read_manifest
 from mutoscope.sequences.layout.notes import read_notes
 from mutoscope.sequences.operations import exporting
+from mutoscope.sequences.sources import s3_upload
 from mutoscope.sequences.writing import spill
 from mutoscope.stack.nats_server import choose_port
 
@@ -197,7 +197,7 @@ def test_a_table_keeps_a_backups_address_as_a_uri_as_format_2_did(s3, tmp_path):
 @pytest.fixture
 def large(tmp_path, monkeypatch):
     """A table whose export takes three parts, of the least size that S3 allows."""
-    monkeypatch.setattr(uploading, "PART_BYTES", 5 * 2**20)
+    monkeypatch.setattr(s3_upload, "PART_BYTES", 5 * 2**20)
     monkeypatch.setattr(exporting, "VALUES_A_GROUP", 300_000)
     count = 1_400_000
     events = {
@@ -220,7 +220,7 @@ def test_an_export_goes_up_in_parts_and_appears_once_with_no_copy(s3, client, la
 
 
 def test_the_parts_that_s3_allows_have_room_for_its_largest_object():
-    sizes = [uploading.part_bytes(number) for number in range(10_000)]
+    sizes = [s3_upload.part_bytes(number) for number in range(10_000)]
     assert sum(sizes) >= 5 * 2**40 and 5 * 2**20 <= min(sizes) <= max(sizes) <= 5 * 2**30
 
 

@@ -6,7 +6,7 @@ import pytest
 from pyarrow import fs
 
 from mutoscope import MutoscopeError
-from mutoscope.sequences.files.finding import find_files
+from mutoscope.sequences.sources.paths import find_files
 from sequences.test_elsewhere import port, s3  # noqa: F401
 
 BYPRODUCTS = ["_SUCCESS", "_temporary/0/a.parquet", ".a.parquet.crc", "day=1/_temporary/a.parquet"]

@@ -17,10 +17,10 @@ from hosted import InFolder
 from mutoscope import JobError, MutoscopeError
 from mutoscope.protocol.sequences import Column
 from mutoscope.sequences import Store, create_table, forget, load_events
-from mutoscope.sequences.files.cells import as_printed
-from mutoscope.sequences.files.finding import open_sources
-from mutoscope.sequences.files.reader import Reader
-from mutoscope.sequences.files.source import ReadOptions
+from mutoscope.sequences.sources.cells import as_printed
+from mutoscope.sequences.sources.paths import open_sources
+from mutoscope.sequences.sources.reader import Reader
+from mutoscope.sequences.sources.source import ReadOptions
 
 NINE = datetime(2025, 3, 14, 9, tzinfo=UTC)
 WAYS = ["csv", "jsonl", "parquet", "live"]

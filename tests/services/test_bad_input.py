@@ -5,7 +5,7 @@ import nats
 import pytest
 
 from fleet import Diary, error_of
-from mutoscope.bus.files import Files
+from mutoscope.bus.object_store import ObjectStore
 from samples import PHOTO, TINY, bomb, frames_of, noise, saved
 
 CUT = PHOTO.read_bytes()[:9000]
@@ -79,7 +79,7 @@ async def test_a_picture_and_a_video_larger_than_a_message_travel_whole(client):
 async def test_pictures_that_are_sent_by_reference_share_one_limit(fleet):
     fleet.start("gateway", "router", "worker --model stand_ins:Collage")
     async with await nats.connect(fleet.url) as bus:
-        files = Files(bus, "local")
+        files = ObjectStore(bus, "local")
         small, large = [await files.put(TINY + bytes(size)) for size in (1_000_000, 63_500_000)]
     refs = {"first": f"ref:{small}", "last": f"ref:{small}"}
     assert "video" in await fleet.send(params=refs)

@@ -10,12 +10,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mutoscope.errors import MutoscopeError
-from mutoscope.traffic.simulation import sizing
-from mutoscope.traffic.simulation.fleet import MECHANISMS, Fleet
-from mutoscope.traffic.simulation.simulator import Simulator
-from mutoscope.traffic.simulation.summary import SERVED, summarise
-from mutoscope.traffic.simulation.trace import Trace
-from mutoscope.traffic.simulation.workload import Workload
+from mutoscope.tools.simulation import sizing
+from mutoscope.tools.simulation.fleet import MECHANISMS, Fleet
+from mutoscope.tools.simulation.simulator import Simulator
+from mutoscope.tools.simulation.summary import SERVED, summarise
+from mutoscope.tools.simulation.trace import Trace
+from mutoscope.tools.simulation.workload import Workload
 
 
 def test_with_no_wait_it_agrees_with_erlangs_loss_formula():

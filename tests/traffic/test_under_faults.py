@@ -5,11 +5,11 @@ from typer.testing import CliRunner
 
 from mutoscope.cli import app
 from mutoscope.errors import MutoscopeError
+from mutoscope.tools.faults.checkers import PROMISES
+from mutoscope.tools.faults.run import Run, play_all
 from mutoscope.traffic import repeats, steering
 from mutoscope.traffic.attempts import Attempts
 from mutoscope.traffic.claims import Claims
-from mutoscope.traffic.faults.checkers import PROMISES
-from mutoscope.traffic.faults.run import Run, play_all
 from mutoscope.traffic.liveness import Liveness, Probed
 from mutoscope.traffic.matchmaker import Matchmaker
 

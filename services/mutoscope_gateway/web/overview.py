@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from aiohttp import web
 
-from mutoscope.bus.roll_call import roll_call
+from mutoscope.bus.discovery import discover
 from mutoscope.bus.service import Service
 from mutoscope.errors import JobError, MutoscopeError
 from mutoscope.protocol import http
@@ -27,7 +27,7 @@ class Overview:
 
     async def fleet(self, request: web.Request) -> web.Response:
         await self._callers.identify_operator(request)
-        return responses.as_json(http.FleetStatus.of(await roll_call(self._service.link.nats)))
+        return responses.as_json(http.FleetStatus.of(await discover(self._service.link.nats)))
 
     async def tables(self, request: web.Request) -> web.Response:
         await self._callers.identify_operator(request)

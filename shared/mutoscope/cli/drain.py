@@ -10,8 +10,8 @@ import typer
 from nats.errors import Error as NatsError
 
 from mutoscope.bus.connection import check_role, open_connection
+from mutoscope.bus.discovery import discover
 from mutoscope.bus.link import Link
-from mutoscope.bus.roll_call import roll_call
 from mutoscope.cli import options
 from mutoscope.cli.options import number
 from mutoscope.cli.output import Show, print_json, progress_bar, warn
@@ -51,7 +51,7 @@ async def as_operator(url: str, deed: str) -> AsyncIterator[Link]:
 
 async def _drain(url: str, name: str, on: bool, timeout_s: float, show: Show) -> str:
     async with as_operator(url, "drain") as link:
-        processes = await roll_call(link.nats)
+        processes = await discover(link.nats)
         try:  # one router of a region is enough, as it tells the rest
             await link.ask(subjects.DRAIN, _addressee(processes, name).id, on, timeout_s=3)
         except NatsError as error:
@@ -61,7 +61,7 @@ async def _drain(url: str, name: str, on: bool, timeout_s: float, show: Show) ->
         for cause in refusals_without(processes, name):
             warn(cause)
         until_s = time.monotonic() + timeout_s
-        while jobs := sum(p.jobs for p in _members(await roll_call(link.nats), name)):
+        while jobs := sum(p.jobs for p in _members(await discover(link.nats), name)):
             if not timeout_s:
                 return "draining"
             if time.monotonic() > until_s:

@@ -15,11 +15,11 @@ from mutoscope.cli.traffic_options import Chart, Recipe, Sources
 from mutoscope.client import connect_blocking
 from mutoscope.client.animation import picture_bytes
 from mutoscope.errors import MutoscopeError
-from mutoscope.load.sender import send_all
-from mutoscope.load.target import Target
 from mutoscope.protocol.limits import MAX_TIMEOUT_S
 from mutoscope.protocol.public import parse_request
-from mutoscope.traffic.simulation.summary import summarise
+from mutoscope.tools.load.sender import send_all
+from mutoscope.tools.load.target import Target
+from mutoscope.tools.simulation.summary import summarise
 
 USUAL_S, LONGEST_S = 30.0, 86_400.0
 LAG_S = 0.25

@@ -20,7 +20,7 @@ from mutoscope.protocol.setup import Precision, Setup
 
 if TYPE_CHECKING:
     from mutoscope.models.builtin.model import BuiltinModel
-    from mutoscope.models.builtin.training.loop import Report, Run
+    from mutoscope.tools.training.loop import Report, Run
 
 app = typer.Typer()
 
@@ -56,7 +56,7 @@ class Training:
         import torch
 
         from mutoscope.diffusion.acceleration import choose_device
-        from mutoscope.models.builtin.training.loop import Run
+        from mutoscope.tools.training.loop import Run
 
         self.out.mkdir(parents=True, exist_ok=True)
         dtype = None if self.precision == "auto" else getattr(torch, self.precision)
@@ -87,8 +87,8 @@ def train(
     ] = "builtin",
 ) -> None:
     """Train the prompt reader, then the teacher. The same command resumes a stopped run."""
-    from mutoscope.models.builtin.training.stages import train_reader, train_teacher
-    from mutoscope.models.builtin.training.tuning import learn_clips
+    from mutoscope.tools.training.stages import train_reader, train_teacher
+    from mutoscope.tools.training.tuning import learn_clips
 
     with training.run() as run:
         if clips:
@@ -109,7 +109,7 @@ def train(
 @options.flags_of(training=Training)
 def distill(training: Training, steps: Steps = 3000) -> None:
     """Distil the teacher in --out into a student. The same command resumes a stopped run."""
-    from mutoscope.models.builtin.training.stages import distill_student
+    from mutoscope.tools.training.stages import distill_student
 
     with training.run() as run:
         distill_student(run, steps)
@@ -133,7 +133,7 @@ def evaluate(
 ) -> None:
     """Score weights, judging the motion from rendered frames."""
     found = _builtin(model)
-    from mutoscope.models.builtin.evaluation.scores import score
+    from mutoscope.tools.evaluation.scores import score
 
     found.load(device)
     with _reporting() as report:
@@ -184,8 +184,8 @@ def bench(
     """Time a model on this machine, switching its speed-ups on one after another."""
     from mutoscope.client.asynchronous import Options, make_request
     from mutoscope.models.builtin.model import EXAMPLE_PHOTOS
-    from mutoscope.models.ladder import climb
     from mutoscope.protocol.internal import JobInput
+    from mutoscope.tools.ladder import climb
 
     fields = Options(size=size, aspect_ratio=aspect_ratio, frames=frames, seconds=seconds)
     fields["params"] = dict(map(parse_param, param or []))

@@ -11,10 +11,10 @@ from mutoscope.cli.output import print_json, print_table, progress_bar
 from mutoscope.cli.traffic_options import MAX_REGIONS, Seed, Sources, by_region
 from mutoscope.client import connect_blocking
 from mutoscope.errors import MutoscopeError
-from mutoscope.load.target import Target
 from mutoscope.protocol.subjects import DEFAULT_REGION
-from mutoscope.traffic.simulation import sizing
-from mutoscope.traffic.simulation.trace import Trace
+from mutoscope.tools.load.target import Target
+from mutoscope.tools.simulation import sizing
+from mutoscope.tools.simulation.trace import Trace
 
 REPLAYED_JOBS = 30_000
 

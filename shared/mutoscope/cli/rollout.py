@@ -7,8 +7,8 @@ from typing import Annotated
 import typer
 from nats.errors import Error as NatsError
 
+from mutoscope.bus.discovery import discover
 from mutoscope.bus.link import Link
-from mutoscope.bus.roll_call import roll_call
 from mutoscope.cli import options
 from mutoscope.cli.drain import as_operator, refusals_without
 from mutoscope.cli.options import number
@@ -41,13 +41,13 @@ def rollout(
 
 async def _roll(url: str, model: str, force: bool, timeout_s: float, show: Show) -> int:
     async with as_operator(url, "roll weights out") as link:
-        processes = await roll_call(link.nats)
+        processes = await discover(link.nats)
         if not (old := _serving(processes, model)):
             served = ", ".join(sorted({name for each in processes for name in each.models}))
             raise MutoscopeError(f"No worker serves {model!r}. They serve: {served or 'nothing'}.")
         for done, worker in enumerate(sorted(old)):
             show(worker, done / len(old))
-            processes = await roll_call(link.nats)
+            processes = await discover(link.nats)
             if worker not in _serving(processes, model):
                 continue  # it has gone, and any successor loads the new weights anyway
             if (causes := refusals_without(processes, worker)) and not force:
@@ -69,7 +69,7 @@ async def _reload(
     except NatsError:
         return False
     while time.monotonic() < until_s:
-        now = _serving(await roll_call(link.nats), model)
+        now = _serving(await discover(link.nats), model)
         if worker not in now and len(now) >= len(before):
             return True
     return False

@@ -14,11 +14,11 @@ from mutoscope.cli.summary import check_chart, show_summary
 from mutoscope.cli.traffic_options import MAX_REGIONS, Chart, Recipe, Sources, by_region
 from mutoscope.errors import MutoscopeError
 from mutoscope.protocol.subjects import DEFAULT_REGION, check_region
-from mutoscope.traffic.simulation.fleet import MECHANISMS, Fleet
-from mutoscope.traffic.simulation.probing import probe
-from mutoscope.traffic.simulation.simulator import Simulator
-from mutoscope.traffic.simulation.summary import summarise
-from mutoscope.traffic.simulation.workload import Arrival
+from mutoscope.tools.simulation.fleet import MECHANISMS, Fleet
+from mutoscope.tools.simulation.probing import probe
+from mutoscope.tools.simulation.simulator import Simulator
+from mutoscope.tools.simulation.summary import summarise
+from mutoscope.tools.simulation.workload import Arrival
 
 USUAL_JOB_S, USUAL_S = 5.0, 3600.0
 MAX_WORKERS = 100_000
@@ -78,8 +78,8 @@ def simulate(
 
 
 def _check_promises(seeds: range, json: bool) -> None:
-    from mutoscope.traffic.faults.checkers import PROMISES
-    from mutoscope.traffic.faults.run import Run, play_all
+    from mutoscope.tools.faults.checkers import PROMISES
+    from mutoscope.tools.faults.run import Run, play_all
 
     def shown(show: Show) -> Iterator[int]:
         for seed in seeds:

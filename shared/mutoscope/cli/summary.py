@@ -5,8 +5,8 @@ from pathlib import Path
 from mutoscope.cli.options import check_writable
 from mutoscope.cli.output import print_json, print_table
 from mutoscope.errors import MutoscopeError
-from mutoscope.load.chart import draw_chart
-from mutoscope.traffic.simulation.summary import Figures, Summary
+from mutoscope.tools.load.chart import draw_chart
+from mutoscope.tools.simulation.summary import Figures, Summary
 
 SUFFIXES = (".png", ".svg", ".pdf")
 

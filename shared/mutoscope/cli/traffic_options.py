@@ -13,8 +13,8 @@ from mutoscope.cli.options import number, text
 from mutoscope.errors import MutoscopeError
 from mutoscope.protocol.limits import MAX_TIMEOUT_S
 from mutoscope.protocol.subjects import check_region
-from mutoscope.traffic.simulation.trace import Trace
-from mutoscope.traffic.simulation.workload import Arrival, Pattern, Workload
+from mutoscope.tools.simulation.trace import Trace
+from mutoscope.tools.simulation.workload import Arrival, Pattern, Workload
 
 USUAL_LOAD = 0.9
 PEAKS = {"steady": 1.0, "ramp": 2.0, "spike": 5.0}
@@ -55,7 +55,7 @@ class Sources:
         return trace, trace.seconds if trace else seconds
 
     def _read(self, path: Path) -> Trace:
-        from mutoscope.load.traces import Columns, read_trace
+        from mutoscope.tools.load.traces import Columns, read_trace
 
         names = (self.time_column, self.seconds_column, self.region_column)
         return read_trace(path, Columns(*names, self.time_format, self.decimal))

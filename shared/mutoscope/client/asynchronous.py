@@ -17,8 +17,8 @@ from nats.errors import NoRespondersError
 from opentelemetry.trace import SpanKind
 
 from mutoscope.bus.connection import default_url, fits_as_json, open_connection
-from mutoscope.bus.files import Files
-from mutoscope.bus.roll_call import roll_call
+from mutoscope.bus.discovery import discover
+from mutoscope.bus.object_store import ObjectStore
 from mutoscope.bus.tracing import tracer
 from mutoscope.client.animation import Animation, Picture, picture_bytes
 from mutoscope.client.events import Event, call, send_events
@@ -145,7 +145,7 @@ class Client:
 
     async def status(self) -> list[public.ServiceStatus]:
         """Every process that answers within a quarter of a second."""
-        return await roll_call(self._nats)
+        return await discover(self._nats)
 
     async def _choose(self, region: str | None) -> str:
         """The given region, the client's, `local` if it has a gateway, or the first that has."""
@@ -165,7 +165,7 @@ class Client:
         on_progress: OnProgress | None,
         retries: int,
     ) -> Animation:
-        files = Files(self._nats, region)
+        files = ObjectStore(self._nats, region)
         try:
             pictures = {k: v for k, v in request.long_params.items() if len(v) > MAX_PARAMS_BYTES}
             size_bytes = len(request.image or b"") + sum(map(len, pictures.values()))

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from typing import Unpack
 
-from mutoscope.bus.background import Background
+from mutoscope.bus.loop_thread import LoopThread
 from mutoscope.client.animation import Animation, Picture
 from mutoscope.client.asynchronous import RETRIES, Client, Options, connect
 from mutoscope.client.events import Event
@@ -16,9 +16,9 @@ from mutoscope.protocol.public import ServiceStatus
 class BlockingClient:
     """Made by `connect_blocking`. It has Client's methods, and threads may share it."""
 
-    def __init__(self, client: Client, background: Background) -> None:
+    def __init__(self, client: Client, loop: LoopThread) -> None:
         self._client = client
-        self._background = background
+        self._loop = loop
 
     def animate(
         self,
@@ -34,13 +34,13 @@ class BlockingClient:
         job = self._client.animate(
             image, prompt, region=region, on_progress=on_progress, retries=retries, **options
         )
-        return self._background.run(job)
+        return self._loop.run(job)
 
     def cancel(self, job_id: str, *, region: str | None = None) -> bool:
-        return self._background.run(self._client.cancel(job_id, region=region))
+        return self._loop.run(self._client.cancel(job_id, region=region))
 
     def send_events(self, table: str, events: Iterable[Event], *, timeout_s: float = 30.0) -> int:
-        return self._background.run(self._client.send_events(table, events, timeout_s=timeout_s))
+        return self._loop.run(self._client.send_events(table, events, timeout_s=timeout_s))
 
     def label(
         self,
@@ -50,12 +50,10 @@ class BlockingClient:
         shared: bool | None = None,
         region: str | None = None,
     ) -> Labelled:
-        return self._background.run(
-            self._client.label(job_id, saved=saved, shared=shared, region=region)
-        )
+        return self._loop.run(self._client.label(job_id, saved=saved, shared=shared, region=region))
 
     def status(self) -> list[ServiceStatus]:
-        return self._background.run(self._client.status())
+        return self._loop.run(self._client.status())
 
 
 @contextmanager
@@ -63,10 +61,10 @@ def connect_blocking(
     nats_url: str | None = None, *, region: str | None = None
 ) -> Iterator[BlockingClient]:
     """As `connect`. The connection lives in a thread, so it stays up between calls."""
-    with closing(Background()) as background:
+    with closing(LoopThread()) as loop:
         connection = connect(nats_url, region=region)
-        client = background.run(connection.__aenter__())
+        client = loop.run(connection.__aenter__())
         try:
-            yield BlockingClient(client, background)
+            yield BlockingClient(client, loop)
         finally:
-            background.run(connection.__aexit__(None, None, None))
+            loop.run(connection.__aexit__(None, None, None))

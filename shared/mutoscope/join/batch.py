@@ -13,7 +13,7 @@ from mutoscope.errors import MutoscopeError
 from mutoscope.protocol.ids import folded
 from mutoscope.protocol.sequences import Column
 from mutoscope.sequences.history import typed
-from mutoscope.sequences.layout.ids import MISSING, Ints, Lists, Values
+from mutoscope.sequences.values import MISSING, Ints, Lists, Values
 
 Side = Literal["left", "right"]
 

@@ -28,12 +28,12 @@ from mutoscope.join.rows import RowFile
 from mutoscope.protocol.sequences import Column, Join, Scan
 from mutoscope.sequences import Table, asking
 from mutoscope.sequences.arrays import FORGOTTEN, answer_join, part_of
-from mutoscope.sequences.files.finding import Paths
 from mutoscope.sequences.history import unpacked
-from mutoscope.sequences.layout.ids import EARLIEST, LATEST, NOTHING, Ints, Values, distinct
 from mutoscope.sequences.names import find_name
 from mutoscope.sequences.operations.forgetting import NOTICE_S
 from mutoscope.sequences.remote.client import Remote
+from mutoscope.sequences.sources.paths import Paths
+from mutoscope.sequences.values import EARLIEST, LATEST, NOTHING, Ints, Values, distinct
 
 Span = timedelta | np.timedelta64
 STATE_FORMAT = 1

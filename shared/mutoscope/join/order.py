@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from mutoscope.sequences.layout.blocks import kernel
-from mutoscope.sequences.layout.ids import Ints
+from mutoscope.sequences.values import Ints
 
 ROUNDS = 8
 

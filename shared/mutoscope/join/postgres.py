@@ -9,11 +9,11 @@ import asyncpg
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from mutoscope.bus.background import Background
+from mutoscope.bus.loop_thread import LoopThread
 from mutoscope.errors import MutoscopeError
 from mutoscope.ledger.database import CONNECT_TIMEOUT_S, FAULTS
-from mutoscope.sequences.files.source import ParquetSource, Source
 from mutoscope.sequences.layout.arrow import TYPES
+from mutoscope.sequences.sources.source import ParquetSource, Source
 
 SCHEMES = ("postgresql://", "postgres://")
 FETCH_ROWS = 20_000
@@ -29,9 +29,9 @@ KINDS: dict[str, tuple[pa.DataType, Callable[[Any], Any] | None]] = {
 
 
 def query_source(url: str, query: str, arguments: tuple[object, ...], scratch: Path) -> Source:
-    with closing(Background()) as background:
+    with closing(LoopThread()) as loop:
         try:
-            background.run(_copy(url, query, arguments, path := scratch / "query.parquet"))
+            loop.run(_copy(url, query, arguments, path := scratch / "query.parquet"))
         except FAULTS as error:
             raise MutoscopeError(
                 f"PostgreSQL gave no rows: {error or 'it does not answer'}"

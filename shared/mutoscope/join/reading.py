@@ -17,12 +17,12 @@ from mutoscope.protocol.ids import folded
 from mutoscope.protocol.sequences import Schema
 from mutoscope.protocol.tokens import PREFIX, Token, read_token
 from mutoscope.sequences import Table
-from mutoscope.sequences.files.cells import plain
-from mutoscope.sequences.files.finding import Paths, open_sources
-from mutoscope.sequences.files.reader import Reader
-from mutoscope.sequences.files.source import ReadOptions, Source
-from mutoscope.sequences.layout.ids import MISSING, Ints, Values
 from mutoscope.sequences.names import find_name
+from mutoscope.sequences.sources.cells import plain
+from mutoscope.sequences.sources.paths import Paths, open_sources
+from mutoscope.sequences.sources.reader import Reader
+from mutoscope.sequences.sources.source import ReadOptions, Source
+from mutoscope.sequences.values import MISSING, Ints, Values
 
 TOKEN = "token"
 UNSET = Token(-1, -1)

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from mutoscope.protocol.sequences import Column
-from mutoscope.sequences.layout.ids import MISSING, Ints, Lists, Values, ranges
+from mutoscope.sequences.values import MISSING, Ints, Lists, Values, ranges
 
 ROWS_A_STEP = 4096
 

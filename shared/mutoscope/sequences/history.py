@@ -13,8 +13,8 @@ from mutoscope.errors import MutoscopeError
 from mutoscope.protocol.sequences import Column
 from mutoscope.sequences.arrays import SEEN, Arrays
 from mutoscope.sequences.layout.blocks import decode_all
-from mutoscope.sequences.layout.ids import MISSING, Ints, Lists, Values, reusable
 from mutoscope.sequences.names import find_name
+from mutoscope.sequences.values import MISSING, Ints, Lists, Values, reusable
 
 ToText = Callable[[str, Ints], NDArray[np.object_]]
 

@@ -5,7 +5,7 @@ from collections import Counter
 import numpy as np
 
 from mutoscope.protocol.sequences import Census, Schema, Stats
-from mutoscope.sequences.files.partitions import natural
+from mutoscope.sequences.sources.partitions import natural
 
 INLINE_LAST = 2000
 QUANTILES = {"min": 0, "p25": 0.25, "median": 0.5, "p75": 0.75, "p90": 0.9, "p99": 0.99, "max": 1}

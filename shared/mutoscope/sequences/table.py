@@ -15,9 +15,9 @@ from mutoscope.sequences import asking
 from mutoscope.sequences.arrays import SEEN, Arrays, Source, unwrap
 from mutoscope.sequences.asking import Times
 from mutoscope.sequences.history import History, typed, widen
-from mutoscope.sequences.layout.ids import EARLIEST, LATEST, LEAST_HASH, Ints
 from mutoscope.sequences.names import find_column
 from mutoscope.sequences.stats import stats_of
+from mutoscope.sequences.values import EARLIEST, LATEST, LEAST_HASH, Ints
 from mutoscope.sequences.vocabulary import Vocabulary
 
 USERS_A_PAGE = 2_000_000

@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from mutoscope.errors import MutoscopeError
 from mutoscope.protocol.sequences import Column
 from mutoscope.sequences import asking
-from mutoscope.sequences.files.cells import as_printed, exact_integers
-from mutoscope.sequences.files.values import float_bits
-from mutoscope.sequences.layout.ids import LEAST_HASH, MISSING, Ints, digits_ids, text_ids
+from mutoscope.sequences.sources.cells import as_printed, exact_integers
+from mutoscope.sequences.sources.fields import float_bits
+from mutoscope.sequences.values import LEAST_HASH, MISSING, Ints, digits_ids, text_ids
 
 Reading = Callable[[NDArray[Any]], Ints]
 

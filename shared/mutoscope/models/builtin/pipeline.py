@@ -27,9 +27,9 @@ from mutoscope.models.builtin.reader import MAX_TOKENS, Reader, encode_prompts
 from mutoscope.models.builtin.sampling import STUDENT, TEACHER, Recipe, example_inputs, seeded_noise
 from mutoscope.models.builtin.speller import Speller
 from mutoscope.models.builtin.staging import Subject
-from mutoscope.models.builtin.training.motions import MOTIONS
 from mutoscope.models.builtin.unet import MotionUNet
 from mutoscope.models.builtin.weights import load_weights, read_tensors, weights_path
+from mutoscope.models.builtin.words import MOTIONS
 from mutoscope.protocol.setup import Setup
 
 MIN_CONFIDENCE, MIN_HINT = 0.7, 0.05  # chosen on the validation and training prompts
@@ -123,7 +123,7 @@ class Pipeline:
         readings: list[tuple[Tensor, Guess]] = []
         for prompt, text in zip(prompts, texts, strict=True):
             confidence, index = self.reader.motion(text)
-            is_known, name = prompt.strip() and confidence >= MIN_CONFIDENCE, list(MOTIONS)[index]
+            is_known, name = prompt.strip() and confidence >= MIN_CONFIDENCE, MOTIONS[index]
             hint = name if confidence >= MIN_HINT else None
             readings.append((text, Guess(name if is_known else None, hint)))
         if captions := self._captions:

@@ -7,6 +7,13 @@ from pathlib import Path
 _LISTS = tomllib.loads(Path(__file__).with_suffix(".toml").read_text(encoding="utf-8"))
 CLASSES = {name: frozenset(listed.split()) for name, listed in _LISTS.items()}
 
+# In the order of the reader's outputs, which the weights fix.
+MOTIONS = (
+    "zoom_in", "zoom_out", "pan_left", "pan_right", "tilt_up", "tilt_down", "roll_clockwise",
+    "roll_anticlockwise", "parallax", "dolly_zoom", "shake", "breathe", "sway", "bounce", "ripple",
+    "drift_left", "drift_right", "swirl",
+)  # fmt: skip
+
 # The names that leave no doubt. The reader knows many more, but also finds motions where none is.
 NAMES = {
     "dolly": r"dolly[ -]?zoom\w*|vertigo",

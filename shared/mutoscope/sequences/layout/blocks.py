@@ -22,7 +22,7 @@ from numba import carray, int64, types
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
-from mutoscope.sequences.layout.ids import LATEST, MISSING, Ints, reusable
+from mutoscope.sequences.values import LATEST, MISSING, Ints, reusable
 
 Bytes = NDArray[np.uint8]
 F = TypeVar("F", bound=Callable[..., Any])

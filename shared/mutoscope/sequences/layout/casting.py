@@ -4,8 +4,8 @@ import numpy as np
 import pyarrow as pa
 
 from mutoscope.sequences.layout.columns import NUMBERS
-from mutoscope.sequences.layout.ids import MISSING, Ints, distinct, is_integer, text_ids
 from mutoscope.sequences.layout.segment import WORDS
+from mutoscope.sequences.values import MISSING, Ints, distinct, is_integer, text_ids
 
 
 def recast(values: Ints, kind: str, wanted: str, words: pa.RecordBatch | None = None) -> Ints:

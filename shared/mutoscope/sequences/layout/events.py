@@ -8,7 +8,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from mutoscope.sequences.layout.blocks import kernel
-from mutoscope.sequences.layout.ids import (
+from mutoscope.sequences.values import (
     Ints,
     Values,
     of_streams,

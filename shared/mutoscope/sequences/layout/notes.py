@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from mutoscope.protocol.stream import Note
-from mutoscope.sequences.layout.ids import Ints, distinct, ints_of, user_keys
 from mutoscope.sequences.layout.sealed import locked, read_sealed, write_sealed
+from mutoscope.sequences.values import Ints, distinct, ints_of, user_keys
 
 NAME = "notes.json"
 

@@ -7,7 +7,9 @@ import numpy as np
 from mutoscope.sequences.layout import blocks
 from mutoscope.sequences.layout.columns import ARRIVAL, BESIDE_TIME, REVIVAL, Places
 from mutoscope.sequences.layout.events import Events
-from mutoscope.sequences.layout.ids import (
+from mutoscope.sequences.layout.manifest import SERIAL_STEP, SegmentFacts
+from mutoscope.sequences.layout.segment import CHUNK, MARK
+from mutoscope.sequences.values import (
     MISSING,
     NOTHING,
     Ints,
@@ -17,8 +19,6 @@ from mutoscope.sequences.layout.ids import (
     ranges,
     streams,
 )
-from mutoscope.sequences.layout.manifest import SERIAL_STEP, SegmentFacts
-from mutoscope.sequences.layout.segment import CHUNK, MARK
 
 
 def chunk_values(events: Events, places: Places) -> Iterator[tuple[int, int, bytes]]:

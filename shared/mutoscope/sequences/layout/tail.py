@@ -29,10 +29,10 @@ from mutoscope.protocol.stream import Order
 from mutoscope.sequences.layout.casting import recast, spelt
 from mutoscope.sequences.layout.columns import ARRIVAL, NUMBERS, Places, folded_name
 from mutoscope.sequences.layout.events import Events
-from mutoscope.sequences.layout.ids import MISSING, Lists, Values, ints_of, of_streams
 from mutoscope.sequences.layout.manifest import Manifest
 from mutoscope.sequences.layout.sealed import damaged
 from mutoscope.sequences.layout.segment import USER_WORDS, WORDS, words_name
+from mutoscope.sequences.values import MISSING, Lists, Values, ints_of, of_streams
 
 HEAD = struct.Struct("<IIQ")
 MARK = struct.Struct("<QQ")

@@ -21,19 +21,19 @@ from mutoscope.protocol.ids import new_identity
 from mutoscope.protocol.sequences import Key
 from mutoscope.protocol.stream import Note
 from mutoscope.protocol.urls import is_url
-from mutoscope.sequences.files.addresses import (
-    Address,
-    escaped,
-    resolve,
-    shown,
-    unescaped,
-)
 from mutoscope.sequences.layout import manifest as manifests
 from mutoscope.sequences.layout.notes import merged
 from mutoscope.sequences.layout.sealed import damaged, seal, unseal, write_sealed
 from mutoscope.sequences.operations.barring import barred, covers, heed
 from mutoscope.sequences.operations.key_names import keyed_by as key_of
 from mutoscope.sequences.operations.targets import open_target
+from mutoscope.sequences.sources.addresses import (
+    Address,
+    escaped,
+    resolve,
+    shown,
+    unescaped,
+)
 from mutoscope.sequences.writing.build import Progress
 from mutoscope.sequences.writing.change import quietly, scratch_folder
 from mutoscope.sequences.writing.copying import Files, copy_files, into
@@ -41,7 +41,7 @@ from mutoscope.sequences.writing.rebuilding import rebuild
 from mutoscope.sequences.writing.target import Target
 
 if TYPE_CHECKING:
-    from mutoscope.sequences.files.uploading import Uploader
+    from mutoscope.sequences.sources.s3_upload import Uploader
 
 INDEX, FORGOTTEN = "backup.json", "forgotten.json"
 READ_BYTES = 16_000_000
@@ -68,7 +68,7 @@ class _Place:
 
     @cached_property
     def _uploader(self) -> "Uploader":
-        from mutoscope.sequences.files.uploading import Uploader  # boto3 takes long to import
+        from mutoscope.sequences.sources.s3_upload import Uploader  # boto3 takes long to import
 
         return Uploader(self._address)
 

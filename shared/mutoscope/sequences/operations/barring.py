@@ -2,7 +2,7 @@
 
 from mutoscope.protocol.stream import Note
 from mutoscope.sequences.layout.barred import BARRED
-from mutoscope.sequences.layout.ids import among, distinct, ints_of
+from mutoscope.sequences.values import among, distinct, ints_of
 from mutoscope.sequences.writing.beginning import begin_empty
 from mutoscope.sequences.writing.target import Target
 

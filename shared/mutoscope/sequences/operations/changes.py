@@ -11,15 +11,15 @@ import pyarrow as pa
 from mutoscope.errors import MutoscopeError
 from mutoscope.protocol.sequences import Key, Retention
 from mutoscope.sequences.asking import as_times
-from mutoscope.sequences.files.addresses import Address
-from mutoscope.sequences.files.finding import Paths, find_files, open_files
-from mutoscope.sequences.files.reader import Reader
-from mutoscope.sequences.files.source import ReadOptions
-from mutoscope.sequences.layout.ids import EARLIEST, LATEST
 from mutoscope.sequences.layout.notes import merged
 from mutoscope.sequences.operations.barring import barred, heed
 from mutoscope.sequences.operations.lookups import StoreLookup
 from mutoscope.sequences.operations.targets import open_target
+from mutoscope.sequences.sources.addresses import Address
+from mutoscope.sequences.sources.paths import Paths, find_files, open_files
+from mutoscope.sequences.sources.reader import Reader
+from mutoscope.sequences.sources.source import ReadOptions
+from mutoscope.sequences.values import EARLIEST, LATEST
 from mutoscope.sequences.writing.build import Progress
 from mutoscope.sequences.writing.change import quietly, scratch_folder
 from mutoscope.sequences.writing.loading import Intent, Load, Loaded

@@ -12,12 +12,12 @@ import pyarrow.parquet as pq
 from mutoscope.errors import naming_shortages
 from mutoscope.protocol.sequences import Column
 from mutoscope.protocol.urls import is_url
-from mutoscope.sequences.files.addresses import Address, parse
 from mutoscope.sequences.history import History
 from mutoscope.sequences.layout.arrow import TYPES, arrow_type
-from mutoscope.sequences.layout.ids import MISSING, Ints, streams
 from mutoscope.sequences.layout.sealed import make_durable
+from mutoscope.sequences.sources.addresses import Address, parse
 from mutoscope.sequences.table import Table
+from mutoscope.sequences.values import MISSING, Ints, streams
 from mutoscope.sequences.writing.build import Progress
 from mutoscope.sequences.writing.change import quietly
 
@@ -52,7 +52,7 @@ def export(table: Table, to: Address, *, progress: Progress = quietly) -> int:
 
 
 def _whole_object(address: Address) -> AbstractContextManager[Any]:
-    from mutoscope.sequences.files.uploading import Uploader  # boto3 takes long to import
+    from mutoscope.sequences.sources.s3_upload import Uploader  # boto3 takes long to import
 
     return Uploader(address).open(parse(address).path)
 

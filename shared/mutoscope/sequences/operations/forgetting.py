@@ -13,15 +13,15 @@ from mutoscope.errors import Damaged, MutoscopeError
 from mutoscope.protocol.sequences import Key
 from mutoscope.protocol.stream import Note
 from mutoscope.sequences.asking import users_by_id
-from mutoscope.sequences.files.addresses import Address
 from mutoscope.sequences.layout.barred import listed
-from mutoscope.sequences.layout.ids import Ints, ints_of
 from mutoscope.sequences.layout.manifest import Manifest, check_shard
 from mutoscope.sequences.operations.backups import tell_backups
 from mutoscope.sequences.operations.barring import bar, barred, covers, heed
 from mutoscope.sequences.operations.key_names import keyed_by
 from mutoscope.sequences.operations.targets import is_served, open_reader, open_target
+from mutoscope.sequences.sources.addresses import Address
 from mutoscope.sequences.store import Store
+from mutoscope.sequences.values import Ints, ints_of
 from mutoscope.sequences.writing.change import quietly
 from mutoscope.sequences.writing.target import Target
 

@@ -8,15 +8,15 @@ import numpy as np
 from mutoscope.protocol import sequences as asks
 from mutoscope.protocol.sequences import Column
 from mutoscope.sequences.arrays import Arrays, unwrap
-from mutoscope.sequences.files.addresses import Address
-from mutoscope.sequences.files.cells import Flags
 from mutoscope.sequences.history import unpacked
 from mutoscope.sequences.layout.columns import ARRIVAL, HIDDEN, ORIGIN
 from mutoscope.sequences.layout.events import Events
-from mutoscope.sequences.layout.ids import EARLIEST, LATEST, Ints, ints_of, users_of_keys
 from mutoscope.sequences.layout.origins import Origin, read_origin
 from mutoscope.sequences.operations.targets import open_reader
+from mutoscope.sequences.sources.addresses import Address
+from mutoscope.sequences.sources.cells import Flags
 from mutoscope.sequences.store import Store
+from mutoscope.sequences.values import EARLIEST, LATEST, Ints, ints_of, users_of_keys
 from mutoscope.sequences.writing.target import Turn
 
 WORDS_A_CALL, EVENTS_A_CALL = 10_000, 10_000

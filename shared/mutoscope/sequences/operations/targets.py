@@ -5,7 +5,7 @@ from contextlib import closing, contextmanager
 
 from mutoscope.errors import naming_shortages
 from mutoscope.protocol.urls import local_folder
-from mutoscope.sequences.files.addresses import Address
+from mutoscope.sequences.sources.addresses import Address
 from mutoscope.sequences.store import Store
 from mutoscope.sequences.writing.build import Progress
 from mutoscope.sequences.writing.target import FolderTarget, Target

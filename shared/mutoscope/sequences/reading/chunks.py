@@ -10,8 +10,8 @@ import numpy as np
 from numba import carray
 
 from mutoscope.sequences.layout.blocks import kernel, pointer
-from mutoscope.sequences.layout.ids import Ints, distinct
 from mutoscope.sequences.reading.segment import Readable
+from mutoscope.sequences.values import Ints, distinct
 
 
 class Chunks:

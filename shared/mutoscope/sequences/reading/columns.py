@@ -6,9 +6,9 @@ from msgspec.structs import replace
 from mutoscope.errors import MutoscopeError
 from mutoscope.protocol.sequences import Column
 from mutoscope.sequences.layout.columns import HIDDEN, folded_name, keyed, name_of
-from mutoscope.sequences.layout.ids import NOTHING, Ints, distinct
 from mutoscope.sequences.layout.manifest import Manifest
 from mutoscope.sequences.names import find_name
+from mutoscope.sequences.values import NOTHING, Ints, distinct
 
 Groups = dict[tuple[Column, ...], Ints]
 """Stored columns, and the scans that must read them if there are several such groups."""

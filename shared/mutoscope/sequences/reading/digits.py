@@ -9,7 +9,10 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from mutoscope.sequences.layout.ids import (
+from mutoscope.sequences.layout.segment import USER_WORDS
+from mutoscope.sequences.reading.segment import Readable
+from mutoscope.sequences.reading.view import Sight
+from mutoscope.sequences.values import (
     LEAST_HASH,
     NOTHING,
     Ints,
@@ -18,9 +21,6 @@ from mutoscope.sequences.layout.ids import (
     user_keys,
     users_of_keys,
 )
-from mutoscope.sequences.layout.segment import USER_WORDS
-from mutoscope.sequences.reading.segment import Readable
-from mutoscope.sequences.reading.view import Sight
 
 USERS_A_STEP = 100_000
 

@@ -18,7 +18,14 @@ from mutoscope.sequences.layout.barred import listed
 from mutoscope.sequences.layout.blocks import Bytes
 from mutoscope.sequences.layout.columns import ORIGIN
 from mutoscope.sequences.layout.events import chained
-from mutoscope.sequences.layout.ids import (
+from mutoscope.sequences.reading import summaries
+from mutoscope.sequences.reading.columns import Columns, Groups
+from mutoscope.sequences.reading.digits import with_digits
+from mutoscope.sequences.reading.plain import scan_plainly
+from mutoscope.sequences.reading.scanning import EVERYTHING, Reading, sequence_lengths
+from mutoscope.sequences.reading.state import State, Watch
+from mutoscope.sequences.reading.view import Sight
+from mutoscope.sequences.values import (
     Ints,
     Lists,
     Values,
@@ -30,13 +37,6 @@ from mutoscope.sequences.layout.ids import (
     user_keys,
     users_of_keys,
 )
-from mutoscope.sequences.reading import summaries
-from mutoscope.sequences.reading.columns import Columns, Groups
-from mutoscope.sequences.reading.digits import with_digits
-from mutoscope.sequences.reading.plain import scan_plainly
-from mutoscope.sequences.reading.scanning import EVERYTHING, Reading, sequence_lengths
-from mutoscope.sequences.reading.state import State, Watch
-from mutoscope.sequences.reading.view import Sight
 
 
 class NoTable(MutoscopeError):

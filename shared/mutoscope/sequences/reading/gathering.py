@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from mutoscope.sequences.layout import blocks
 from mutoscope.sequences.layout.blocks import LINE_BYTES, Bytes, kernel
-from mutoscope.sequences.layout.ids import MISSING, Ints
 from mutoscope.sequences.layout.segment import CHUNK, CHUNK_BITS
+from mutoscope.sequences.values import MISSING, Ints
 
 PIECES_AHEAD, OUT_AHEAD_BYTES = 2, 2048  # how early what is read, and written, is prefetched
 

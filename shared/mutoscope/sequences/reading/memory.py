@@ -9,10 +9,10 @@ import numpy as np
 import pyarrow as pa
 
 from mutoscope.sequences.layout.events import Events, joined
-from mutoscope.sequences.layout.ids import Ints, offsets_of
 from mutoscope.sequences.layout.manifest import Manifest, Places
 from mutoscope.sequences.layout.part import chunk_values, directory_of, facts_of
 from mutoscope.sequences.layout.tail import Frame
+from mutoscope.sequences.values import Ints, offsets_of
 
 Words = list[tuple[str, pa.RecordBatch]]
 

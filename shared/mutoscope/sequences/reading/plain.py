@@ -8,10 +8,10 @@ from numba import carray
 
 from mutoscope.sequences.layout.blocks import kernel, pointer
 from mutoscope.sequences.layout.columns import TIME_GROUP
-from mutoscope.sequences.layout.ids import Ints, reusable
 from mutoscope.sequences.reading import gathering, selection
 from mutoscope.sequences.reading.selection import HIGH, LOW
 from mutoscope.sequences.reading.view import Sight
+from mutoscope.sequences.values import Ints, reusable
 
 OWN_VALUES = 10_000  # so few are quicker to get from numpy than from the pool
 SCANS_A_STEP = 64  # what choosing their events has read is then still cached for copying them

@@ -10,7 +10,12 @@ from mutoscope.protocol.sequences import Column
 from mutoscope.sequences.layout.blocks import Bytes
 from mutoscope.sequences.layout.casting import recast
 from mutoscope.sequences.layout.columns import ARRIVAL, HIDDEN, NUMBERS, REVIVAL, TIME_GROUP
-from mutoscope.sequences.layout.ids import (
+from mutoscope.sequences.layout.manifest import SERIAL_STEP
+from mutoscope.sequences.layout.segment import CHUNK, MARK
+from mutoscope.sequences.reading import gathering, selection
+from mutoscope.sequences.reading.selection import HIGH, LOW, NEWEST, OLDEST, SURE
+from mutoscope.sequences.reading.view import PAGE_VALUES, Sight, all_times
+from mutoscope.sequences.values import (
     LATEST,
     MISSING,
     Ints,
@@ -19,11 +24,6 @@ from mutoscope.sequences.layout.ids import (
     offsets_of,
     reusable,
 )
-from mutoscope.sequences.layout.manifest import SERIAL_STEP
-from mutoscope.sequences.layout.segment import CHUNK, MARK
-from mutoscope.sequences.reading import gathering, selection
-from mutoscope.sequences.reading.selection import HIGH, LOW, NEWEST, OLDEST, SURE
-from mutoscope.sequences.reading.view import PAGE_VALUES, Sight, all_times
 
 ARRIVALS, REVIVALS = HIDDEN[ARRIVAL], HIDDEN[REVIVAL]
 EVERYTHING = 2**62

@@ -21,11 +21,11 @@ from rocksdict import AccessType, Rdict
 from xxhash import xxh3_64_hexdigest
 
 from mutoscope.errors import MutoscopeError, shortage_in
-from mutoscope.sequences.layout.ids import Ints, distinct, offsets_of
 from mutoscope.sequences.layout.manifest import SegmentFacts
 from mutoscope.sequences.layout.sealed import damaged, stamp_of
 from mutoscope.sequences.layout.segment import DATABASE, DIRECTORY, rocks_options
 from mutoscope.sequences.reading.soundness import are_sound, chunk_counts
+from mutoscope.sequences.values import Ints, distinct, offsets_of
 
 COLD_READ_S = 40e-6  # a read from the page cache takes a tenth of this, and one from disk far more
 COLD_THREADS = 8

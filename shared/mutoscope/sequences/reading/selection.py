@@ -19,9 +19,9 @@ from mutoscope.sequences.layout.blocks import (
     prefetch_values,
     value_at,
 )
-from mutoscope.sequences.layout.ids import MISSING, Ints
 from mutoscope.sequences.layout.manifest import SERIAL_STEP
 from mutoscope.sequences.layout.segment import CHUNK, CHUNK_BITS, MARK
+from mutoscope.sequences.values import MISSING, Ints
 
 LOW, SURE, HIGH, OLDEST, NEWEST = range(5)
 

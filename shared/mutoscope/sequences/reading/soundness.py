@@ -7,8 +7,8 @@ import numpy as np
 
 from mutoscope.sequences.layout import blocks
 from mutoscope.sequences.layout.blocks import HEADER_BYTES, kernel
-from mutoscope.sequences.layout.ids import MISSING, Ints, offsets_of
 from mutoscope.sequences.layout.segment import CHUNK, CHUNK_BITS, MARK
+from mutoscope.sequences.values import MISSING, Ints, offsets_of
 
 LIST_BLOCKS = 3
 

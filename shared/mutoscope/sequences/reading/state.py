@@ -12,7 +12,6 @@ from mutoscope.errors import Behind, MutoscopeError
 from mutoscope.protocol.tokens import Token
 from mutoscope.sequences.layout import manifest as manifests
 from mutoscope.sequences.layout import notes
-from mutoscope.sequences.layout.ids import Ints
 from mutoscope.sequences.layout.manifest import Manifest, SegmentFacts
 from mutoscope.sequences.layout.sealed import Stamp, stamp_of
 from mutoscope.sequences.reading.columns import Columns
@@ -20,6 +19,7 @@ from mutoscope.sequences.reading.memory import MemorySegment
 from mutoscope.sequences.reading.segment import Readable, Segment, open_segment
 from mutoscope.sequences.reading.tail import Tail
 from mutoscope.sequences.reading.view import Sight, View
+from mutoscope.sequences.values import Ints
 
 PINNED_VIEWS, PINNED_IDLE_S = 16, 60.0
 AUDIT_SHARE = 0.01  # of the time, at most, goes on looking at segments' files

@@ -8,7 +8,11 @@ import numpy as np
 
 from mutoscope.protocol.sequences import Census, Column
 from mutoscope.sequences.layout.columns import HIDDEN, ORIGIN
-from mutoscope.sequences.layout.ids import (
+from mutoscope.sequences.layout.origins import read_origin
+from mutoscope.sequences.layout.segment import USER_WORDS, words_name
+from mutoscope.sequences.reading.scanning import sequence_lengths, whole
+from mutoscope.sequences.reading.view import Sight
+from mutoscope.sequences.values import (
     MISSING,
     NOTHING,
     Ints,
@@ -17,10 +21,6 @@ from mutoscope.sequences.layout.ids import (
     streams,
     user_keys,
 )
-from mutoscope.sequences.layout.origins import read_origin
-from mutoscope.sequences.layout.segment import USER_WORDS, words_name
-from mutoscope.sequences.reading.scanning import sequence_lengths, whole
-from mutoscope.sequences.reading.view import Sight
 
 
 def words(sight: Sight, keys: list[str] | None, ids: Ints) -> list[str | None]:

@@ -9,7 +9,13 @@ import numpy as np
 
 from mutoscope.protocol.sequences import Column
 from mutoscope.sequences.layout.columns import ARRIVAL_GROUP, ORIGIN
-from mutoscope.sequences.layout.ids import (
+from mutoscope.sequences.layout.manifest import SERIAL_STEP, Manifest
+from mutoscope.sequences.layout.segment import CHUNK
+from mutoscope.sequences.reading import selection
+from mutoscope.sequences.reading.chunks import Chunks
+from mutoscope.sequences.reading.segment import Readable
+from mutoscope.sequences.reading.soundness import LIST_BLOCKS
+from mutoscope.sequences.values import (
     EARLIEST,
     LATEST,
     MISSING,
@@ -19,12 +25,6 @@ from mutoscope.sequences.layout.ids import (
     distinct,
     offsets_of,
 )
-from mutoscope.sequences.layout.manifest import SERIAL_STEP, Manifest
-from mutoscope.sequences.layout.segment import CHUNK
-from mutoscope.sequences.reading import selection
-from mutoscope.sequences.reading.chunks import Chunks
-from mutoscope.sequences.reading.segment import Readable
-from mutoscope.sequences.reading.soundness import LIST_BLOCKS
 
 PAGE_VALUES = 4_000_000
 

@@ -11,9 +11,9 @@ from typing import Any
 import msgspec
 from nats.errors import Error as NatsError
 
-from mutoscope.bus.background import Background
 from mutoscope.bus.connection import check_role, open_connection
 from mutoscope.bus.link import Link
+from mutoscope.bus.loop_thread import LoopThread
 from mutoscope.bus.tracing import trace_headers
 from mutoscope.errors import MutoscopeError
 from mutoscope.protocol import subjects
@@ -48,16 +48,16 @@ class Connection:
         self._wants_flight = wants_flight
         self._peers: dict[str, Peer] = {}  # by address
         self._lock = threading.Lock()
-        self._background = Background()
+        self._loop = LoopThread()
         try:
-            self.link = self._background.run(_open_link(url))
+            self.link = self._loop.run(_open_link(url))
         except BaseException:
-            self._background.close()
+            self._loop.close()
             raise
 
     def close(self) -> None:
-        self._background.run(self.link.close())
-        self._background.close()
+        self._loop.run(self.link.close())
+        self._loop.close()
         for peer in self._peers.values():
             if peer.flight:
                 peer.flight.close()
@@ -66,9 +66,7 @@ class Connection:
         """Any of the processes that answer to the name. It stays the choice until it fails."""
         if (peer := self.chosen.get(name)) is None:
             try:
-                found = self._background.run(
-                    self.link.ask(subjects.FIND, name, None, FIND_TIMEOUT_S)
-                )
+                found = self._loop.run(self.link.ask(subjects.FIND, name, None, FIND_TIMEOUT_S))
             except NatsError as error:
                 raise Lost from error
             peer = self.chosen[name] = self._peers.setdefault(found.address, Peer(found))
@@ -79,13 +77,13 @@ class Connection:
         try:
             if isinstance(request, Scan) and request.is_small:
                 work = _quickly(self.link, address, Call(request, trace_headers()))
-                return wire.from_reply(self._background.run(work))
+                return wire.from_reply(self._loop.run(work))
             if isinstance(request, Scan | Join) and (client := self._flight(peer)):
                 call = Call(request, trace_headers(), self._ticket(peer))
                 if (arrays := _over_flight(client, call, FLIGHT_TIMEOUT_S)) is not None:
                     return arrays
             work = _patiently(self.link, address, Call(request, trace_headers()))
-            return wire.from_reply(self._background.run(work))
+            return wire.from_reply(self._loop.run(work))
         except Lost:
             self._peers.pop(address, None)
             raise
@@ -112,7 +110,7 @@ class Connection:
         if (now_s := time.monotonic()) >= peer.renew_at_s:
             try:
                 asking = self.link.ask(subjects.TICKET, peer.endpoint.address, None, 5.0)
-                ticket = self._background.run(asking)
+                ticket = self._loop.run(asking)
             except NatsError as error:
                 raise Lost from error
             peer.ticket, peer.renew_at_s = ticket.token, now_s + ticket.life_s / 2

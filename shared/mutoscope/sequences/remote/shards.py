@@ -12,7 +12,7 @@ from mutoscope.sequences.arrays import FORGOTTEN, SEEN, Arrays, unwrap, wrap
 from mutoscope.sequences.history import widen
 from mutoscope.sequences.layout import blocks
 from mutoscope.sequences.layout.blocks import Bytes, kernel
-from mutoscope.sequences.layout.ids import (
+from mutoscope.sequences.values import (
     Ints,
     distinct,
     ints_of,

@@ -14,9 +14,9 @@ from typing import Any, TypeVar
 import msgspec
 from nats.errors import Error as NatsError
 
-from mutoscope.bus.background import Background
 from mutoscope.bus.connection import check_role, open_connection
 from mutoscope.bus.link import Link
+from mutoscope.bus.loop_thread import LoopThread
 from mutoscope.errors import MutoscopeError
 from mutoscope.live.commits import Commits
 from mutoscope.live.directory import Directory
@@ -45,7 +45,7 @@ PADDING, PADDINGS = Padding(bytes(500_000)), 18
 class BusTarget:
     def __init__(self, url: str, progress: Progress) -> None:
         self.progress = progress
-        self._background, self._exits = Background(), AsyncExitStack()
+        self._loop, self._exits = LoopThread(), AsyncExitStack()
         try:
             self.run(self._open(url))
         except BaseException:
@@ -54,13 +54,13 @@ class BusTarget:
 
     def run(self, work: Coroutine[Any, Any, T]) -> T:
         try:
-            return self._background.run(work)
+            return self._loop.run(work)
         except NatsError as error:
             raise MutoscopeError(f"Changing a served table needs JetStream: {error}.") from error
 
     def close(self) -> None:
-        self._background.run(self._exits.aclose())
-        self._background.close()
+        self._loop.run(self._exits.aclose())
+        self._loop.close()
 
     @contextmanager
     def turn(self, table: str, replaces: bool = False) -> Iterator[Turn]:

@@ -16,7 +16,6 @@ from mutoscope.errors import Damaged
 from mutoscope.protocol.sequences import Column
 from mutoscope.protocol.stream import Batch, Entry, Note, Order, Salvaged
 from mutoscope.replication.cursor import Cursor
-from mutoscope.sequences.layout.ids import Ints, among, ints_of, shards_of, user_keys
 from mutoscope.sequences.layout.manifest import (
     Change,
     Manifest,
@@ -35,6 +34,7 @@ from mutoscope.sequences.layout.tail import (
     write_synced,
 )
 from mutoscope.sequences.reading.state import Watch
+from mutoscope.sequences.values import Ints, among, ints_of, shards_of, user_keys
 from mutoscope.sequences.writing.batches import Arrived
 from mutoscope.sequences.writing.repeats import WINDOW_S, Repeats
 from mutoscope.sequences.writing.salvage import are_surplus

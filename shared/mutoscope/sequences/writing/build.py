@@ -16,7 +16,6 @@ from xxhash import xxh3_64
 
 from mutoscope.errors import MutoscopeError
 from mutoscope.sequences.layout.events import Events
-from mutoscope.sequences.layout.ids import Ints, distinct, streams, users_of_keys
 from mutoscope.sequences.layout.manifest import Places, SegmentFacts, new_name
 from mutoscope.sequences.layout.part import add_part, chunk_values, directory_of, facts_of
 from mutoscope.sequences.layout.sealed import damaged, make_durable
@@ -28,6 +27,7 @@ from mutoscope.sequences.layout.segment import (
     rocks_options,
     words_name,
 )
+from mutoscope.sequences.values import Ints, distinct, streams, users_of_keys
 from mutoscope.sequences.writing.words import Dictionaries
 
 Progress = Callable[[str, float | None], None]

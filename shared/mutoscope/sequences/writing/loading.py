@@ -11,17 +11,17 @@ import pyarrow as pa
 
 from mutoscope.errors import MutoscopeError
 from mutoscope.protocol.sequences import Column, Key
-from mutoscope.sequences.files.finding import File
-from mutoscope.sequences.files.reader import Reader
-from mutoscope.sequences.files.source import Source
 from mutoscope.sequences.layout import manifest as manifests
 from mutoscope.sequences.layout.columns import ARRIVAL, ORIGIN, name_of
 from mutoscope.sequences.layout.events import Events
-from mutoscope.sequences.layout.ids import among, shards_of, user_keys
 from mutoscope.sequences.layout.manifest import SERIAL_STEP, Manifest, Version
 from mutoscope.sequences.layout.notes import hidden_keys
 from mutoscope.sequences.layout.origins import write_origin
 from mutoscope.sequences.layout.segment import USER_WORDS, WORDS, words_name
+from mutoscope.sequences.sources.paths import File
+from mutoscope.sequences.sources.reader import Reader
+from mutoscope.sequences.sources.source import Source
+from mutoscope.sequences.values import among, shards_of, user_keys
 from mutoscope.sequences.writing import partitioning
 from mutoscope.sequences.writing.beginning import begin_table
 from mutoscope.sequences.writing.build import Builders, Progress, build_segment

@@ -8,10 +8,10 @@ import msgspec
 from mutoscope.errors import MutoscopeError
 from mutoscope.protocol.stream import Note
 from mutoscope.sequences.layout.events import Events
-from mutoscope.sequences.layout.ids import shards_of
 from mutoscope.sequences.layout.manifest import Manifest, new_name, read_manifest
 from mutoscope.sequences.layout.notes import add_note, hidden_keys, merged, read_notes
 from mutoscope.sequences.reading.segment import Segment
+from mutoscope.sequences.values import shards_of
 from mutoscope.sequences.writing.build import Progress
 from mutoscope.sequences.writing.repeats import carry_seen
 from mutoscope.sequences.writing.rewriter import Rewriter

@@ -10,10 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
-from mutoscope.sequences.layout.ids import Ints, among, ints_of
 from mutoscope.sequences.layout.sealed import make_durable
 from mutoscope.sequences.layout.tail import Frame
 from mutoscope.sequences.reading.selection import find_each
+from mutoscope.sequences.values import Ints, among, ints_of
 
 WINDOW_S = 600
 CACHED_RUN = 30_000  # a search in a longer one waits for memory, so several are overlapped

@@ -13,13 +13,13 @@ from mutoscope.protocol.sequences import Column
 from mutoscope.sequences.layout.casting import recast, spelt
 from mutoscope.sequences.layout.columns import BESIDE_TIME, HIDDEN, REVIVAL, keyed
 from mutoscope.sequences.layout.events import Events
-from mutoscope.sequences.layout.ids import NOTHING, Ints, among, of_streams, streams
 from mutoscope.sequences.layout.manifest import Change, Manifest, SegmentFacts, Version, now_us
 from mutoscope.sequences.layout.segment import USER_WORDS, words_name
 from mutoscope.sequences.reading import summaries
 from mutoscope.sequences.reading.scanning import whole
 from mutoscope.sequences.reading.segment import Readable, Segment
 from mutoscope.sequences.reading.view import Sight, View
+from mutoscope.sequences.values import NOTHING, Ints, among, of_streams, streams
 from mutoscope.sequences.writing.build import Progress, build_segment
 from mutoscope.sequences.writing.change import link_folder, scratch_folder
 from mutoscope.sequences.writing.dropping import Flags, Replaced, added_after, outlived

@@ -17,7 +17,13 @@ from mutoscope.protocol.stream import Batch
 from mutoscope.protocol.tokens import Token
 from mutoscope.sequences.layout.columns import ARRIVAL
 from mutoscope.sequences.layout.events import Events
-from mutoscope.sequences.layout.ids import (
+from mutoscope.sequences.layout.manifest import SERIAL_STEP
+from mutoscope.sequences.layout.tail import Frame
+from mutoscope.sequences.reading import summaries
+from mutoscope.sequences.reading.scanning import ARRIVALS, EVERYTHING, Reading, whole
+from mutoscope.sequences.reading.state import State
+from mutoscope.sequences.reading.view import Sight, View
+from mutoscope.sequences.values import (
     LATEST,
     MISSING,
     SHUFFLE,
@@ -28,12 +34,6 @@ from mutoscope.sequences.layout.ids import (
     streams,
     users_of_keys,
 )
-from mutoscope.sequences.layout.manifest import SERIAL_STEP
-from mutoscope.sequences.layout.tail import Frame
-from mutoscope.sequences.reading import summaries
-from mutoscope.sequences.reading.scanning import ARRIVALS, EVERYTHING, Reading, whole
-from mutoscope.sequences.reading.state import State
-from mutoscope.sequences.reading.view import Sight, View
 from mutoscope.sequences.writing.dropping import within
 
 BATCH_EVENTS, BATCH_VALUES, BATCH_BYTES = 2000, 30_000, 900_000

@@ -11,8 +11,8 @@ import numpy as np
 
 from mutoscope.sequences.layout import blocks
 from mutoscope.sequences.layout.events import Events, group_by, joined
-from mutoscope.sequences.layout.ids import Ints, Lists, of_streams, reusable, streams
 from mutoscope.sequences.reading.view import PAGE_VALUES
+from mutoscope.sequences.values import Ints, Lists, of_streams, reusable, streams
 
 BUCKET_BITS = 10
 BUCKETS = 1 << BUCKET_BITS

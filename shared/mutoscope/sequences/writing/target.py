@@ -10,11 +10,11 @@ from mutoscope.protocol.sequences import Column
 from mutoscope.protocol.stream import Note
 from mutoscope.sequences.layout import manifest as manifests
 from mutoscope.sequences.layout.events import Events
-from mutoscope.sequences.layout.ids import Ints
 from mutoscope.sequences.layout.manifest import Change, Manifest
 from mutoscope.sequences.layout.notes import add_note, read_notes
 from mutoscope.sequences.layout.origins import Origin
 from mutoscope.sequences.reading.folder import NoTable
+from mutoscope.sequences.values import Ints
 from mutoscope.sequences.writing.build import Progress
 from mutoscope.sequences.writing.change import adopt, changing, scratch_folder
 from mutoscope.sequences.writing.copying import Files, Snapshot

@@ -9,9 +9,9 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from mutoscope.errors import MutoscopeError
-from mutoscope.sequences.files.sql import connect_duckdb, literal
-from mutoscope.sequences.layout.ids import Ints
 from mutoscope.sequences.layout.segment import WORDS
+from mutoscope.sequences.sources.sql import connect_duckdb, literal
+from mutoscope.sequences.values import Ints
 
 BATCH_ROWS = 250_000
 HELD_BYTES = 1_000_000  # sorting so little takes less than starting DuckDB does

@@ -1,1 +1,0 @@
-"""Load tests of a running fleet, and the files and charts that the operator's tools share."""

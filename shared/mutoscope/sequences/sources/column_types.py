@@ -1,0 +1,142 @@
+"""Settles a column's type, from what a load's files hold and from what the table has."""
+
+import re
+from typing import cast, get_args
+
+from msgspec.structs import replace
+
+from mutoscope.errors import MutoscopeError
+from mutoscope.protocol.ids import folded
+from mutoscope.protocol.sequences import Column, Kind
+from mutoscope.sequences.sources.fields import Field
+
+# Values alone cannot tell the item 12 from a count of 12, so a name's last word is evidence too.
+ID_WORD = re.compile(
+    r"(item|user|product|movie|session|order|visitor|category|[gu]u)?ids?"
+    r"|item|product|sku|asin|isbn|ean|upc|gtin|key|code|hash|zip|zipcode|postcode|phone"
+)
+MEASURE_WORD = re.compile(
+    r"price|cost|amount|total|revenue|count|quantity|qty|rating|score|weight|duration|age"
+    r"|seconds|ms|bytes"
+)
+
+
+def _last_word(name: str) -> str:
+    words = re.findall(r"[A-Z]+s?(?![a-z])|[A-Z]?[a-z]+", name)
+    return words[-1].lower() if words else ""
+
+
+def names_ids(name: str) -> bool:
+    return bool(ID_WORD.fullmatch(_last_word(name)))
+
+
+def names_versions(name: str) -> bool:
+    """1.10 is not 1.1 there."""
+    return _last_word(name) == "version"
+
+
+def declared(name: str, spelt: str) -> Column:
+    kinds = [kind for kind in get_args(Kind) if kind != "empty"]
+    kind = folded(spelt).removeprefix("list of ")
+    if kind not in kinds:
+        raise MutoscopeError(
+            f"--type takes {', '.join(kinds)} or 'list of' one, and got {spelt!r}."
+        )
+    return Column(name, cast(Kind, kind), kind != folded(spelt))
+
+
+def settle(
+    name: str, found: list[tuple[str, Field]], known: Column | None, given: Column | None
+) -> tuple[Column, str | None]:
+    """The column, and perhaps a warning. `found` has each file's label, and its field.
+
+    It also tells the fields what they need to know to convert their values.
+    """
+    filled = [(label, field) for label, field in found if field.has_values]
+    fields, warning = [field for _, field in filled], None
+    had_none = bool(known and known.has_missing)
+    known = None if known and known.kind == "empty" else known
+    if known and given:
+        column = replace(known, kind=given.kind)
+        may_widen = known.kind == "integer" and given.kind in ("float", "text")
+        if given.is_list != known.is_list or not (may_widen or given.kind == known.kind):
+            raise MutoscopeError(f"The table's column {name} is {known.type} already.")
+    elif known:
+        alike = [field for field in fields if field.is_list == known.is_list]
+        column = replace(known, kind=_widened(name, alike)) if known.kind == "integer" else known
+    elif given:
+        column = given
+    else:
+        is_list = any(field.is_list for field in fields or (field for _, field in found))
+        column = Column(name, _first_kind(name, fields), is_list)
+        warning = _stray_word(name, filled) if column.kind == "text" else None
+    becomes_text = bool(known and (known.kind, column.kind) == ("integer", "text"))
+    if becomes_text and not given:
+        warning = f"The column {name} was {known and known.type}, and is now {column.type}."
+    for _, field in found:
+        is_numeric = field.kind in ("integer", "float")
+        field.may_round = given is not None
+        field.drops_gap_words = becomes_text or is_numeric
+        field.drops_point_zero = becomes_text or (
+            is_numeric and names_ids(name) and not field.has_fractions
+        )
+    if column.kind in ("integer", "float"):
+        _check_numbers(name, filled, is_given=given is not None)
+    return replace(column, name=name, has_missing=had_none), warning
+
+
+def _first_kind(name: str, fields: list[Field]) -> Kind:
+    kinds = {field.kind for field in fields}
+    if not kinds <= {"integer", "float"}:
+        return kinds.pop() if len(kinds) == 1 else "text"
+    if not kinds or _have_fractions(fields):
+        return "float" if kinds else "empty"
+    # pandas writes integers as floats once one is missing, and as floats large ids are rounded.
+    has_large = any(field.has_large for field in fields)
+    return "integer" if "integer" in kinds or has_large or names_ids(name) else "float"
+
+
+def _widened(name: str, fields: list[Field]) -> Kind:
+    """What a column of integers must become. A value that does not fit even that is a bad row."""
+    texts = [field for field in fields if field.kind == "text"]
+    codes, words = sum(field.codes for field in texts), sum(field.words for field in texts)
+    if names_ids(name):
+        if codes or words > sum(field.numbers for field in texts):
+            return "text"
+    elif codes > words and not MEASURE_WORD.fullmatch(_last_word(name)):
+        return "text"
+    return "float" if _have_fractions(fields) else "integer"
+
+
+def _have_fractions(fields: list[Field]) -> bool:
+    return any(field.has_fractions and field.number_kind == "float" for field in fields)
+
+
+def _stray_word(name: str, found: list[tuple[str, Field]]) -> str | None:
+    odd = next(((label, field.odd_one) for label, field in found if field.odd_one), None)
+    fields = [field for _, field in found]
+    has_typed = any(field.native in ("integer", "float") for field in fields)
+    others = sum(field.codes + field.words for field in fields)
+    if not odd or not (has_typed or sum(field.numbers for field in fields) >= others):
+        return None
+    return (
+        f"The column {name} has mostly numbers, but is text because of {odd[1][:80]!r} in "
+        f"{odd[0]}. If that is a mistake, load a new table with --type {name}=float."
+    )
+
+
+def _check_numbers(name: str, found: list[tuple[str, Field]], is_given: bool) -> None:
+    prices: dict[str, str] = {}
+    for label, field in found:
+        if field.doubt:
+            raise MutoscopeError(
+                f'{label}: in the column {name}, "{field.doubt}" could have decimals or '
+                "thousands. Pass --decimal , or --decimal . or, if it is no number, --type "
+                f"{name}=text."
+            )
+        if len(prices := prices | field.currencies) > 1 and not is_given:
+            first, second, *_ = prices.values()
+            raise MutoscopeError(
+                f'{label}: in the column {name}, "{first}" and "{second}" differ in currency. Pass '
+                f"--type {name}=float to drop the signs or, for a new column, --type {name}=text."
+            )

@@ -1,0 +1,237 @@
+"""Reads sources in two passes: one to settle each column's type, and one to convert and check."""
+
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from functools import reduce
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+
+from mutoscope.errors import MutoscopeError
+from mutoscope.protocol import dates
+from mutoscope.protocol.ids import folded
+from mutoscope.protocol.sequences import Column
+from mutoscope.sequences.names import find_name
+from mutoscope.sequences.sources.cells import Flags, are_present, flags, plain
+from mutoscope.sequences.sources.column_types import declared, settle
+from mutoscope.sequences.sources.fields import PATTERNS, Field
+from mutoscope.sequences.sources.source import ReadOptions, Source
+from mutoscope.sequences.sources.times import TimeParser
+from mutoscope.sequences.sources.users import Held, convert_users, user_cause
+from mutoscope.sequences.values import MISSING, Ints, Lists, Values, streams, take
+
+MAX_COLUMNS = 1000
+CUT_SHORT = (
+    "is shorter than every other time, so the file may be cut short. If it is whole, end it with "
+    "a newline"
+)
+
+
+class Rows(NamedTuple):
+    """`words` has the text behind each column's ids, and the users' under None."""
+
+    users: Ints
+    columns: dict[str, Values]
+    words: dict[str | None, pa.RecordBatch]
+    source: Source
+
+
+class _File:
+    """A source, with a Field for each of its columns but the user's."""
+
+    def __init__(self, source: Source, options: ReadOptions, known: dict[str, Column]) -> None:
+        self.source = source
+        names = [name.strip() or f"column{i + 1}" for i, name in enumerate(source.names)]
+        for i, name in enumerate(names):
+            if folded(name) in map(folded, names[:i]) or i >= MAX_COLUMNS:
+                fault = (
+                    f"over {MAX_COLUMNS} columns" if i >= MAX_COLUMNS else f"two columns {name!r}"
+                )
+                raise MutoscopeError(f"{source.label} has {fault}.")
+        self.names = names
+        times = (options.time or "", *options.other_times)
+        time = next((each for each in times if folded(each) in map(folded, names)), options.time)
+        self.user = None if options.user is None else find_name(names, options.user, source.label)
+        self.time = None if time is None else find_name(names, time, source.label)
+        if self.user == self.time:
+            raise MutoscopeError("--user and --time name the same column.")
+        self.fields: dict[int, Field] = {}
+        self._times = {self.time}
+        for i, name in enumerate(names):
+            column = known.get(folded(name), Column(name, "empty"))
+            expects_numbers = column.kind in ("integer", "float")
+            fits = (
+                {"time"}
+                if source.names[i] in source.typed and not expects_numbers
+                else set(PATTERNS)
+            )
+            clock = TimeParser(options.time_format if i == self.time else None)
+            self.fields[i] = Field(clock, fits, expects_numbers, column.type == "list of integer")
+            if options.decimal:
+                self.fields[i].settle_decimals(options.decimal)
+            if column.kind == "time":
+                self._times.add(i)
+        if self.user is not None:
+            del self.fields[self.user]
+
+    def survey(self) -> None:
+        source, rows = self.source, 0
+        with closing(source.batches()) as batches:  # type: ignore[type-var]
+            for batch in batches:
+                for i, field in self.fields.items():
+                    (field.survey_times if i in self._times else field.survey)(batch[i])
+                rows += len(batch)
+                if source.rows and all(field.is_settled for field in self.fields.values()):
+                    return  # the file's own types say all
+        source.rows = rows
+
+    def settle_decimals(self) -> None:
+        """A file has one decimal mark, so a column that shows it speaks for those in doubt."""
+        numeric = [f for f in self.fields.values() if f.expects_numbers or f.kind != "text"]
+        shown = {field.decimal_mark for field in numeric if not field.doubt} - {None}
+        for field in (field for field in numeric if field.doubt):
+            if len(shown) == 1:
+                field.settle_decimals(min(filter(None, shown)))
+            elif "point" in field.fits and not self.source.may_have_decimal_commas:
+                field.settle_decimals(".")
+
+
+class Reader:
+    """`known` are a table's columns. `columns` begins with the time, and keeps their names and
+    types, but that integers may become floats or text."""
+
+    def __init__(
+        self,
+        sources: list[Source],
+        options: ReadOptions,
+        known: list[Column],
+        progress: Callable[[str, float | None], None] = lambda *_: None,
+        held: Held | None = None,
+    ) -> None:
+        if options.decimal not in (None, ".", ","):
+            raise MutoscopeError(f"--decimal takes . or , and got {options.decimal!r}.")
+        self.skipped, self.first_skipped = 0, ""
+        self.warnings: list[str] = []
+        self._options, self._progress, self._held = options, progress, held
+        self._given = {folded(k): declared(k, v) for k, v in options.types.items()}
+        user = self._given.get(folded(options.user or ""))
+        self._users_are_text = bool(user and user.type == "text")
+        if user and self._users_are_text:
+            del self._given[folded(user.name)]
+        self._known = {folded(column.name): column for column in known}
+        self._files = [_File(source, options, self._given | self._known) for source in sources]
+        first = self._files[0]
+        self.user = "" if first.user is None else first.names[first.user]
+        self._columns = dict(self._known)
+        if first.time is not None and not known:
+            self._columns[folded(first.names[first.time])] = Column(first.names[first.time], "time")
+        for done, file in enumerate(self._files):
+            progress("survey", done / len(self._files) or None)
+            file.survey()
+            file.settle_decimals()
+            self._reject(*file.source.rejects())
+        self._settle()
+
+    @property
+    def columns(self) -> list[Column]:
+        """Whether each has missing values is known only after the second pass."""
+        return list(self._columns.values())
+
+    def rows(self) -> Iterator[Rows]:
+        total, done = sum(file.source.rows or 0 for file in self._files), 0
+        for file in self._files:
+            start = 0
+            for batch in file.source.batches():
+                yield self._convert(file, batch, start)
+                start += len(batch)
+                self._progress("read", (done + start) / max(total, 1))
+            done += start
+
+    def _key(self, file: _File, index: int) -> str:
+        """The time column keeps its first name, whatever a later file calls it."""
+        return next(iter(self._columns)) if index == file.time else folded(file.names[index])
+
+    def _settle(self) -> None:
+        found: dict[str, list[tuple[_File, int]]] = {}
+        for file in self._files:
+            for index, field in file.fields.items():
+                is_stray = not file.source.names[index].strip() and field.kind == "empty"
+                if index != file.time and not is_stray:
+                    found.setdefault(self._key(file, index), []).append((file, index))
+        for name in self._given.keys() - found.keys():
+            raise MutoscopeError(f"--type names {name!r}, which is no value column of these files.")
+        if self._options.time and (time := next(iter(self._columns))) in found:
+            raise MutoscopeError(f"The table's time is its column {time!r}, so no other can be.")
+        for key, places in found.items():
+            known = self._known.get(key)
+            name = known.name if known else places[0][0].names[places[0][1]]
+            fields = [(file.source.label, file.fields[index]) for file, index in places]
+            self._columns[key], warning = settle(name, fields, known, self._given.get(key))
+            self.warnings += [warning] if warning else []
+
+    def _convert(self, file: _File, batch: pa.RecordBatch, start: int) -> Rows:
+        count = len(batch)
+        users: Values = np.zeros(count, np.int64)
+        words: dict[str | None, pa.RecordBatch | None] = {}
+        faults: dict[int, Flags] = {}
+        if file.user is not None:
+            users, faults[file.user], words[None] = convert_users(
+                batch[file.user], self._users_are_text, self._held
+            )
+        columns: dict[str, Values] = {}
+        indices = {self._key(file, index): index for index in file.fields}
+        for key, column in self._columns.items():
+            if column.kind != "empty" and (index := indices.get(key)) is not None:
+                converted = file.fields[index].convert(batch[index], column)
+                columns[column.name], faults[index], words[column.name] = converted
+                if index == file.time:
+                    faults[index] = np.asarray(converted.values) == MISSING
+                    if start + count == file.source.rows and _is_cut(file, batch):
+                        faults[index][-1] = True
+            elif column.kind != "empty":
+                nothing = np.full(count, MISSING)
+                columns[column.name] = Lists(nothing, nothing[:0]) if column.is_list else nothing
+        faulty = reduce(np.logical_or, faults.values())
+        if faulty.any():
+            is_empty = reduce(np.logical_and, (flags(c.is_null()) for c in batch.columns))
+            if len(bad := np.flatnonzero(faulty & ~is_empty)):
+                index = next(index for index, rows in faults.items() if rows[bad[0]])
+                message = "" if self.skipped else self._explain(file, batch, start, bad[0], index)
+                self._reject(len(bad), message)
+            good = np.flatnonzero(~faulty)
+            users, columns = take(users, good), {k: take(v, good) for k, v in columns.items()}
+        for key, column in self._columns.items():
+            stored = streams(columns[column.name]) if column.name in columns else ()
+            if not column.has_missing and (not stored or any(MISSING in each for each in stored)):
+                self._columns[key] = msgspec.structs.replace(column, has_missing=True)
+        known = {k: v for k, v in words.items() if v is not None}
+        return Rows(np.asarray(users), columns, known, file.source)
+
+    def _explain(self, file: _File, batch: pa.RecordBatch, start: int, row: int, index: int) -> str:
+        place = file.source.place(start + int(row))
+        cell = plain(batch[index][row : row + 1])
+        if not (text := cell.cast(pa.large_string())[0].as_py()) or not are_present(cell)[0]:
+            return f"{place}: its {file.names[index]} is missing."
+        if index == file.user:
+            cause = user_cause(text, file.names[index], pa.types.is_floating(cell.type))
+        elif index == file.time and file.fields[index].clock.read(cell)[0] != MISSING:
+            cause = CUT_SHORT
+        else:
+            cause = file.fields[index].cause(text, self._columns[self._key(file, index)])
+        return f"{place}: {msgspec.json.encode(text[:80]).decode()} {cause}."
+
+    def _reject(self, count: int, message: str) -> None:
+        if count and not self._options.skip_bad_rows:
+            raise MutoscopeError(message)
+        self.skipped, self.first_skipped = self.skipped + count, self.first_skipped or message
+
+
+def _is_cut(file: _File, batch: pa.RecordBatch) -> bool:
+    """An ISO or compact time that lost its end can still be a time."""
+    if not file.source.ends_mid_line or file.time != len(file.names) - 1 or len(batch) < 3:
+        return False
+    *others, last = (text or "" for text in batch[file.time][-1000:].to_pylist())
+    is_date = last[4:5] == "-" or bool(dates.COMPACT.fullmatch(last))
+    return is_date and len(last) < min((len(text) for text in others if text), default=0)

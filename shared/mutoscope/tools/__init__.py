@@ -1,0 +1,1 @@
+"""What is not on the serving path: simulators, load tests, and making and scoring weights."""

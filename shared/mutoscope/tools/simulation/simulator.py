@@ -1,0 +1,160 @@
+"""Runs the services' own decisions under a seeded clock, with events in place of messages.
+
+A message between regions takes half their round trip, and one within a region no time. No
+process fails here: that is the subject of `traffic.faults`.
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from heapq import heappop, heappush
+from itertools import count
+from random import Random
+from typing import Any
+
+from msgspec.structs import replace
+
+from mutoscope.protocol.internal import Attempt, Load, Offer, Refusal, Report, Routes, Shape
+from mutoscope.tools.simulation.fleet import OFF_BY_CONFIG, Fleet
+from mutoscope.tools.simulation.summary import SERVED, Fate
+from mutoscope.tools.simulation.workload import Arrival
+from mutoscope.traffic.attempts import Attempts
+from mutoscope.traffic.matchmaker import Action, Assign, Matchmaker, Refuse
+from mutoscope.traffic.steering import Itinerary, Steering, Step
+from mutoscope.traffic.survey import RoutingTable, Survey
+
+MODEL = "model"
+TABLES_A_JOB = 5
+
+
+@dataclass(slots=True)
+class _Job:
+    arrival: Arrival
+    attempts: Attempts
+    itinerary: Itinerary
+    region: str = ""
+    round_trip_s: float = 0.0
+    offers: int = 0
+
+
+class Simulator:
+    def __init__(self, fleet: Fleet, seed: int = 0) -> None:
+        self.on_table: Callable[[float, RoutingTable], None] = lambda *_: None
+        self.refused = 0
+        config = fleet.config
+        for name in sorted(fleet.without & OFF_BY_CONFIG.keys()):
+            config = replace(config, **OFF_BY_CONFIG[name])
+        # Tables far more often than jobs end would only slow the simulation.
+        slower = max(fleet.job_s / (TABLES_A_JOB * config.interval_s), 1)
+        config = replace(
+            config, interval_s=config.interval_s * slower, stale_s=config.stale_s * slower
+        )
+        max_wait_s, rng = (
+            0 if "wait" in fleet.without else fleet.max_wait_s,
+            Random(f"fleet {seed}"),
+        )
+        self._fleet, self._config = fleet, config
+        self._routers = {region: Matchmaker(max_wait_s, config) for region in fleet.workers}
+        self._gateways = {region: Steering(region, config, rng, 0.0) for region in fleet.workers}
+        self._survey = Survey(config)
+        self._events: list[tuple[float, int, Callable[..., None], tuple[Any, ...]]] = []
+        self._numbers = count()
+        self._now_s = self._arrived_s = 0.0
+        self._jobs: dict[str, _Job] = {}
+        self._fates: list[Fate] = []
+
+    def run(self, arrivals: Iterable[Arrival], *, foreseeable: bool = False) -> list[Fate]:
+        """`foreseeable` says that a job's parameters give its length away, as `sleep:` jobs' do."""
+        for region, workers in self._fleet.workers.items():
+            for number in range(workers):
+                self._claim(region, str(number), None, None)
+        self._publish()
+        events, has_shapes = self._events, foreseeable and "cost" not in self._fleet.without
+        for arrival in arrivals:
+            self._arrived_s = arrival.at_s
+            while events[0][0] <= arrival.at_s:
+                self._now_s, _, handle, arguments = heappop(events)
+                handle(*arguments)
+            self._now_s = arrival.at_s
+            shape = Shape(512, 48, (("seconds", arrival.seconds),)) if has_shapes else None
+            self._admit(arrival, shape)
+        while self._jobs:
+            self._now_s, _, handle, arguments = heappop(events)
+            handle(*arguments)
+        return self._fates
+
+    def _after(self, delay_s: float, handle: Callable[..., None], *arguments: Any) -> None:
+        heappush(self._events, (self._now_s + delay_s, next(self._numbers), handle, arguments))
+
+    def _publish(self) -> None:
+        now_s, interval_s = self._now_s, self._config.interval_s
+        for region, gateway in self._gateways.items():
+            supply = self._routers[region].take_supply()
+            self._survey.hear(Load(region, region, gateway.take_demand(now_s), supply, 1), now_s)
+        table = self._survey.table(now_s)
+        for region, routes in table.items():
+            self._gateways[region].learn(Routes("aggregator", routes), now_s)
+        self.on_table(now_s, table)
+        # Skipping to just before the next job makes a night without any cost nothing.
+        quiet_s = 0 if self._jobs else self._arrived_s - now_s - interval_s / 2
+        self._after(max(interval_s, quiet_s), self._publish)
+
+    def _admit(self, arrival: Arrival, shape: Shape | None) -> None:
+        now_s, name = self._now_s, str(next(self._numbers))
+        priority = "normal" if "priority" in self._fleet.without else arrival.priority
+        itinerary = self._gateways[arrival.region].admit(MODEL, priority, False)
+        attempts = Attempts(Attempt(arrival.region, name, 0), MODEL, now_s, priority, shape)
+        job = self._jobs[name] = _Job(arrival, attempts, itinerary)
+        self._take(job, itinerary.begin(now_s))
+
+    def _take(self, job: _Job, step: Step) -> None:
+        offer = job.attempts.next_offer(step, self._now_s + step.delay_s)
+        job.region, job.offers = step.region, job.offers + 1
+        job.round_trip_s = self._config.distance_ms(job.arrival.region, step.region) / 1000
+        if delay_s := step.delay_s + job.round_trip_s / 2:
+            self._after(delay_s, self._offer, step.region, offer)
+        else:
+            self._offer(step.region, offer)
+
+    def _offer(self, region: str, offer: Offer) -> None:
+        router = self._routers[region]
+        self._carry_out(router, router.offer(offer, self._now_s))
+        if (due_s := router.due_s(offer)) is not None:
+            heappush(self._events, (due_s, next(self._numbers), self._expire, (router, offer)))
+
+    def _expire(self, router: Matchmaker, offer: Offer) -> None:
+        if router.due_s(offer) is not None:
+            self._carry_out(router, router.expire(self._now_s))
+
+    def _carry_out(self, router: Matchmaker, actions: list[Action]) -> None:
+        for action in actions:
+            job = self._jobs[action.offer.attempt.job]
+            if isinstance(action, Assign):
+                router.accepted(action)
+                job.attempts.grant(action.offer.attempt, action.worker)
+                # The worker is held while it asks the gateway for the input.
+                self._after(job.round_trip_s + job.arrival.seconds, self._finish, job, action)
+            elif isinstance(action, Refuse):
+                self._after(job.round_trip_s / 2, self._refused, job, action.refusal)
+
+    def _refused(self, job: _Job, refusal: Refusal) -> None:
+        if step := job.itinerary.after_refusal(job.region, refusal, self._now_s):
+            self._take(job, step)
+        else:
+            self.refused += 1
+            self._end(job, "overloaded", self._now_s, "", 0.0)
+
+    def _finish(self, job: _Job, assign: Assign) -> None:
+        seconds = job.arrival.seconds
+        self._gateways[job.arrival.region].count_served(MODEL, job.region)
+        self._end(job, SERVED, self._now_s + job.round_trip_s / 2, job.region, seconds)
+        self._claim(job.region, assign.worker, job.round_trip_s + seconds, assign.offer.shape)
+
+    def _end(self, job: _Job, outcome: str, at_s: float, region: str, work_s: float) -> None:
+        del self._jobs[job.attempts.current.job]
+        arrival = job.arrival
+        self._fates.append(Fate(arrival, outcome, at_s - arrival.at_s, region, work_s, job.offers))
+
+    def _claim(self, region: str, worker: str, took_s: float | None, shape: Shape | None) -> None:
+        token, router = str(next(self._numbers)), self._routers[region]
+        report = Report(worker, MODEL, token, self._fleet.job_s, 0.0, took_s, shape)
+        self._carry_out(router, router.report(report, self._now_s))

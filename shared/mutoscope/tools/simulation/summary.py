@@ -1,0 +1,128 @@
+"""What became of a workload's jobs, live or simulated."""
+
+from collections import Counter
+from typing import NamedTuple
+
+import numpy as np
+from msgspec import Struct
+from msgspec.structs import asdict
+from numpy.typing import NDArray
+
+from mutoscope.tools.simulation.workload import Arrival
+
+SERVED = "served"
+TIMELINE_POINTS = 60
+
+
+class Fate(NamedTuple):
+    """`outcome` is SERVED or an error's code. `offers` is known only in a simulation."""
+
+    arrival: Arrival
+    outcome: str
+    latency_s: float
+    region: str = ""
+    work_s: float = 0.0
+    offers: int = 0
+
+
+class Percentiles(Struct):
+    p50: float
+    p90: float
+    p95: float
+    p99: float
+    max: float
+
+
+class Figures(Struct):
+    """`served` is a share of `jobs`, and `at_home` a share of those served."""
+
+    jobs: int
+    served: float
+    refused: int
+    at_home: float | None
+    latency_s: Percentiles | None
+    refusal_s: Percentiles | None
+    offers_per_job: float | None
+
+
+class Summary(Figures):
+    """`home_limit` is the most that could be at home, if regions served their own to the full."""
+
+    duration_s: float
+    workers: int
+    job_s: float | None
+    load: float | None
+    utilisation: float
+    home_limit: float | None
+    errors: dict[str, int]
+    priorities: dict[str, Figures]
+    regions: dict[str, Figures]
+    step_s: float
+    timeline: list[Figures | None]
+
+
+def summarise(fates: list[Fate], workers: dict[str, int]) -> Summary:
+    """Rates are taken from 0 s to the last arrival."""
+    at_s = np.array([fate.arrival.at_s for fate in fates])
+    latency_s = np.array([fate.latency_s for fate in fates])
+    work_s = np.array([fate.work_s for fate in fates])
+    offers = np.array([fate.offers for fate in fates])
+    served = np.array([fate.outcome == SERVED for fate in fates])
+    refused = np.array([fate.outcome == "overloaded" for fate in fates])
+    at_home = np.array([fate.region == fate.arrival.region for fate in fates])
+
+    def figures(chosen: NDArray[np.intp]) -> Figures:
+        done, turned_away = chosen[served[chosen]], chosen[refused[chosen]]
+        return Figures(
+            len(chosen),
+            len(done) / len(chosen),
+            len(turned_away),
+            float(at_home[done].mean()) if len(done) else None,
+            _percentiles(latency_s[done]),
+            _percentiles(latency_s[turned_away]),
+            float(offers[chosen].mean()) or None,
+        )
+
+    def by(labels: list[str]) -> dict[str, Figures]:
+        groups: dict[str, list[int]] = {}
+        for index, label in enumerate(labels):
+            groups.setdefault(label, []).append(index)
+        return {label: figures(np.array(groups[label])) for label in sorted(groups)}
+
+    span_s, total = max(float(at_s.max()), 1e-3), sum(workers.values())
+    ended_s = at_s + latency_s
+    worked_s = float((ended_s.clip(max=span_s) - (ended_s - work_s).clip(0, span_s)).sum())
+    job_s = float(work_s[served].mean()) if served.any() else None
+    regions = by([fate.arrival.region for fate in fates])
+    room = {r: workers.get(r, 0) * span_s / job_s for r in regions} if job_s else None
+    points = min(TIMELINE_POINTS, max(len(fates) // 10, 1))
+    moment = (at_s / span_s * points).astype(int).clip(max=points - 1)
+    whole = figures(np.arange(len(fates)))
+    return Summary(
+        **asdict(whole),
+        duration_s=span_s,
+        workers=total,
+        job_s=job_s,
+        load=len(fates) * job_s / (total * span_s) if job_s and total else None,
+        utilisation=worked_s / (max(total, 1) * span_s),
+        home_limit=_home_limit(regions, room) if room else None,
+        errors=dict(Counter(f.outcome for f in fates if f.outcome not in (SERVED, "overloaded"))),
+        priorities=by([fate.arrival.priority for fate in fates]),
+        regions=regions,
+        step_s=span_s / points,
+        timeline=[
+            figures(chosen) if len(chosen := np.flatnonzero(moment == point)) else None
+            for point in range(points)
+        ],
+    )
+
+
+def _home_limit(regions: dict[str, Figures], room: dict[str, float]) -> float:
+    served = sum(each.jobs * each.served for each in regions.values())
+    return min(sum(min(each.jobs, room[r]) for r, each in regions.items()) / served, 1)
+
+
+def _percentiles(values: NDArray[np.float64]) -> Percentiles | None:
+    if not len(values):
+        return None
+    return Percentiles(*np.percentile(values, [50, 90, 95, 99, 100]).round(6).tolist())
