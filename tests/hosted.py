@@ -11,7 +11,7 @@ from mutoscope.bus.connection import open_connection
 from mutoscope.bus.link import Link
 from mutoscope.bus.loop_thread import LoopThread
 from mutoscope.live.checking import check_events, parse_events
-from mutoscope.live.inlet import Inlet
+from mutoscope.live.publisher import Publisher
 from mutoscope.protocol import subjects
 from mutoscope.protocol.stream import Entry
 from mutoscope.replication.quorum import shard_of
@@ -54,7 +54,7 @@ class InFolder:
 
 
 class OnBus:
-    """The real stores, and a gateway's inlet, on a fleet's nats-server."""
+    """The real stores, and a gateway's publisher, on a fleet's nats-server."""
 
     def __init__(self, fleet, shards=1, replicas=1, **settings):
         self.writable, self.folder, self._settings = fleet.url, fleet.folder, settings
@@ -63,8 +63,8 @@ class OnBus:
     def __enter__(self):
         self._loop = LoopThread()
         self.link = self._loop.run(self._connect("gateway", subjects.SERVICE_INBOX))
-        self.inlet = Inlet(self.link, self._settings.get("backlog_bytes", 10**8))
-        self._loop.run(self.inlet.open())
+        self.publisher = Publisher(self.link, self._settings.get("backlog_bytes", 10**8))
+        self._loop.run(self.publisher.open())
         self.start(*((n, r) for n in range(self.shards) for r in range(self.replicas)))
         self.store = Store.connect(self.writable, patience_s=5)
         return self
@@ -109,7 +109,7 @@ class OnBus:
         self.start(*which)
 
     def send(self, table, events):
-        self._loop.run(self.inlet.send(table, msgspec.json.encode({"events": events})))
+        self._loop.run(self.publisher.send(table, msgspec.json.encode({"events": events})))
 
     def fold(self, table):
         with open_target(self.writable, quietly) as target, target.turn(table) as turn:

@@ -14,7 +14,7 @@ from mutoscope.bus.service import Service
 from mutoscope.bus.settings import Settings
 from mutoscope.ledger.database import Database
 from mutoscope.ledger.jobs import Recorder
-from mutoscope.live.inlet import Inlet
+from mutoscope.live.publisher import Publisher
 from mutoscope.protocol import public, subjects
 from mutoscope.protocol.internal import (
     Advance,
@@ -30,7 +30,7 @@ from mutoscope.protocol.internal import (
 from mutoscope.traffic.steering import Steering
 from mutoscope_gateway.bus import BusCallers
 from mutoscope_gateway.catalogue import Catalogue
-from mutoscope_gateway.feed import Feed
+from mutoscope_gateway.events_api import EventsApi
 from mutoscope_gateway.history import JobHistory
 from mutoscope_gateway.job import Desk
 from mutoscope_gateway.jobs import Jobs
@@ -60,17 +60,17 @@ class Gateway(Service):
         )
         database = Database(settings.postgres_url) if settings.postgres_url else None
         recorder = Recorder(database) if database else None
-        self._inlet = inlet = Inlet(link, settings.backlog_bytes)
+        self._publisher = publisher = Publisher(link, settings.backlog_bytes)
         self._history = (
-            JobHistory(link, settings.record, inlet, database) if settings.record else None
+            JobHistory(link, settings.record, publisher, database) if settings.record else None
         )
         self._jobs = jobs = Jobs(self._desk, self.region, recorder, self._history)
         self._ledger = Ledger(link, settings, recorder, jobs) if recorder else None
         self._ask_again_s: dict[str, float] = {}
         self._bus = BusCallers(self, jobs)
         self._callers = Callers(settings.api_key, database)
-        self._feed = Feed(self, inlet, database, self._callers)
-        add_routes(self, jobs, self._ledger, self._callers, self._feed)
+        self._events_api = EventsApi(self, publisher, database, self._callers)
+        add_routes(self, jobs, self._ledger, self._callers, self._events_api)
 
     async def start(self) -> None:
         link = self.link
@@ -91,17 +91,17 @@ class Gateway(Service):
         if self._ledger:
             await self._ledger.open()
         link.spawn(self._callers.keep_reading())
-        await self._inlet.open()
+        await self._publisher.open()
         if self._history:
             self._history.start()
-        await self._feed.open()
+        await self._events_api.open()
         await self._bus.open()
 
     async def stop(self) -> None:
         if not self.ready:
             return
         await self._bus.close()
-        await self._feed.close()
+        await self._events_api.close()
         if self._ledger:
             await self._ledger.take_no_more()
         await self._jobs.wind_down(GRACE_S)

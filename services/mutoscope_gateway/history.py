@@ -12,7 +12,7 @@ from mutoscope.bus.link import Link
 from mutoscope.errors import JobError, MutoscopeError
 from mutoscope.ledger import rows
 from mutoscope.ledger.database import Database
-from mutoscope.live.inlet import Inlet
+from mutoscope.live.publisher import Publisher
 from mutoscope.protocol.events import EVENT_ID, Labelled, Labels
 from mutoscope.protocol.ids import folded, read_user
 from mutoscope.protocol.jobs import JobRecord
@@ -36,8 +36,10 @@ Token = asyncio.Task[str | None]
 class JobHistory:
     """No job waits for this. What cannot be written yet is kept, and tried again."""
 
-    def __init__(self, link: Link, table: str, inlet: Inlet, database: Database | None) -> None:
-        self._link, self._table, self._inlet, self._database = link, table, inlet, database
+    def __init__(
+        self, link: Link, table: str, publisher: Publisher, database: Database | None
+    ) -> None:
+        self._link, self._table, self._publisher, self._database = link, table, publisher, database
         self._jobs: deque[tuple[JobRecord, Token]] = deque()
         self._events: deque[JobRecord] = deque()
         self._rows: deque[rows.Row] = deque(maxlen=MAX_UNWRITTEN)
@@ -49,7 +51,7 @@ class JobHistory:
 
         async def token() -> str | None:
             with suppress(JobError):
-                return await self._inlet.token(self._table)
+                return await self._publisher.token(self._table)
             return None
 
         return self._link.spawn(token())
@@ -93,11 +95,11 @@ class JobHistory:
         async with self._writing:
             try:
                 if not self._has_table:
-                    await self._inlet.create(self._table, "user", COLUMNS)
+                    await self._publisher.create(self._table, "user", COLUMNS)
                     self._has_table = True
                 while self._jobs:
                     record, token = self._jobs[0]
-                    self._add(record, await token or await self._inlet.token(self._table))
+                    self._add(record, await token or await self._publisher.token(self._table))
                     self._jobs.popleft()
             finally:
                 while self._database and (some := list(islice(self._rows, BATCH))):
@@ -120,8 +122,10 @@ class JobHistory:
                 self._events.popleft()
 
     async def _send(self, records: list[JobRecord]) -> None:
-        schema = await self._inlet.schema(self._table)
-        await self._inlet.send_patiently(self._table, [_event(each, schema) for each in records])
+        schema = await self._publisher.schema(self._table)
+        await self._publisher.send_patiently(
+            self._table, [_event(each, schema) for each in records]
+        )
 
 
 async def label(database: Database, caller: str, job_id: str, labels: Labels) -> Labelled | None:

@@ -117,7 +117,7 @@ def test_a_table_whose_listing_was_lost_is_not_called_absent_while_no_store_can_
             world.stop((0, 0))
         fleet.start_nats()
         wait_for(lambda: world.link.nats.is_connected)
-        world.inlet._tables.clear()
+        world.publisher._tables.clear()
         with pytest.raises(JobError, match="No store answers") as caught:
             world.send("t", make_events(1, 1))
         assert caught.value.code == "overloaded"

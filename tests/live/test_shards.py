@@ -13,7 +13,7 @@ from fleet import wait_for
 from histories import CROWD, Twin, at, files_with, make_events
 from hosted import OnBus, of_shard
 from mutoscope import JobError, MutoscopeError
-from mutoscope.live import inlet
+from mutoscope.live import publisher
 from mutoscope.replication import upkeep
 from mutoscope.sequences import Store, backup, compact, drop, forget, load_events, retain
 from mutoscope.sequences.reading import tail
@@ -241,7 +241,7 @@ def test_a_dropped_table_stays_so_for_a_replica_that_was_away_and_its_name_is_fr
 
 
 def test_a_batch_that_follows_the_stores_death_is_not_taken(fleet, monkeypatch):
-    monkeypatch.setattr(inlet, "TRUST_S", 60)
+    monkeypatch.setattr(publisher, "TRUST_S", 60)
     with OnBus(fleet) as world:
         twin = loaded(world)
         world.send("t", twin.sent(make_events(1, 5, first_id=5000)))

@@ -7,7 +7,7 @@ from aiohttp import web
 from mutoscope.bus.service import Service
 from mutoscope.protocol.http import ANIMATIONS
 from mutoscope.protocol.openapi import openapi
-from mutoscope_gateway.feed import Feed
+from mutoscope_gateway.events_api import EventsApi
 from mutoscope_gateway.jobs import Jobs
 from mutoscope_gateway.ledger import Ledger
 from mutoscope_gateway.web.callers import Callers
@@ -26,7 +26,7 @@ CONSOLE_HEADERS = {
 
 
 def add_routes(
-    service: Service, jobs: Jobs, ledger: Ledger | None, callers: Callers, feed: Feed
+    service: Service, jobs: Jobs, ledger: Ledger | None, callers: Callers, events_api: EventsApi
 ) -> None:
     following, overview = Following(jobs, ledger, callers), Overview(service, callers)
     sending = Sending(service, jobs, ledger, callers)
@@ -40,8 +40,8 @@ def add_routes(
             web.get(job, following.get),
             web.delete(job, following.cancel),
             web.get(f"{job}/video", following.video),
-            web.post(f"{job}/labels", feed.post_labels),
-            web.post("/v1/tables/{table}/events", feed.post_events),
+            web.post(f"{job}/labels", events_api.post_labels),
+            web.post("/v1/tables/{table}/events", events_api.post_events),
             web.get("/v1/caller", callers.describe),
             web.get("/v1/fleet", overview.fleet),
             web.get("/v1/tables", overview.tables),

@@ -39,7 +39,7 @@ class _Table:
     sent_bytes: int = 0
 
 
-class Inlet:
+class Publisher:
     """Its calls raise JobError."""
 
     def __init__(self, link: Link, backlog_bytes: int) -> None:

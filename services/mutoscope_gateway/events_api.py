@@ -14,7 +14,7 @@ from mutoscope.bus.service import Service
 from mutoscope.bus.tracing import trace_context, tracer
 from mutoscope.errors import JobError
 from mutoscope.ledger.database import Database
-from mutoscope.live.inlet import Inlet
+from mutoscope.live.publisher import Publisher
 from mutoscope.protocol import limits, subjects
 from mutoscope.protocol.events import Accepted, Labelled, LabelRequest, Labels, Refused
 from mutoscope.protocol.jobs import BUS_CALLER
@@ -33,13 +33,13 @@ EVENTS = meter.create_counter("mutoscope.events", "", "Live events that were acc
 REFUSALS = meter.create_counter("mutoscope.events.refused", "", "Batches, by the error's code.")
 
 
-class Feed:
+class EventsApi:
     def __init__(
-        self, service: Service, inlet: Inlet, database: Database | None, callers: Callers
+        self, service: Service, publisher: Publisher, database: Database | None, callers: Callers
     ) -> None:
-        self._service, self._inlet, self._database, self._callers = (
+        self._service, self._publisher, self._database, self._callers = (
             service,
-            inlet,
+            publisher,
             database,
             callers,
         )
@@ -108,7 +108,7 @@ class Feed:
                     raise JobError(
                         "overloaded", "The gateway holds too many events. Send again.", RETRY_S
                     )
-                count = await self._inlet.send(table, body)
+                count = await self._publisher.send(table, body)
         except JobError as error:
             REFUSALS.add(1, {"code": error.code})
             raise
