@@ -1,8 +1,13 @@
-"""The public surface as lines of facts. `python tests/promises/surface.py` records new ones."""
+"""What the manual shows of the product, as lines of facts. Run this file to record new ones.
+
+Each fact comes with the names that it is about. It is recorded once the manual has all of those
+names as code, and stays recorded even if a later manual leaves them out.
+"""
 
 import importlib
 import inspect
 import json
+import re
 from pathlib import Path
 
 import typer
@@ -10,27 +15,26 @@ import typer
 from mutoscope.cli import app, load_command
 from mutoscope.protocol.schemas import documents
 
+ROOT = Path(__file__).parents[2]
 SNAPSHOT = Path(__file__).with_name("surface.txt")
+MANUAL = [ROOT / "README.md", *(p for p in ROOT.glob("docs/*.md") if p.stem != "architecture")]
 PACKAGES = ("mutoscope", "mutoscope.sequences", "mutoscope.join", "mutoscope.models")
-MADE_FOR_YOU = {"Client", "BlockingClient", "Store", "Table", "History", "Vocabulary", "Reporter"}
-PROSE = {"description", "title", "summary"}
+BUILT_BY_USERS = {"Clip", "JoinedDataset"}
+CONSTRAINTS = ("type", "minimum", "maximum", "minLength", "maxLength", "maxItems")
 
 
-def signature(name, function):
-    parameters = inspect.signature(function).parameters.values()
+def signature(path, function, *names):
+    parameters = [p for p in inspect.signature(function).parameters.values() if p.name != "self"]
     needed = [p.name for p in parameters if p.default is p.empty and "VAR" not in p.kind.name]
-    yield f"{name}() {'is async and ' * inspect.iscoroutinefunction(function)}needs {needed}"
+    yield f"{'async ' * inspect.iscoroutinefunction(function)}{path}({', '.join(needed)})", names
     for place, each in enumerate(parameters):
-        default = (
-            ""
-            if each.default is each.empty
-            else f"={getattr(each.default, '__name__', each.default)!r}"
-        )
-        yield f"{name}({each.name}{default}){f' at {place}' * (each.kind < each.VAR_POSITIONAL)}"
-        for key in getattr(
-            getattr(each.annotation, "__args__", [None])[0], "__optional_keys__", ()
-        ):
-            yield f"{name}({key}=)"
+        if each.default is not each.empty:
+            default = "" if callable(each.default) else f"={each.default!r}"
+            position = f" at {place}" * (each.kind < each.VAR_POSITIONAL)
+            yield f"{path} takes {each.name}{default}{position}", (*names, each.name)
+        unpacked = getattr(each.annotation, "__args__", [None])[0]
+        for key in getattr(unpacked, "__optional_keys__", ()):
+            yield f"{path} takes {key}", (*names, key)
 
 
 def python():
@@ -38,75 +42,90 @@ def python():
         for name in package.__all__:
             value, path = getattr(package, name), f"{package.__name__}.{name}"
             if not inspect.isclass(value):
-                yield from signature(path, value)
+                yield from signature(path, value, name)
                 continue
-            yield from (f"{path} is a {base.__name__}" for base in value.__mro__)
-            yield from (
-                f"{path}.{field}" for field in inspect.get_annotations(value) if field[0] != "_"
-            )
-            for key, member in vars(value).items():
-                if not key.startswith("_") or (key == "__init__" and name not in MADE_FOR_YOU):
-                    function = getattr(member, "__func__", member)
-                    is_call = inspect.isfunction(function)
-                    yield from (
-                        signature(f"{path}.{key}", function) if is_call else [f"{path}.{key}"]
-                    )
+            yield path, [name]
+            for base in value.__bases__:
+                yield f"{path} is a {base.__name__}", [name, base.__name__]
+            if name in BUILT_BY_USERS:
+                yield from signature(path, value.__init__, name)
+            for key in {*inspect.get_annotations(value), *vars(value)}:
+                member = getattr(value, key, None)
+                if key.startswith("_"):
+                    continue
+                if inspect.isroutine(member):
+                    yield from signature(f"{path}.{key}", member, key)
+                else:
+                    yield f"{path}.{key}", [key]
 
 
-def commands(command, name="mutoscope"):
-    yield f"{name} needs {[each.opts[0] for each in command.params if each.required]}"
+def commands(command, *words):
+    name = " ".join(["mutoscope", *words])
+    yield " ".join([name, *(each.opts[0] for each in command.params if each.required)]), words
     for each in command.params:
+        default = "" if each.default is None else f", default {each.default!r}"
         for flag in each.opts + each.secondary_opts:
-            yield f"{name} {flag}, default {each.default!r}"
+            if flag.startswith("-"):
+                yield f"{name} takes {flag}{default}", (*words, flag)
         if each.envvar:
-            yield f"{name} {each.opts[0]} reads {each.envvar}"
+            yield f"{name} reads {each.envvar}", (*words, each.opts[0])
     for word, child in getattr(command, "commands", {}).items():
-        loaded = load_command(word) if name == "mutoscope" else child
-        yield from commands(loaded, f"{name} {word}")
+        yield from commands(child if words else load_command(word), *words, word)
 
 
-def leaves(value, path):
-    """A list may grow, unless it says what is required."""
-    if isinstance(value, dict):
-        for key, child in value.items():
-            if key not in PROSE or path.endswith("properties"):
-                yield from leaves(child, f"{path} {key}")
-        yield from [path] if not value else []
-    elif isinstance(value, list) and not path.endswith(" required"):
-        for item in value:
-            name = item.get("name", "") if isinstance(item, dict) else ""
-            yield from leaves(item, f"{path} {name}".strip())
-    else:
-        yield f"{path} = {json.dumps(value)}"
+def values(path, schema, name):
+    """Of one JSON key or HTTP parameter."""
+    options = schema.get("anyOf", [schema])
+    facts = [f"{key} {each[key]}" for each in options for key in CONSTRAINTS if key in each]
+    facts += [f"default {json.dumps(schema['default'])}"] if schema.get("default") else []
+    yield ", ".join([path, *facts]), [name]
+    for choice in (choice for each in options for choice in each.get("enum", ())):
+        yield f"{path} may be {choice}", [name, str(choice)]
 
 
 def messages():
     found = {name: json.loads(text) for name, text in documents().items()}
-    bus, web = found["asyncapi.json"], found["openapi.json"]
-    for name, channel in bus["channels"].items():
-        yield f"subject {name}: {channel['address']} carries {list(channel['messages'])}"
+    bus, web = found.pop("asyncapi.json"), found.pop("openapi.json")
+    for address in filter(None, (channel["address"] for channel in bus["channels"].values())):
+        yield f"subject {address}", [address.partition(".{")[0]]
     for path, methods in web["paths"].items():
         for method, operation in methods.items():
-            yield from leaves(operation.get("parameters", []), f"{method} {path} takes")
-            yield from leaves(
-                operation.get("requestBody", {}).get("content", {}).get("application/json", {}),
-                f"{method} {path} body",
-            )
+            route = f"{method.upper()} {path}"
+            yield route, [path]
+            for each in operation.get("parameters", []):
+                if each["in"] != "path":
+                    yield from values(f"{route} takes {each['name']}", each["schema"], each["name"])
             for status, response in operation["responses"].items():
-                yield f"{method} {path} gives {status}"
-                yield from (
-                    leaves(response["content"], f"{method} {path} gives {status}")
-                    if status < "300"
-                    else ()
-                )
-    for document in (bus, web):
-        yield from leaves(document["components"]["schemas"], "bus" if document is bus else "http")
+                for kind in response.get("content", ()) if status < "300" else ():
+                    yield f"{route} gives {status} {kind}", [path, kind]
+    public = {name: each for file in found.values() for name, each in file["$defs"].items()}
+    for name, message in (web["components"]["schemas"] | public).items():
+        for key, schema in message.get("properties", {}).items():
+            needed = " (required)" * (key in message.get("required", ()))
+            yield from values(f"JSON {name}.{key}{needed}", schema, key)
 
 
-def surface():
-    return {*python(), *commands(typer.main.get_command(app)), *messages()}
+def facts():
+    return dict([*python(), *commands(typer.main.get_command(app)), *messages()])
+
+
+def documented(pages):
+    code = "\n".join(span for page in pages for span in re.findall(r"(?s)```.*?```|`.+?`", page))
+
+    def is_shown(name):
+        flag = "--" + name.replace("_", "-")  # a command's flags are its function's keywords
+        return re.search(rf"(?<![\w-])({re.escape(name)}|{re.escape(flag)})(?![\w-])", code)
+
+    return {fact for fact, names in facts().items() if all(map(is_shown, names))}
+
+
+def manual():
+    return [page.read_text() for page in MANUAL]
+
+
+def recorded():
+    return set(SNAPSHOT.read_text().splitlines())
 
 
 if __name__ == "__main__":
-    known = SNAPSHOT.read_text().splitlines() if SNAPSHOT.exists() else []
-    SNAPSHOT.write_text("\n".join(sorted({*known, *surface()})) + "\n")
+    SNAPSHOT.write_text("\n".join(sorted(recorded() | documented(manual()))) + "\n")
