@@ -79,6 +79,8 @@ def made(tmp_path):
         ("202503140900", NINE), (202503140900, NINE), ("20250314100000+0100", NINE),
         ("20250314", NINE.replace(hour=0)), (20250314, NINE.replace(hour=0)),
         ("20250314.0", NINE.replace(hour=0)), ("03.04.2025", datetime(2025, 4, 3, tzinfo=UTC)),
+        ("03. 04. 2025", datetime(2025, 4, 3, tzinfo=UTC)),
+        ("14 Sept 69 9:00 PM +1", datetime(1969, 9, 14, 20, tzinfo=UTC)),
         (20250314090000250, NINE.replace(microsecond=250_000)),
         ("20250314090000.25", NINE.replace(microsecond=250_000)),
         ("2025-03-14T09:00:00.9999999Z", NINE.replace(microsecond=999_999)),
@@ -95,7 +97,8 @@ def test_a_time_is_the_same_in_a_file_in_a_live_event_and_in_a_scan(made, spelt,
 
 
 @pytest.mark.parametrize(
-    "spelt", ["20251314", 20250314250000, "2025031409", 14032025, "03/04/2025", 45730, True]
+    "spelt",
+    ["20251314", 20250314250000, "2025031409", 14032025, "03/04/2025", "03 04 2025", 45730, True],
 )
 def test_a_time_in_doubt_is_refused_everywhere(made, spelt):
     for way in WAYS:
@@ -103,6 +106,23 @@ def test_a_time_in_doubt_is_refused_everywhere(made, spelt):
             add(made, way, time=[spelt])
     with pytest.raises(MutoscopeError, match="Write it as"):
         values(made, "time", before=str(spelt))
+
+
+@pytest.mark.parametrize(
+    "form", ["%d/%m/%y", "%d %m %Y %H:%M", "%a %d-%m-%Y %I:%M:%S.%f %p", "%d/%m/%Y %H:%M +0000"]
+)
+def test_the_pattern_that_a_refusal_suggests_reads_the_file(tmp_path, form):
+    meant = datetime(2025, 4, 3, tzinfo=UTC)
+    path = write(tmp_path, "csv", time=[meant.strftime(form)])
+    with pytest.raises(MutoscopeError, match="could be 3 April or 4 March") as refusal:
+        load(tmp_path, path)
+    load(tmp_path, path, time_format=str(refusal.value).split('--time-format "')[1].split('"')[0])
+    assert values(tmp_path, "time") == [meant]
+
+
+def test_a_date_of_digits_far_down_a_column_of_text_is_no_epoch(tmp_path):
+    add(tmp_path, "csv", time=[NINE.isoformat()] * 10_000 + ["20250315"])
+    assert values(tmp_path, "time", last=1) == [datetime(2025, 3, 15, tzinfo=UTC)]
 
 
 FORMS = ["%Y%m%d%H%M%S", "%Y%m%d%H%M", "%Y-%m-%d %H:%M", "%d %b %Y %H:%M", "%d.%m.%Y %H:%M", None]
