@@ -8,7 +8,7 @@ import torch
 from transformers import BertConfig, BertModel, BertTokenizer, Dinov2Config, Dinov2Model
 
 from mutoscope import MutoscopeError
-from mutoscope.models.builtin import pretrained
+from mutoscope.models.builtin import encoders
 from mutoscope.models.builtin.model import SHIPPED, BuiltinModel
 
 
@@ -27,10 +27,10 @@ class OfflineModel(BuiltinModel):
 def use_random_encoders_if_offline() -> str:
     """Returns a note for the reader, if there is cause for one."""
     try:
-        for name in pretrained.FILES:
-            pretrained.fetch(name)
+        for name in encoders.FILES:
+            encoders.fetch(name)
     except MutoscopeError:
-        pretrained.fetch = lambda name: Path(_saved(name).name)
+        encoders.fetch = lambda name: Path(_saved(name).name)
         return "The encoders are not cached, so these times are of random ones of the same shape."
     return ""
 
@@ -39,7 +39,7 @@ def use_random_encoders_if_offline() -> str:
 def _saved(name: str) -> tempfile.TemporaryDirectory:
     folder = tempfile.TemporaryDirectory()
     torch.manual_seed(0)
-    if name == pretrained.TEXT_ENCODER:
+    if name == encoders.TEXT_ENCODER:
         shape = {"num_hidden_layers": 6, "num_attention_heads": 12, "intermediate_size": 1536}
         encoder = BertModel(BertConfig(hidden_size=384, **shape))
         words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]"]

@@ -17,7 +17,7 @@ import torch
 from benchmarks.encoders import use_random_encoders_if_offline
 from mutoscope.diffusion.distillation import relative_l2
 from mutoscope.media import video
-from mutoscope.media.device_warp import rendered
+from mutoscope.media.gpu_warp import rendered
 from mutoscope.media.layers import Layer
 from mutoscope.models import Clip, Reporter, Task
 from mutoscope.models.builtin.model import EXAMPLE_PHOTOS, SHIPPED, BuiltinModel

@@ -21,7 +21,7 @@ from benchmarks.wan.models import ARCHITECTURES, random_pipeline
 from benchmarks.wan.systems import Ours, Stock, Take
 from mutoscope.cli.output import print_table
 from mutoscope.diffusion.acceleration import prepare_compiler
-from mutoscope.models.diffusers.speed import choose_dtype
+from mutoscope.models.diffusers.speed_ups import choose_dtype
 
 CPU_LAYERS = 2
 LEAST_DB = 40

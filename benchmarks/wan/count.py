@@ -16,8 +16,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.wan.models import ARCHITECTURES, empty_pipeline
 from mutoscope.cli.output import print_table
-from mutoscope.diffusion.offloading import blocks_of, size_bytes
-from mutoscope.models.diffusers.loading import denoisers
+from mutoscope.diffusion.offloader import blocks_of, size_bytes
+from mutoscope.models.diffusers.loader import denoisers
 from mutoscope.models.diffusers.runner import MARGIN, MARGIN_BYTES
 from mutoscope.models.wan.pipeline import WanPipeline
 from mutoscope.models.wan.vae import Video

@@ -18,7 +18,7 @@ from mutoscope.diffusion.acceleration import wait_for
 from mutoscope.media.video import ENCODINGS, write_video
 from mutoscope.models import Reporter
 from mutoscope.models.builtin.model import EXAMPLE_PHOTOS
-from mutoscope.models.diffusers.loading import denoisers
+from mutoscope.models.diffusers.loader import denoisers
 from mutoscope.models.job import Run
 from mutoscope.models.spec import find_model
 from mutoscope.protocol.geometry import Size
@@ -43,7 +43,7 @@ class Ours:
         defaults = {"steps": STEPS, "guidance": 1.0}
         with (
             tempfile.TemporaryDirectory() as folder,
-            patch("mutoscope.models.diffusers.loading.load_pipeline", return_value=pipeline),
+            patch("mutoscope.models.diffusers.loader.load_pipeline", return_value=pipeline),
         ):
             index = {"_class_name": type(pipeline).__name__}
             Path(folder, "model_index.json").write_text(json.dumps(index))

@@ -7,7 +7,7 @@ import pytest
 from huggingface_hub import constants
 
 from fleet import command, environment
-from mutoscope.models.builtin import pretrained
+from mutoscope.models.builtin import encoders
 from mutoscope.stack.nats_server import choose_port
 from samples import PHOTO, frames_of
 
@@ -61,7 +61,7 @@ def test_a_mistake_gets_one_message_that_names_it(arguments, cause, tmp_path, mo
 
 
 def test_an_encoder_that_is_only_partly_cached_and_cannot_be_fetched_is_named(tmp_path):
-    whole = pretrained.fetch(pretrained.TEXT_ENCODER)
+    whole = encoders.fetch(encoders.TEXT_ENCODER)
     partial = tmp_path / whole.relative_to(constants.HF_HUB_CACHE)
     partial.mkdir(parents=True)
     (partial.parents[1] / "refs").symlink_to(whole.parents[1] / "refs")
@@ -72,7 +72,7 @@ def test_an_encoder_that_is_only_partly_cached_and_cannot_be_fetched_is_named(tm
         HF_HUB_CACHE=str(tmp_path), HF_HUB_OFFLINE="1",
     )  # fmt: skip
     assert done.returncode == 1 and "Traceback" not in done.stderr
-    assert f"needs {pretrained.TEXT_ENCODER}" in done.stderr
+    assert f"needs {encoders.TEXT_ENCODER}" in done.stderr
 
 
 def test_the_sleep_model_and_the_services_load_no_torch(tmp_path):

@@ -7,9 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from mutoscope.media.device_warp import warp_on
-from mutoscope.media.fill import fill
 from mutoscope.media.flow import Flow, pixel_centres
+from mutoscope.media.gpu_warp import warp_on
+from mutoscope.media.inpaint import inpaint
 from mutoscope.media.layers import Layer, separate
 from mutoscope.media.video import EXACT
 from mutoscope.media.warp import warp
@@ -76,6 +76,6 @@ def test_straight_lines_run_on_into_a_hole(angle, gap):
     truth = np.repeat((128 + 100 * waves).astype(np.uint8)[..., None], 3, axis=2)
     distance = np.hypot(rows - 120, columns - 160)
     hole, uncovered = distance < 60, (distance < 60) & (distance > 45)
-    filled = fill(np.where(hole[..., None], 255, truth).astype(np.uint8), hole)
+    filled = inpaint(np.where(hole[..., None], 255, truth).astype(np.uint8), hole)
     assert (filled[~hole] == truth[~hole]).all()
     assert difference(filled[uncovered], truth[uncovered]) < 12  # a flat grey would be 64 off

@@ -88,8 +88,8 @@ def test_a_sample_of_the_validation_prompts_meets_the_targets(model, monkeypatch
 
 
 def fields(pipeline):
-    layout = pipeline.see(read_picture(PHOTO.read_bytes(), lambda *_: (256, 170)))[0]
-    texts = (pipeline.read(prompt)[0] for prompt in ("zoom in", "sway", "swirl"))
+    layout = pipeline.encode_picture(read_picture(PHOTO.read_bytes(), lambda *_: (256, 170)))[0]
+    texts = (pipeline.encode_prompt(prompt)[0] for prompt in ("zoom in", "sway", "swirl"))
     return torch.stack(
         [torch.from_numpy(pipeline.sample(layout, text, 0, STUDENT)) for text in texts]
     )

@@ -12,8 +12,8 @@ from mutoscope.models.builtin.model import SHIPPED
 from mutoscope.models.spec import find_model
 from mutoscope.protocol.setup import Setup
 from mutoscope.tools.training.clips import find_clips, windows
+from mutoscope.tools.training.fine_tune import learn_clips
 from mutoscope.tools.training.loop import Run
-from mutoscope.tools.training.tuning import learn_clips
 from samples import PHOTO
 from watching import film, scene_move
 

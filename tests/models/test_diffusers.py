@@ -18,9 +18,9 @@ from mutoscope.cli import app
 from mutoscope.cli.setup import deal_out
 from mutoscope.media.video import ENCODINGS, write_video
 from mutoscope.models import Reporter
-from mutoscope.models.diffusers import ltx, speed
+from mutoscope.models.diffusers import ltx, speed_ups
 from mutoscope.models.diffusers.families import LTX_NEGATIVE_PROMPT
-from mutoscope.models.diffusers.loading import denoisers
+from mutoscope.models.diffusers.loader import denoisers
 from mutoscope.models.params import read_params
 from mutoscope.models.spec import find_model
 from mutoscope.protocol.geometry import Framing, Size
@@ -211,7 +211,7 @@ def test_projecting_the_context_once_changes_nothing(folders, tokens):
             module.register_forward_hook(lambda _, given, __: rows.append(len(given[0])))
     with torch.no_grad():
         plain, plain_rows = pipeline.unet(*inputs).sample, set(rows)
-        speed.project_once(pipeline)
+        speed_ups.project_once(pipeline)
         rows.clear()
         torch.testing.assert_close(pipeline.unet(*inputs).sample, plain, rtol=1e-4, atol=1e-5)
     assert set(rows) == {2} and min(plain_rows) > 2

@@ -13,12 +13,12 @@ from mutoscope.media.layers import Layer
 from mutoscope.media.warp import warp
 from mutoscope.models.builtin import field
 from mutoscope.models.builtin.model import SHIPPED
-from mutoscope.models.builtin.speller import Speller
+from mutoscope.models.builtin.prompt.spell_checker import SpellChecker
+from mutoscope.models.builtin.prompt.words import MOTIONS
 from mutoscope.models.builtin.unet import MotionUNet
 from mutoscope.models.builtin.weights import load_weights, write_tensors
-from mutoscope.models.builtin.words import MOTIONS
 from mutoscope.tools.evaluation import scores
-from mutoscope.tools.evaluation.judge import NO_MOTION, Watched
+from mutoscope.tools.evaluation.judge import NO_MOTION, ClipFlow
 from mutoscope.tools.training.loop import Run
 from mutoscope.tools.training.motions import generate
 from mutoscope.tools.training.prompts import LABELS, PromptWriter, fixed_prompts, words
@@ -108,10 +108,10 @@ def test_the_judge_names_every_true_motion_and_no_still():
     normal = torch.ones(len(MOTIONS), dtype=torch.long)
     moves = generate(torch.arange(len(MOTIONS)), normal, normal, layout.expand(18, -1, -1, -1))
     flows = (Flow(move.numpy() * field.UNIT, field.KEY_FRAMES) for move in [*moves, 0 * moves[0]])
-    named = [Watched(warp([Layer(picture, flow)], 192, 192)).motion(layout) for flow in flows]
+    named = [ClipFlow(warp([Layer(picture, flow)], 192, 192)).motion(layout) for flow in flows]
     assert named == [*MOTIONS, NO_MOTION]
 
 
 def test_the_speller_mends_slips_and_leaves_real_words():
-    speller = Speller(["the", "put", "zoom", "pull", "tilt"], english={"room"})
-    assert speller.mend("Zom, PUL, titl the room: xyzzy") == "zoom, pull, tilt the room: xyzzy"
+    speller = SpellChecker(["the", "put", "zoom", "pull", "tilt"], english={"room"})
+    assert speller.correct("Zom, PUL, titl the room: xyzzy") == "zoom, pull, tilt the room: xyzzy"

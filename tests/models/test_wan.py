@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 
 import pipelines
 from mutoscope import JobError, MutoscopeError
-from mutoscope.diffusion.offloading import Offloader
+from mutoscope.diffusion.offloader import Offloader
 from mutoscope.diffusion.solver import State
 from mutoscope.media.video import ENCODINGS, write_video
 from mutoscope.models import Reporter

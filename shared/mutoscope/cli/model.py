@@ -87,8 +87,8 @@ def train(
     ] = "builtin",
 ) -> None:
     """Train the prompt reader, then the teacher. The same command resumes a stopped run."""
+    from mutoscope.tools.training.fine_tune import learn_clips
     from mutoscope.tools.training.stages import train_reader, train_teacher
-    from mutoscope.tools.training.tuning import learn_clips
 
     with training.run() as run:
         if clips:
@@ -156,7 +156,7 @@ def export(
 ) -> None:
     """Freeze the student through torch.export, so that a worker starts with no compiling."""
     from mutoscope.diffusion.acceleration import choose_device
-    from mutoscope.models.builtin.exported import export_student
+    from mutoscope.models.builtin.export import export_student
 
     with progress_bar() as show:
         show("export", None)
@@ -185,14 +185,14 @@ def bench(
     from mutoscope.client.asynchronous import Options, make_request
     from mutoscope.models.builtin.model import EXAMPLE_PHOTOS
     from mutoscope.protocol.internal import JobInput
-    from mutoscope.tools.ladder import climb
+    from mutoscope.tools.ladder import time_rungs
 
     fields = Options(size=size, aspect_ratio=aspect_ratio, frames=frames, seconds=seconds)
     fields["params"] = dict(map(parse_param, param or []))
     request = make_request(image or EXAMPLE_PHOTOS / "astronaut.jpg", prompt, fields)
     job = JobInput.of(request, "", request.image or b"", seed=0)
     with progress_bar() as show, redirect_stdout(sys.stderr):
-        rungs = list(climb(model, setup, device, job, rounds, lambda name: show(name, None)))
+        rungs = list(time_rungs(model, setup, device, job, rounds, lambda name: show(name, None)))
     if json:
         print_json({"rungs": rungs})
         return

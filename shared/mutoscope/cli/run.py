@@ -22,7 +22,7 @@ from mutoscope.cli.service_options import (
     Keep,
     Record,
 )
-from mutoscope.cli.setup import Form, Ranks, read_setup
+from mutoscope.cli.setup import ParallelForm, Ranks, read_setup
 from mutoscope.errors import MutoscopeError
 from mutoscope.protocol.ids import check_table
 from mutoscope.protocol.limits import MAX_SHARDS
@@ -62,7 +62,7 @@ def run(
     max_wait: options.MaxWait = None,
     device: options.Device = None,
     ranks: Ranks = 1,
-    parallel: Form = "context",
+    parallel: ParallelForm = "context",
     overlap: Annotated[
         bool | None,
         typer.Option(

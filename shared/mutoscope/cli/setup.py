@@ -49,7 +49,7 @@ def read_setup(
 
 
 Ranks = Annotated[int, _flag("RANKS", "Processes, and GPUs, that share each job.", min=1, max=12)]
-Form = Annotated[Parallel, _flag("PARALLEL", "How ranks share the built-in model.")]
+ParallelForm = Annotated[Parallel, _flag("PARALLEL", "How ranks share the built-in model.")]
 
 
 def as_flags(setup: Setup) -> list[str]:
@@ -63,7 +63,7 @@ def as_flags(setup: Setup) -> list[str]:
     ]
 
 
-def deal_out(setup: Setup, specs: dict[str, str]) -> dict[str, Setup]:
+def setup_per_model(setup: Setup, specs: dict[str, str]) -> dict[str, Setup]:
     """Each named model's setup. A flag about one model goes to the only one that can take it."""
     from mutoscope.models.diffusers.model import DiffusersModel
     from mutoscope.models.spec import find_model

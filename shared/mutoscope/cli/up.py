@@ -19,14 +19,14 @@ from mutoscope.cli.service_options import (
     Keep,
     Record,
 )
-from mutoscope.cli.setup import Form, Ranks, as_flags, deal_out, read_setup
+from mutoscope.cli.setup import ParallelForm, Ranks, as_flags, read_setup, setup_per_model
 from mutoscope.errors import MutoscopeError
 from mutoscope.protocol.ids import check_table
 from mutoscope.protocol.model_file import name_and_spec
 from mutoscope.protocol.setup import Setup
 from mutoscope.protocol.subjects import DEFAULT_REGION, check_region
+from mutoscope.stack.config import StackConfig
 from mutoscope.stack.gpus import visible_gpus
-from mutoscope.stack.lineup import Lineup
 from mutoscope.stack.stores import choose_layout
 
 MAX_PROCESSES = 256
@@ -63,7 +63,7 @@ def up(
     keep: Keep = KEEP_S,
     device: options.Device = None,
     ranks: Ranks = 1,
-    parallel: Form = "context",
+    parallel: ParallelForm = "context",
     shards: Annotated[
         int | None, typer.Option(metavar="N", min=1, help="Of the store. Default: as before, or 1.")
     ] = None,
@@ -88,7 +88,7 @@ def up(
         if given.setdefault(name := name_and_spec(each)[0], each) != each:
             raise MutoscopeError(f"Two models are named {name}. Give one another: NAME={each}.")
     specs, models = {name: name_and_spec(each)[1] for name, each in given.items()}, {}
-    for name, own in deal_out(setup, specs).items():
+    for name, own in setup_per_model(setup, specs).items():
         find_model(specs[name], own)
         models[name] = [f"--model={given[name]}", *as_flags(own)]
     options.read_config(config)
@@ -114,9 +114,9 @@ def up(
     settings |= {f"MUTOSCOPE_{name}": "" for name in ("SHAPE", "LORA", "DEFAULT")}
     start_logging("up")
     http_port = 0 if port == 0 and http_port is None else http_port
-    lineup = Lineup(
+    stack_config = StackConfig(
         folder=data.absolute(), regions=names, workers=workers, models=models, gpus=gpus,
         ranks=ranks, shards=shards, replicas=replicas, port=port, http_port=http_port,
         ledger=ledger, settings=settings,
     )  # fmt: skip
-    launch(lineup)
+    launch(stack_config)

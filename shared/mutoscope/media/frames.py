@@ -6,7 +6,7 @@ from av.video.reformatter import ColorRange, Colorspace, Interpolation, VideoRef
 from numpy.typing import NDArray
 from PIL import Image
 
-from mutoscope.media.levels import on_white, split_alpha, to_eight_bits
+from mutoscope.media.bit_depth import on_white, split_alpha, to_eight_bits
 
 Frame = NDArray[np.uint8] | Image.Image | VideoFrame
 """An RGB array [height, width, 3], a Pillow picture, or a PyAV frame."""

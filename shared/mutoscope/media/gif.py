@@ -14,7 +14,7 @@ from fractions import Fraction
 import numpy as np
 from PIL import GifImagePlugin, Image, ImageChops
 
-from mutoscope.media.pacing import paced
+from mutoscope.media.durations import with_durations
 from mutoscope.media.palette import MAX_COLOURS, Palette, Sampler
 
 LOOP_FOR_EVER = b"!\xff\x0bNETSCAPE2.0\x03\x01\0\0\0"
@@ -27,7 +27,7 @@ IS_SEEN = [255 * (level > UNSEEN_LEVELS) for level in range(256)]
 def write_gif(pictures: Iterable[Image.Image], sides: tuple[int, int], rate: Fraction) -> bytes:
     parts = [b"GIF89a", struct.pack("<HH3B", *sides, 0x70, 0, 0), LOOP_FOR_EVER]
     canvas = _Canvas(*sides)
-    for picture, length_cs in paced(pictures, rate, 100):
+    for picture, length_cs in with_durations(pictures, rate, 100):
         patch, corner = canvas.draw(picture)
         parts += GifImagePlugin.getdata(
             patch,

@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from mutoscope.media.fill import fill
 from mutoscope.media.flow import Floats, Flow
+from mutoscope.media.inpaint import inpaint
 
 OUTLINE_PIXELS = 160  # along the longer side
 DOUBT_PIXELS = 12  # how far a guess may be off, at that size
@@ -67,5 +67,5 @@ def separate(
     """The hole is wider than the matte, so that no rim of the subject stays behind."""
     soft = cv2.resize(cv2.GaussianBlur(subject.astype(np.float32), (0, 0), 1), picture.size)
     matte = np.asarray(((soft - 0.28) * 4).clip(0, 1), np.float32)
-    behind = fill(np.asarray(picture), soft > 0.12)
+    behind = inpaint(np.asarray(picture), soft > 0.12)
     return [Layer(Image.fromarray(behind), back), Layer(picture, front, matte)]

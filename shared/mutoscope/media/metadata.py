@@ -30,7 +30,7 @@ EXIF_SRGB, EXIF_ADOBE_RGB = 1, 2
 ADOBE_GAMMA = 563 / 256
 
 
-def turn_of(stored: Image.Image) -> Image.Transpose | None:
+def orientation_of(stored: Image.Image) -> Image.Transpose | None:
     """What makes the decoded pixels upright."""
     if stored.format == "TIFF":  # its reader turns it
         return None

@@ -12,8 +12,8 @@ from PIL.ImageFile import ImageFile
 
 from mutoscope.errors import JobError
 from mutoscope.media import png
-from mutoscope.media.levels import on_white, split_alpha, to_eight_bits
-from mutoscope.media.metadata import SIDEWAYS, Colours, turn_of
+from mutoscope.media.bit_depth import on_white, split_alpha, to_eight_bits
+from mutoscope.media.metadata import SIDEWAYS, Colours, orientation_of
 from mutoscope.protocol.limits import MAX_PICTURE_PIXELS
 
 # Pillow tries these readers alone: some of its others run outside programs.
@@ -32,7 +32,7 @@ def check_header(data: bytes) -> tuple[int, int]:
     """The upright width and height. Raises JobError for what shows without decoding any pixels."""
     with _job_errors():
         stored = _open(data)
-    return _turned(stored.size, turn_of(stored))
+    return _turned(stored.size, orientation_of(stored))
 
 
 def check_pixels(data: bytes) -> None:
@@ -53,7 +53,7 @@ def read_picture(data: bytes, sides_for: Callable[[int, int], tuple[int, int]]) 
 
     with _job_errors():
         stored = _open(data)
-    turn, colours = turn_of(stored), Colours(stored, data)
+    turn, colours = orientation_of(stored), Colours(stored, data)
     least = least_for(stored.size)
     with _job_errors():
         stored.draft(None, least)

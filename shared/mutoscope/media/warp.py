@@ -7,8 +7,8 @@ import numpy as np
 from av import VideoFrame
 from PIL import Image
 
-from mutoscope.media.fill import Pixels
 from mutoscope.media.flow import Floats, Flow, pixel_centres
+from mutoscope.media.inpaint import Pixels
 from mutoscope.media.layers import Layer
 from mutoscope.media.video import RGB_TO_YUV, yuv_frame
 

@@ -14,7 +14,7 @@ from fractions import Fraction
 
 from PIL import Image
 
-from mutoscope.media.pacing import paced
+from mutoscope.media.durations import with_durations
 
 IS_ANIMATED, NO_BLENDING = b"\x02\0\0\0", b"\x02"
 WHITE_FOR_EVER = b"\xff\xff\xff\xff\0\0"
@@ -24,7 +24,7 @@ STILL_HEADER_BYTES = 12
 def write_webp(pictures: Iterable[Image.Image], sides: tuple[int, int], rate: Fraction) -> bytes:
     size = b"".join((side - 1).to_bytes(3, "little") for side in sides)
     parts = [b"WEBP", _chunk(b"VP8X", IS_ANIMATED, size), _chunk(b"ANIM", WHITE_FOR_EVER)]
-    for picture, length_ms in paced(pictures, rate, 1000):
+    for picture, length_ms in with_durations(pictures, rate, 1000):
         picture.save(still := io.BytesIO(), "WEBP", quality=80, method=1)
         header = bytes(6) + size + length_ms.to_bytes(3, "little") + NO_BLENDING
         parts.append(_chunk(b"ANMF", header, still.getvalue()[STILL_HEADER_BYTES:]))

@@ -26,7 +26,7 @@ NUMBERS = {
     "grouped": rf"^[+-]?({WHOLE}|[1-9]\d?\d?([,{GAPS}]\d\d\d)+)(\.\d+)?$",
 }
 CURRENCY = "[$€£¥₹₩₽₺]"
-UNDRESSING = {
+DECORATIONS = {
     "^\u2212": "-",
     r"^\(([^()]*\.\d+[^()]?)\)$": r"-\1",  # as accountants write a debit
     r"^([\d.,]*[.,]\d+)-$": r"-\1",
@@ -78,7 +78,7 @@ def lacks_digits(text: str) -> bool:
     return bool(exponent) and float(exponent) > len(mantissa.partition(".")[2])
 
 
-def _number(value: object, undresses: bool = True) -> int | float | None:
+def _number(value: object, strips: bool = True) -> int | float | None:
     """None also for 1,250, which only a file's other values could settle."""
     if not isinstance(value, str):
         return value if isinstance(value, int | float) and not isinstance(value, bool) else None
@@ -91,6 +91,6 @@ def _number(value: object, undresses: bool = True) -> int | float | None:
     if _is_grouped(text) and not ("," in text and _is_comma(text)):
         return _number(re.sub(f"[,{GAPS}]", "", text))
     bare = text
-    for pattern, replacement in UNDRESSING.items():
+    for pattern, replacement in DECORATIONS.items():
         bare = re.sub(pattern, replacement, bare)
-    return _number(bare, undresses=False) if undresses else None
+    return _number(bare, strips=False) if strips else None

@@ -15,7 +15,7 @@ from mutoscope.protocol.ids import ids_of, read_user, user_id
 from mutoscope.protocol.sequences import Column, Schema
 from mutoscope.protocol.tokens import read_token
 from mutoscope.sequences.sources.cells import are_rounded
-from mutoscope.sequences.sources.fields import PATTERNS, Field
+from mutoscope.sequences.sources.column_parser import PATTERNS, ColumnParser
 from mutoscope.sequences.sources.times import TimeParser
 from mutoscope.sequences.values import LATEST, MISSING, Ints, text_ids
 
@@ -190,7 +190,7 @@ def as_stored(wanted: object, column: Column) -> list[int]:
     # A column of floats may hold a float32 as it prints, or in full.
     exact = [float(value) for value in present if isinstance(value, np.float32)]
     texts = list(map(str, present + exact))
-    field = Field(TimeParser(None), set(PATTERNS))
+    field = ColumnParser(TimeParser(None), set(PATTERNS))
     values, bad, _ = field.convert(pa.array(texts, pa.large_string()), column)
     for index in np.flatnonzero(bad):
         cause = field.cause(texts[index], column).partition(". ")[0]

@@ -12,7 +12,7 @@ from mutoscope.errors import MutoscopeError
 from mutoscope.protocol.sequences import Column
 from mutoscope.sequences import asking
 from mutoscope.sequences.sources.cells import as_printed, exact_integers
-from mutoscope.sequences.sources.fields import float_bits
+from mutoscope.sequences.sources.column_parser import float_bits
 from mutoscope.sequences.values import LEAST_HASH, MISSING, Ints, digits_ids, text_ids
 
 Reading = Callable[[NDArray[Any]], Ints]

@@ -18,7 +18,7 @@ STEADY_S, LONGEST_PAUSE_S = 10.0, 5.0
 
 
 @contextmanager
-def doomed_group(leftover: Path) -> Iterator[int]:
+def process_group(leftover: Path) -> Iterator[int]:
     """A process group that is killed, and a file that is removed, however this process ends.
 
     The group's leader waits on a pipe that only this process holds. This works on macOS too, and

@@ -21,9 +21,9 @@ from mutoscope.protocol import subjects
 from mutoscope.protocol.public import ServiceStatus
 from mutoscope.protocol.roles import authorization
 from mutoscope.stack import nats_server, postgres, stack_file
-from mutoscope.stack.children import POLL_S, Child, doomed_group
+from mutoscope.stack.children import POLL_S, Child, process_group
+from mutoscope.stack.config import StackConfig
 from mutoscope.stack.credentials import Credentials
-from mutoscope.stack.lineup import Lineup
 
 log = logging.getLogger(__name__)
 
@@ -34,11 +34,11 @@ HTTP_PORT = "MUTOSCOPE_HTTP_PORT"
 
 
 class Stack:
-    def __init__(self, lineup: Lineup, group: int) -> None:
-        self._lineup = lineup
+    def __init__(self, config: StackConfig, group: int) -> None:
+        self._config = config
         self._group = group
-        self._port = nats_server.choose_port(lineup.port)
-        self._credentials = Credentials.of(lineup.folder)
+        self._port = nats_server.choose_port(config.port)
+        self._credentials = Credentials.of(config.folder)
         self._postgres_url: str | None = None
         self._http_url = ""
         self._servers: list[Child] = []
@@ -52,17 +52,17 @@ class Stack:
             with suppress(asyncio.CancelledError):
                 await serving
         finally:
-            (self._lineup.folder / stack_file.NAME).unlink(missing_ok=True)
+            (self._config.folder / stack_file.NAME).unlink(missing_ok=True)
             # The servers go last, so that callers still get their answers, and jobs their records.
             for children in (self._services, self._servers):
                 await asyncio.gather(*(child.stop(GRACE_S) for child in children))
 
     async def _serve(self) -> None:
-        lineup, credentials = self._lineup, self._credentials
-        command = nats_server.nats_command(lineup.folder, self._port, authorization(lineup.regions))
+        config, credentials = self._config, self._credentials
+        command = nats_server.nats_command(config.folder, self._port, authorization(config.regions))
         environment = os.environ | credentials.nats_environment
         self._servers.append(Child("nats", None, command, environment, self._group))
-        if lineup.ledger:
+        if config.ledger:
             await self._open_ledger()
         async with await self._connect() as nats:
             self._start_services()
@@ -71,7 +71,7 @@ class Stack:
         log.info(
             "The stack is ready. Its console is at %s, and its key in %s. Ctrl-C stops it.",
             self._http_url,
-            lineup.folder / stack_file.NAME,
+            config.folder / stack_file.NAME,
         )
         children = self._servers + self._services
         await asyncio.gather(*(child.keep_alive(self._describe) for child in children))
@@ -83,7 +83,7 @@ class Stack:
         if not (programs := postgres.installations()):
             log.warning(postgres.NOT_INSTALLED)
             return
-        folder = self._lineup.folder
+        folder = self._config.folder
         cluster, port = postgres.Cluster(folder, programs, self._group), nats_server.choose_port(0)
         self._postgres_url = cluster.url(port)
         options = cluster.as_owner | {"stderr": (folder / postgres.LOG).open("a")}
@@ -108,25 +108,25 @@ class Stack:
                         raise MutoscopeError(error.message) from error
 
     def _start_services(self) -> None:
-        lineup = self._lineup
+        config = self._config
         # Workers on one machine share its cores, and more threads than cores slows them all.
-        threads = max(1, _cores() // max(1, lineup.all_ranks))
-        shared = {"OMP_NUM_THREADS": str(threads), **os.environ, **lineup.settings}
+        threads = max(1, _cores() // max(1, config.all_ranks))
+        shared = {"OMP_NUM_THREADS": str(threads), **os.environ, **config.settings}
         shared.pop(stack_file.POSTGRES_URL, None)
         shared["MUTOSCOPE_NATS_URL"] = self._url("service")
         for_gateways = {
             stack_file.OPERATOR_KEY: self._credentials.api_key,
             stack_file.POSTGRES_URL: self._postgres_url or "",
         }
-        gpus = cycle(lineup.gpus)
-        for service, region, flags in lineup.services():
+        gpus = cycle(config.gpus)
+        for service, region, flags in config.services():
             environment = shared | {"MUTOSCOPE_REGION": region, HTTP_PORT: "0"}
             if service == "gateway":
                 environment |= for_gateways
-            if service == "worker" and lineup.gpus:
+            if service == "worker" and config.gpus:
                 environment["CUDA_VISIBLE_DEVICES"] = ",".join(next(gpus))
             if not self._services:
-                environment[HTTP_PORT] = "" if lineup.http_port is None else str(lineup.http_port)
+                environment[HTTP_PORT] = "" if config.http_port is None else str(config.http_port)
             command = [sys.executable, "-m", "mutoscope", "run", service, *flags]
             self._services.append(Child(service, region, command, environment, self._group))
 
@@ -139,7 +139,7 @@ class Stack:
                 child.environment[HTTP_PORT] = str(urlsplit(urls[child.pid]).port)
 
     def _could_not_start(self, child: Child) -> MutoscopeError:
-        where = "above" if child.region else f"in {self._lineup.folder / child.service}.log"
+        where = "above" if child.region else f"in {self._config.folder / child.service}.log"
         return MutoscopeError(f"The {child.service} could not start: see {where}.")
 
     async def _pause(self) -> None:
@@ -176,7 +176,7 @@ class Stack:
         """Whether the routing table has every worker, if there are regions to choose from."""
         routed = sum(row.workers for process in found for row in process.regions)
         workers = sum(child.service == "worker" for child in self._services)
-        return len(self._lineup.regions) == 1 or routed >= workers
+        return len(self._config.regions) == 1 or routed >= workers
 
     def _url(self, role: str) -> str:
         return self._credentials.nats_url(role, self._port)
@@ -192,16 +192,16 @@ class Stack:
             postgres_url=self._postgres_url,
             processes=[stack_file.ProcessEntry(c.service, c.region, c.pid) for c in children],
         )
-        stack_file.write_private(self._lineup.folder / stack_file.NAME, described)
+        stack_file.write_private(self._config.folder / stack_file.NAME, described)
 
 
-def launch(lineup: Lineup) -> None:
+def launch(config: StackConfig) -> None:
     nats_server.find_nats_server()
-    lineup.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    description = lineup.folder / stack_file.NAME
-    with stack_file.alone_in(lineup.folder), doomed_group(description) as group:
+    config.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    description = config.folder / stack_file.NAME
+    with stack_file.lock_folder(config.folder), process_group(description) as group:
         description.unlink(missing_ok=True)
-        asyncio.run(Stack(lineup, group).run())
+        asyncio.run(Stack(config, group).run())
 
 
 def _cores() -> int:

@@ -12,7 +12,7 @@ from pathlib import Path
 from mutoscope.errors import MutoscopeError
 from mutoscope.protocol.urls import local_folder
 from mutoscope.stack import credentials
-from mutoscope.stack.stack_file import STORE, alone_in
+from mutoscope.stack.stack_file import STORE, lock_folder
 
 
 def store_folder(data: Path, shard: int, shards: int, replica: int) -> Path:
@@ -78,7 +78,7 @@ def resharding(data: Path, shards: int) -> Iterator[tuple[list[list[Path]], list
     old = [[store_folder(data, n, count, r) for r in range(stored[1])] for n in range(count)]
     draft = data / "resharding"
     new = [store_folder(draft, n, shards, 0) for n in range(shards)]
-    with alone_in(data):
+    with lock_folder(data):
         try:
             shutil.rmtree(draft, ignore_errors=True)
             yield old, new

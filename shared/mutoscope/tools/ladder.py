@@ -56,7 +56,7 @@ class Rung(Struct, kw_only=True):
         return [self.name, *times, f"{self.speed_up:.2f}", f"{self.difference:.2f}"]
 
 
-def climb(
+def time_rungs(
     spec: str,
     setup: Setup,
     device: str | None,

@@ -13,9 +13,9 @@ from mutoscope.errors import JobError
 from mutoscope.media.layers import Layer
 from mutoscope.media.video import Frame
 from mutoscope.media.warp import warp
-from mutoscope.models.builtin.caveats import cannot_perform, caveats, unread
-from mutoscope.models.builtin.clauses import Script, script_of
-from mutoscope.models.builtin.staging import Subject, stage
+from mutoscope.models.builtin.composition import Subject, compose_layers
+from mutoscope.models.builtin.prompt.parser import Script, parse_prompt
+from mutoscope.models.builtin.prompt.warnings import cannot_perform, script_warnings, unread
 from mutoscope.models.interface import Clip, Model, Params, Task
 from mutoscope.models.job import run_job
 from mutoscope.models.reporter import Reporter
@@ -69,22 +69,22 @@ class BuiltinModel(Model):
     def render(self, layers: list[Layer], width: int, height: int) -> Iterator[Frame]:
         if (device := self.pipeline.device).type == "cpu":
             return warp(layers, width, height)
-        from mutoscope.media.device_warp import warp_on
+        from mutoscope.media.gpu_warp import warp_on
 
         return warp_on(device, layers, width, height)
 
-    def read(self, prompt: str, reporter: Reporter) -> tuple[Script, list[list[Any]]]:
+    def encode_script(self, prompt: str, reporter: Reporter) -> tuple[Script, list[list[Any]]]:
         """The prompt's script, and the context of each motion in each act."""
-        read = cache(self.pipeline.read)
-        if (end := self.pipeline.readable(prompt)) < len(prompt):
+        encode = cache(self.pipeline.encode_prompt)
+        if (end := self.pipeline.readable_length(prompt)) < len(prompt):
             reporter.warn(unread(prompt[end:]))
             prompt = prompt[:end]
-        script = script_of(prompt, read(prompt)[1], self.pipeline)
+        script = parse_prompt(prompt, encode(prompt)[1], self.pipeline)
         if script.acts:
-            return script, [[read(part.text)[0] for part in act] for act in script.acts]
+            return script, [[encode(part.text)[0] for part in act] for act in script.acts]
         name = STAND_INS[min(STAND_INS, key=lambda motion: bool(script.forbids(motion)))]
         reporter.warn(cannot_perform(name))
-        return Script(), [[read(f"a slow, subtle {name}")[0]]]
+        return Script(), [[encode(f"a slow, subtle {name}")[0]]]
 
     def move(
         self, task: Task, reporter: Reporter, seen: tuple[Any, Subject] | None = None
@@ -92,9 +92,9 @@ class BuiltinModel(Model):
         """`seen` saves looking at a picture again."""
         pipeline = self.pipeline
         with reporter.stage("text"):
-            script, played = self.read(task.prompt, reporter)
+            script, played = self.encode_script(task.prompt, reporter)
         with reporter.stage("picture"):
-            layout, subject = seen or pipeline.see(task.picture)
+            layout, subject = seen or pipeline.encode_picture(task.picture)
         with reporter.stage("sample"):
             recipe = pipeline.recipe(task.params)
             fields = [
@@ -108,11 +108,13 @@ class BuiltinModel(Model):
             raise JobError("failed", NOT_FINITE)
         with reporter.stage("layers"):
             size = (task.width, task.height)
-            layers = stage(task.picture, subject, fields, size, task.frames, task.params.loop)
+            layers = compose_layers(
+                task.picture, subject, fields, size, task.frames, task.params.loop
+            )
         is_layered = len(layers) > 1
         front_holds = is_layered or subject.kind == "fills"
-        for caveat in caveats(script, back_holds=is_layered, front_holds=front_holds):
-            reporter.warn(caveat)
+        for warning in script_warnings(script, back_holds=is_layered, front_holds=front_holds):
+            reporter.warn(warning)
         if any(layer.flow.damping < 0.6 for layer in layers):
             reporter.warn("The motion was weakened, as it would have folded the picture.")
         return layers

@@ -12,24 +12,24 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from mutoscope.diffusion import frozen
+from mutoscope.diffusion import frozen_graph
 from mutoscope.diffusion.acceleration import autocast, choose_device, compiled, faster_dtype
 from mutoscope.diffusion.attention import TemporalCrossAttention
 from mutoscope.diffusion.guidance import Network
 from mutoscope.diffusion.solver import trajectory
 from mutoscope.media.flow import Floats
-from mutoscope.models.builtin import exported, pretrained, subject
-from mutoscope.models.builtin.clauses import Guess
+from mutoscope.models.builtin import encoders, export, subject
+from mutoscope.models.builtin.captions import Captions
+from mutoscope.models.builtin.composition import Subject
 from mutoscope.models.builtin.field import UNIT, layout
-from mutoscope.models.builtin.learned import Captions
 from mutoscope.models.builtin.parallel import FORMS
+from mutoscope.models.builtin.prompt.parser import Prediction
+from mutoscope.models.builtin.prompt.spell_checker import SpellChecker
+from mutoscope.models.builtin.prompt.words import MOTIONS
 from mutoscope.models.builtin.reader import MAX_TOKENS, Reader, encode_prompts
 from mutoscope.models.builtin.sampling import STUDENT, TEACHER, Recipe, example_inputs, seeded_noise
-from mutoscope.models.builtin.speller import Speller
-from mutoscope.models.builtin.staging import Subject
 from mutoscope.models.builtin.unet import MotionUNet
 from mutoscope.models.builtin.weights import load_weights, read_tensors, weights_path
-from mutoscope.models.builtin.words import MOTIONS
 from mutoscope.protocol.setup import Setup
 
 MIN_CONFIDENCE, MIN_HINT = 0.7, 0.05  # chosen on the validation and training prompts
@@ -50,13 +50,13 @@ class Pipeline:
             if isinstance(module, TemporalCrossAttention):
                 module.project_once = setup.project_once
         self.teacher: Network = unets[0]
-        self.tokenizer = pretrained.load_tokenizer()
+        self.tokenizer = encoders.load_tokenizer()
         vocabulary = read_tensors(weights_path(folder, "reader"))[1]["vocabulary"]
         known, pieces = vocabulary.split(), self.tokenizer.get_vocab()
-        self._speller = Speller(known, pieces)
+        self._spell_checker = SpellChecker(known, pieces)
         self.english: Container[str] = {*known, *pieces}
-        self.text_encoder = pretrained.load_encoder(pretrained.TEXT_ENCODER).to(self.device)
-        self.picture_encoder = pretrained.load_encoder(pretrained.PICTURE_ENCODER).to(self.device)
+        self.text_encoder = encoders.load_encoder(encoders.TEXT_ENCODER).to(self.device)
+        self.picture_encoder = encoders.load_encoder(encoders.PICTURE_ENCODER).to(self.device)
         subject.fix_resolution(self.picture_encoder)
 
         self.dtypes = {
@@ -84,30 +84,30 @@ class Pipeline:
         can_freeze = self.is_distilled and setup.precision != "bfloat16"
         if can_freeze and setup.backend == "torchscript":
             self.dtypes["sample"] = torch.float32
-            return frozen.scripted(unet, example_inputs(self.device))
+            return frozen_graph.scripted(unet, example_inputs(self.device))
         if can_freeze and setup.project_once and setup.backend != "inductor":
-            graph = exported.own_graph(folder, self.device)
+            graph = export.own_graph(folder, self.device)
             # An export measures best on a CPU. On a GPU, CUDA graphs should matter more.
             if setup.backend == "export" or self.device.type == "cpu":
-                graph = graph or exported.cached_graph(folder, self.device)
+                graph = graph or export.cached_graph(folder, self.device)
             if graph:
                 self.dtypes["sample"] = torch.float32
-                return frozen.load_exported(graph)
+                return frozen_graph.load_exported(graph)
         return compiled(unet, self.device)
 
-    def read(self, prompt: str) -> tuple[Tensor, str | None]:
+    def encode_prompt(self, prompt: str) -> tuple[Tensor, str | None]:
         """The prompt's context, and the motion that it asks for, if that is one known motion."""
-        text, guess = self._read([prompt])[0]
-        return text, guess.motion
+        text, prediction = self._read([prompt])[0]
+        return text, prediction.motion
 
-    def guess(self, texts: list[str]) -> list[Guess]:
-        """In one batch. Padding shifts a context's last bits, so only `read` gives those out."""
-        return [guess for _, guess in self._read(texts)] if texts else []
+    def predict(self, texts: list[str]) -> list[Prediction]:
+        """In one batch. Padding shifts a context's last bits, so none is given out."""
+        return [prediction for _, prediction in self._read(texts)] if texts else []
 
-    def mend(self, text: str) -> str:
-        return self._speller.mend(text)
+    def correct(self, text: str) -> str:
+        return self._spell_checker.correct(text)
 
-    def readable(self, prompt: str) -> int:
+    def readable_length(self, prompt: str) -> int:
         """How many of the prompt's characters fit in the encoder's tokens."""
         room = MAX_TOKENS - self.tokenizer.num_special_tokens_to_add()
         if len(prompt.encode(errors="replace")) <= room:  # no token is under a byte
@@ -117,25 +117,25 @@ class Pipeline:
         return tokens.word_to_chars(words[room]).start if len(words) > room else len(prompt)
 
     @torch.inference_mode()
-    def _read(self, prompts: list[str]) -> list[tuple[Tensor, Guess]]:
-        mended = [self.mend(prompt) for prompt in prompts]
-        texts = self.reader(encode_prompts(self.tokenizer, self.text_encoder, mended)).split(1)
-        readings: list[tuple[Tensor, Guess]] = []
+    def _read(self, prompts: list[str]) -> list[tuple[Tensor, Prediction]]:
+        corrected = [self.correct(prompt) for prompt in prompts]
+        texts = self.reader(encode_prompts(self.tokenizer, self.text_encoder, corrected)).split(1)
+        readings: list[tuple[Tensor, Prediction]] = []
         for prompt, text in zip(prompts, texts, strict=True):
             confidence, index = self.reader.motion(text)
             is_known, name = prompt.strip() and confidence >= MIN_CONFIDENCE, MOTIONS[index]
             hint = name if confidence >= MIN_HINT else None
-            readings.append((text, Guess(name if is_known else None, hint)))
+            readings.append((text, Prediction(name if is_known else None, hint)))
         if captions := self._captions:
             as_typed = encode_prompts(self.tokenizer, self.text_encoder, prompts)
             for at, (likeness, index) in enumerate(captions.nearest(as_typed)):
                 if likeness >= (SAME_CAPTION if readings[at][1].motion else LIKE_A_CAPTION):
                     context = captions.contexts[index, None].to(self.device)
-                    readings[at] = context, Guess(captions.texts[index], None)
+                    readings[at] = context, Prediction(captions.texts[index], None)
         return readings
 
     @torch.inference_mode()
-    def see(self, picture: Image.Image) -> tuple[Tensor, Subject]:
+    def encode_picture(self, picture: Image.Image) -> tuple[Tensor, Subject]:
         """The layout, and the subject that it shows."""
         pixels = subject.to_pixels(picture)
         found = subject.find_subject(self._features(pixels.to(self.device)).cpu(), pixels)

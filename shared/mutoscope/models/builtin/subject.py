@@ -8,8 +8,8 @@ from PIL import Image
 from torch import Tensor, nn
 from torch.nn.functional import avg_pool2d, interpolate, normalize
 
+from mutoscope.models.builtin.composition import Kind, Subject
 from mutoscope.models.builtin.field import GRID, feather
-from mutoscope.models.builtin.staging import Kind, Subject
 
 PATCHES, PATCH_PIXELS = 12, 14  # along a side; the mask is coarse, so more would buy nothing
 SIDE = PATCHES * PATCH_PIXELS

@@ -30,31 +30,31 @@ Guidance = Annotated[float, Meta(ge=0, le=50)]
 Share = Annotated[float, Meta(ge=0, le=1)]
 
 
-class Sampling(Params):
+class SamplingParams(Params):
     steps: Annotated[int, Meta(ge=1, le=MAX_STEPS)] | None = None
     guidance: Guidance | None = None
 
 
-class SvdParams(Sampling):
+class SvdParams(SamplingParams):
     motion_bucket_id: Annotated[int, Meta(ge=0, le=255)] | None = None
     noise_aug_strength: Share | None = None
 
 
-class Prompted(Sampling):
+class PromptParams(SamplingParams):
     negative_prompt: Annotated[str, Meta(max_length=MAX_PROMPT_CHARACTERS)] | None = None
 
 
-class Flow(Prompted):
+class FlowParams(PromptParams):
     shift: Annotated[float, Meta(ge=0.1, le=100)] | None = None
 
 
-class WanParams(Flow):
+class WanParams(FlowParams):
     guidance_2: Guidance | None = None
     solver: Literal["unipc", "euler"] | None = None
     last_frame: Image.Image | None = None
 
 
-class LtxParams(Flow):
+class LtxParams(FlowParams):
     timesteps: (
         Annotated[
             list[Annotated[float, Meta(gt=0, le=1000)]], Meta(min_length=1, max_length=MAX_STEPS)
@@ -71,7 +71,7 @@ class LtxParams(Flow):
             raise ValueError("`timesteps` must fall, as in [1000, 750, 500]")
 
 
-class CogVideoXParams(Prompted):
+class CogVideoXParams(PromptParams):
     solver: Literal["dpm", "ddim"] | None = None
 
 
@@ -224,4 +224,4 @@ def family_of(class_name: str) -> Family:
     """LTX-Video and Wan's 5B model are published under their text-to-video classes."""
     known = {family.pipeline: family for family in (SVD, WAN, LTX, LATER_LTX, COGVIDEOX)}
     known |= {"LTXPipeline": LTX, "WanPipeline": WAN}
-    return known.get(class_name) or Family(class_name, Prompted, _unknown)
+    return known.get(class_name) or Family(class_name, PromptParams, _unknown)

@@ -8,8 +8,8 @@ from PIL import Image, ImageOps
 
 from mutoscope.errors import MutoscopeError
 from mutoscope.models.diffusers.families import family_of
-from mutoscope.models.diffusers.index import pipeline_class
-from mutoscope.models.diffusers.unused import unread_text, unused_params
+from mutoscope.models.diffusers.model_index import pipeline_class
+from mutoscope.models.diffusers.warnings import unread_text, unused_params
 from mutoscope.models.interface import Clip, Model, Task
 from mutoscope.models.job import geometry_of
 from mutoscope.models.params import read_params
@@ -35,12 +35,12 @@ class DiffusersModel(Model):
 
     def load(self, device: str | None) -> None:
         from mutoscope.diffusion.acceleration import choose_device
-        from mutoscope.models.diffusers import loading, speed
+        from mutoscope.models.diffusers import loader, speed_ups
         from mutoscope.models.diffusers.runner import Runner
 
         setup, family, place = self.setup, self._family, choose_device(device)
-        dtype = speed.choose_dtype(setup.precision, place)
-        self.pipeline = pipeline = loading.load_pipeline(self._source, family, dtype)
+        dtype = speed_ups.choose_dtype(setup.precision, place)
+        self.pipeline = pipeline = loader.load_pipeline(self._source, family, dtype)
         self._traits = traits = family.traits(pipeline, self._source)
         self.geometry = traits.geometry
         for shape in setup.shapes:
@@ -50,7 +50,7 @@ class DiffusersModel(Model):
         self._usual = read_params(self, {}, (MAX_SIZE, MAX_SIZE))
         for warning in unused_params(self._usual, traits.defaults, traits):
             log.warning("Among the model's defaults: %s", warning)
-        loading.merge_loras(pipeline, setup.loras)
+        loader.merge_loras(pipeline, setup.loras)
         self.runner = Runner(pipeline, family, traits, setup, place)
 
     def warm_up(self) -> None:

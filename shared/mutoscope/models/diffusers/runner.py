@@ -10,14 +10,14 @@ import msgspec
 import torch
 
 from mutoscope.diffusion.acceleration import Compiler
-from mutoscope.diffusion.offloading import Offloader, free_bytes
+from mutoscope.diffusion.offloader import Offloader, free_bytes
 from mutoscope.errors import JobError, MutoscopeError
 from mutoscope.media.video import Frame
-from mutoscope.models.diffusers import speed
+from mutoscope.models.diffusers import speed_ups
 from mutoscope.models.diffusers.families import WAN, Family, Traits
-from mutoscope.models.diffusers.loading import denoisers
+from mutoscope.models.diffusers.loader import denoisers
 from mutoscope.models.diffusers.schedulers import scheduler_for
-from mutoscope.models.diffusers.stock import Stock
+from mutoscope.models.diffusers.stock import StockPipeline
 from mutoscope.models.interface import Task
 from mutoscope.models.reporter import Reporter
 from mutoscope.models.wan import self_check
@@ -43,7 +43,7 @@ class Runner:
         self._pipeline, self._family, self._traits = pipeline, family, traits
         self._setup, self._device = setup, device
         self._scheduler = pipeline.scheduler
-        self._stock = Stock(pipeline, family, traits, in_step=setup.ranks > 1)
+        self._stock = StockPipeline(pipeline, family, traits, in_step=setup.ranks > 1)
         self._measured: tuple[Task, int] | None = None  # a job, and the memory that it worked in
         self._reserved_bytes = 0.0
         self.wan: WanPipeline | None = None
@@ -98,12 +98,12 @@ class Runner:
 
     def _speed_up_stock(self) -> None:
         if self._setup.project_once:
-            speed.project_once(self._pipeline)
+            speed_ups.project_once(self._pipeline)
         if self._compiler:
             kinds = self._family.blocks + (self._family.fixed_blocks if self._setup.shapes else ())
-            speed.compile_blocks(self._pipeline, kinds, self._compiler)
+            speed_ups.compile_blocks(self._pipeline, kinds, self._compiler)
         if self._setup.ranks > 1:
-            speed.share_out(self._pipeline, self._setup.ranks)
+            speed_ups.enable_context_parallel(self._pipeline, self._setup.ranks)
 
     def _try_wan(self, tasks: list[Task], small: Task) -> float | None:
         """Warms our path up, and keeps it only if it agrees with diffusers on these weights."""

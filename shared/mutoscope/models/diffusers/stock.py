@@ -18,7 +18,7 @@ from mutoscope.models.reporter import Reporter
 IN_THE_SCHEDULER = ("shift", "solver", "timesteps")
 
 
-class Stock:
+class StockPipeline:
     """With `in_step`, other ranks report progress as often as this one, so only steps do."""
 
     def __init__(self, pipeline: Any, family: Family, traits: Traits, in_step: bool) -> None:

@@ -11,10 +11,10 @@ from PIL import Image
 from torch import Tensor
 
 from mutoscope.diffusion.acceleration import Compiler, wait_for
-from mutoscope.diffusion.offloading import Offloader
+from mutoscope.diffusion.offloader import Offloader
 from mutoscope.diffusion.solver import Level, Solver, State
 from mutoscope.media.video import Frame
-from mutoscope.models.diffusers.loading import denoisers
+from mutoscope.models.diffusers.loader import denoisers
 from mutoscope.models.diffusers.stock import check_finite
 from mutoscope.models.interface import Task
 from mutoscope.models.reporter import Reporter

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, distributed
 
 from mutoscope.diffusion.distillation import relative_l2
-from mutoscope.models.diffusers.stock import Stock
+from mutoscope.models.diffusers.stock import StockPipeline
 from mutoscope.models.interface import Task
 from mutoscope.models.wan.pipeline import WanPipeline
 
@@ -23,7 +23,7 @@ MAX_STEP_ERROR = {torch.float32: 0.01, torch.bfloat16: 0.1}  # as a share of the
 MIN_DECODED_DB = 40.0
 
 
-def compare(ours: WanPipeline, stock: Stock, task: Task, scheduler: Any) -> str | None:
+def compare(ours: WanPipeline, stock: StockPipeline, task: Task, scheduler: Any) -> str | None:
     """What differs, if anything. Where only a 16-bit VAE does, ours becomes float32."""
     samples: list[Tensor] = []
     video = stock.call(task, scheduler, lambda _, latents: samples.append(latents[0].float()))

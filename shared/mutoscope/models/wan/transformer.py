@@ -15,7 +15,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import gelu, layer_norm, linear, pad, scaled_dot_product_attention, silu
 
 from mutoscope.diffusion.acceleration import faster
-from mutoscope.diffusion.offloading import Offloader
+from mutoscope.diffusion.offloader import Offloader
 from mutoscope.diffusion.parallel import Shares, ulysses
 
 TEXT_TOKENS = 512

@@ -127,7 +127,7 @@ def are_present(values: pa.Array) -> Flags:
     return ~flags(values.is_null(nan_is_null=True))
 
 
-def meant(texts: pa.Array) -> pa.Array:
+def null_gaps(texts: pa.Array) -> pa.Array:
     """Without the words that exports put for no value."""
     texts = pc.utf8_trim_whitespace(texts)
     return pc.if_else(pc.is_in(pc.utf8_lower(texts), NO_VALUE), None, texts)
@@ -137,7 +137,7 @@ def parsed_lists(texts: pa.Array) -> tuple[pa.Array, Flags]:
     """Lists written as JSON in a text column."""
     lists: list[list[str | None] | None] = [None] * len(texts)
     bad = np.zeros(len(texts), bool)
-    for row, text in enumerate(meant(texts.cast(pa.large_string())).to_pylist()):
+    for row, text in enumerate(null_gaps(texts.cast(pa.large_string())).to_pylist()):
         try:
             if text and not isinstance(items := json.loads(text), list):
                 raise ValueError

@@ -1,4 +1,4 @@
-"""Settles a column's type, from what a load's files hold and from what the table has."""
+"""Decides a column's type, from what a load's files hold and from what the table has."""
 
 import re
 from typing import cast, get_args
@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from mutoscope.errors import MutoscopeError
 from mutoscope.protocol.ids import folded
 from mutoscope.protocol.sequences import Column, Kind
-from mutoscope.sequences.sources.fields import Field
+from mutoscope.sequences.sources.column_parser import ColumnParser
 
 # Values alone cannot tell the item 12 from a count of 12, so a name's last word is evidence too.
 ID_WORD = re.compile(
@@ -45,15 +45,15 @@ def declared(name: str, spelt: str) -> Column:
     return Column(name, cast(Kind, kind), kind != folded(spelt))
 
 
-def settle(
-    name: str, found: list[tuple[str, Field]], known: Column | None, given: Column | None
+def resolve_column(
+    name: str, found: list[tuple[str, ColumnParser]], known: Column | None, given: Column | None
 ) -> tuple[Column, str | None]:
-    """The column, and perhaps a warning. `found` has each file's label, and its field.
+    """The column, and perhaps a warning. `found` has each file's label, and its parser.
 
-    It also tells the fields what they need to know to convert their values.
+    It also tells the parsers what they need to know to convert their values.
     """
-    filled = [(label, field) for label, field in found if field.has_values]
-    fields, warning = [field for _, field in filled], None
+    filled = [(label, parser) for label, parser in found if parser.has_values]
+    parsers, warning = [parser for _, parser in filled], None
     had_none = bool(known and known.has_missing)
     known = None if known and known.kind == "empty" else known
     if known and given:
@@ -62,62 +62,62 @@ def settle(
         if given.is_list != known.is_list or not (may_widen or given.kind == known.kind):
             raise MutoscopeError(f"The table's column {name} is {known.type} already.")
     elif known:
-        alike = [field for field in fields if field.is_list == known.is_list]
+        alike = [parser for parser in parsers if parser.is_list == known.is_list]
         column = replace(known, kind=_widened(name, alike)) if known.kind == "integer" else known
     elif given:
         column = given
     else:
-        is_list = any(field.is_list for field in fields or (field for _, field in found))
-        column = Column(name, _first_kind(name, fields), is_list)
+        is_list = any(parser.is_list for parser in parsers or (parser for _, parser in found))
+        column = Column(name, _first_kind(name, parsers), is_list)
         warning = _stray_word(name, filled) if column.kind == "text" else None
     becomes_text = bool(known and (known.kind, column.kind) == ("integer", "text"))
     if becomes_text and not given:
         warning = f"The column {name} was {known and known.type}, and is now {column.type}."
-    for _, field in found:
-        is_numeric = field.kind in ("integer", "float")
-        field.may_round = given is not None
-        field.drops_gap_words = becomes_text or is_numeric
-        field.drops_point_zero = becomes_text or (
-            is_numeric and names_ids(name) and not field.has_fractions
+    for _, parser in found:
+        is_numeric = parser.kind in ("integer", "float")
+        parser.may_round = given is not None
+        parser.drops_gap_words = becomes_text or is_numeric
+        parser.drops_point_zero = becomes_text or (
+            is_numeric and names_ids(name) and not parser.has_fractions
         )
     if column.kind in ("integer", "float"):
         _check_numbers(name, filled, is_given=given is not None)
     return replace(column, name=name, has_missing=had_none), warning
 
 
-def _first_kind(name: str, fields: list[Field]) -> Kind:
-    kinds = {field.kind for field in fields}
+def _first_kind(name: str, parsers: list[ColumnParser]) -> Kind:
+    kinds = {parser.kind for parser in parsers}
     if not kinds <= {"integer", "float"}:
         return kinds.pop() if len(kinds) == 1 else "text"
-    if not kinds or _have_fractions(fields):
+    if not kinds or _have_fractions(parsers):
         return "float" if kinds else "empty"
     # pandas writes integers as floats once one is missing, and as floats large ids are rounded.
-    has_large = any(field.has_large for field in fields)
+    has_large = any(parser.has_large for parser in parsers)
     return "integer" if "integer" in kinds or has_large or names_ids(name) else "float"
 
 
-def _widened(name: str, fields: list[Field]) -> Kind:
+def _widened(name: str, parsers: list[ColumnParser]) -> Kind:
     """What a column of integers must become. A value that does not fit even that is a bad row."""
-    texts = [field for field in fields if field.kind == "text"]
-    codes, words = sum(field.codes for field in texts), sum(field.words for field in texts)
+    texts = [parser for parser in parsers if parser.kind == "text"]
+    codes, words = sum(parser.codes for parser in texts), sum(parser.words for parser in texts)
     if names_ids(name):
-        if codes or words > sum(field.numbers for field in texts):
+        if codes or words > sum(parser.numbers for parser in texts):
             return "text"
     elif codes > words and not MEASURE_WORD.fullmatch(_last_word(name)):
         return "text"
-    return "float" if _have_fractions(fields) else "integer"
+    return "float" if _have_fractions(parsers) else "integer"
 
 
-def _have_fractions(fields: list[Field]) -> bool:
-    return any(field.has_fractions and field.number_kind == "float" for field in fields)
+def _have_fractions(parsers: list[ColumnParser]) -> bool:
+    return any(parser.has_fractions and parser.number_kind == "float" for parser in parsers)
 
 
-def _stray_word(name: str, found: list[tuple[str, Field]]) -> str | None:
-    odd = next(((label, field.odd_one) for label, field in found if field.odd_one), None)
-    fields = [field for _, field in found]
-    has_typed = any(field.native in ("integer", "float") for field in fields)
-    others = sum(field.codes + field.words for field in fields)
-    if not odd or not (has_typed or sum(field.numbers for field in fields) >= others):
+def _stray_word(name: str, found: list[tuple[str, ColumnParser]]) -> str | None:
+    odd = next(((label, parser.odd_one) for label, parser in found if parser.odd_one), None)
+    parsers = [parser for _, parser in found]
+    has_typed = any(parser.native in ("integer", "float") for parser in parsers)
+    others = sum(parser.codes + parser.words for parser in parsers)
+    if not odd or not (has_typed or sum(parser.numbers for parser in parsers) >= others):
         return None
     return (
         f"The column {name} has mostly numbers, but is text because of {odd[1][:80]!r} in "
@@ -125,16 +125,16 @@ def _stray_word(name: str, found: list[tuple[str, Field]]) -> str | None:
     )
 
 
-def _check_numbers(name: str, found: list[tuple[str, Field]], is_given: bool) -> None:
+def _check_numbers(name: str, found: list[tuple[str, ColumnParser]], is_given: bool) -> None:
     prices: dict[str, str] = {}
-    for label, field in found:
-        if field.doubt:
+    for label, parser in found:
+        if parser.doubt:
             raise MutoscopeError(
-                f'{label}: in the column {name}, "{field.doubt}" could have decimals or '
+                f'{label}: in the column {name}, "{parser.doubt}" could have decimals or '
                 "thousands. Pass --decimal , or --decimal . or, if it is no number, --type "
                 f"{name}=text."
             )
-        if len(prices := prices | field.currencies) > 1 and not is_given:
+        if len(prices := prices | parser.currencies) > 1 and not is_given:
             first, second, *_ = prices.values()
             raise MutoscopeError(
                 f'{label}: in the column {name}, "{first}" and "{second}" differ in currency. Pass '

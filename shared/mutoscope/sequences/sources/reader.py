@@ -1,4 +1,4 @@
-"""Reads sources in two passes: one to settle each column's type, and one to convert and check."""
+"""Reads sources in two passes: one to infer each column's type, and one to convert and check."""
 
 from collections.abc import Callable, Iterator
 from contextlib import closing
@@ -15,8 +15,8 @@ from mutoscope.protocol.ids import folded
 from mutoscope.protocol.sequences import Column
 from mutoscope.sequences.names import find_name
 from mutoscope.sequences.sources.cells import Flags, are_present, flags, plain
-from mutoscope.sequences.sources.column_types import declared, settle
-from mutoscope.sequences.sources.fields import PATTERNS, Field
+from mutoscope.sequences.sources.column_parser import PATTERNS, ColumnParser
+from mutoscope.sequences.sources.column_types import declared, resolve_column
 from mutoscope.sequences.sources.source import ReadOptions, Source
 from mutoscope.sequences.sources.times import TimeParser
 from mutoscope.sequences.sources.users import Held, convert_users, user_cause
@@ -39,7 +39,7 @@ class Rows(NamedTuple):
 
 
 class _File:
-    """A source, with a Field for each of its columns but the user's."""
+    """A source, with a ColumnParser for each of its columns but the user's."""
 
     def __init__(self, source: Source, options: ReadOptions, known: dict[str, Column]) -> None:
         self.source = source
@@ -57,7 +57,7 @@ class _File:
         self.time = None if time is None else find_name(names, time, source.label)
         if self.user == self.time:
             raise MutoscopeError("--user and --time name the same column.")
-        self.fields: dict[int, Field] = {}
+        self.parsers: dict[int, ColumnParser] = {}
         self._times = {self.time}
         for i, name in enumerate(names):
             column = known.get(folded(name), Column(name, "empty"))
@@ -67,35 +67,37 @@ class _File:
                 if source.names[i] in source.typed and not expects_numbers
                 else set(PATTERNS)
             )
-            clock = TimeParser(options.time_format if i == self.time else None)
-            self.fields[i] = Field(clock, fits, expects_numbers, column.type == "list of integer")
+            time_parser = TimeParser(options.time_format if i == self.time else None)
+            self.parsers[i] = ColumnParser(
+                time_parser, fits, expects_numbers, column.type == "list of integer"
+            )
             if options.decimal:
-                self.fields[i].settle_decimals(options.decimal)
+                self.parsers[i].set_decimal_mark(options.decimal)
             if column.kind == "time":
                 self._times.add(i)
         if self.user is not None:
-            del self.fields[self.user]
+            del self.parsers[self.user]
 
     def survey(self) -> None:
         source, rows = self.source, 0
         with closing(source.batches()) as batches:  # type: ignore[type-var]
             for batch in batches:
-                for i, field in self.fields.items():
-                    (field.survey_times if i in self._times else field.survey)(batch[i])
+                for i, parser in self.parsers.items():
+                    (parser.survey_times if i in self._times else parser.survey)(batch[i])
                 rows += len(batch)
-                if source.rows and all(field.is_settled for field in self.fields.values()):
+                if source.rows and all(parser.is_decided for parser in self.parsers.values()):
                     return  # the file's own types say all
         source.rows = rows
 
-    def settle_decimals(self) -> None:
+    def infer_decimal_mark(self) -> None:
         """A file has one decimal mark, so a column that shows it speaks for those in doubt."""
-        numeric = [f for f in self.fields.values() if f.expects_numbers or f.kind != "text"]
-        shown = {field.decimal_mark for field in numeric if not field.doubt} - {None}
-        for field in (field for field in numeric if field.doubt):
+        numeric = [f for f in self.parsers.values() if f.expects_numbers or f.kind != "text"]
+        shown = {parser.decimal_mark for parser in numeric if not parser.doubt} - {None}
+        for parser in (parser for parser in numeric if parser.doubt):
             if len(shown) == 1:
-                field.settle_decimals(min(filter(None, shown)))
-            elif "point" in field.fits and not self.source.may_have_decimal_commas:
-                field.settle_decimals(".")
+                parser.set_decimal_mark(min(filter(None, shown)))
+            elif "point" in parser.fits and not self.source.may_have_decimal_commas:
+                parser.set_decimal_mark(".")
 
 
 class Reader:
@@ -130,9 +132,9 @@ class Reader:
         for done, file in enumerate(self._files):
             progress("survey", done / len(self._files) or None)
             file.survey()
-            file.settle_decimals()
+            file.infer_decimal_mark()
             self._reject(*file.source.rejects())
-        self._settle()
+        self._resolve_columns()
 
     @property
     def columns(self) -> list[Column]:
@@ -153,11 +155,11 @@ class Reader:
         """The time column keeps its first name, whatever a later file calls it."""
         return next(iter(self._columns)) if index == file.time else folded(file.names[index])
 
-    def _settle(self) -> None:
+    def _resolve_columns(self) -> None:
         found: dict[str, list[tuple[_File, int]]] = {}
         for file in self._files:
-            for index, field in file.fields.items():
-                is_stray = not file.source.names[index].strip() and field.kind == "empty"
+            for index, parser in file.parsers.items():
+                is_stray = not file.source.names[index].strip() and parser.kind == "empty"
                 if index != file.time and not is_stray:
                     found.setdefault(self._key(file, index), []).append((file, index))
         for name in self._given.keys() - found.keys():
@@ -167,8 +169,8 @@ class Reader:
         for key, places in found.items():
             known = self._known.get(key)
             name = known.name if known else places[0][0].names[places[0][1]]
-            fields = [(file.source.label, file.fields[index]) for file, index in places]
-            self._columns[key], warning = settle(name, fields, known, self._given.get(key))
+            parsers = [(file.source.label, file.parsers[index]) for file, index in places]
+            self._columns[key], warning = resolve_column(name, parsers, known, self._given.get(key))
             self.warnings += [warning] if warning else []
 
     def _convert(self, file: _File, batch: pa.RecordBatch, start: int) -> Rows:
@@ -181,10 +183,10 @@ class Reader:
                 batch[file.user], self._users_are_text, self._held
             )
         columns: dict[str, Values] = {}
-        indices = {self._key(file, index): index for index in file.fields}
+        indices = {self._key(file, index): index for index in file.parsers}
         for key, column in self._columns.items():
             if column.kind != "empty" and (index := indices.get(key)) is not None:
-                converted = file.fields[index].convert(batch[index], column)
+                converted = file.parsers[index].convert(batch[index], column)
                 columns[column.name], faults[index], words[column.name] = converted
                 if index == file.time:
                     faults[index] = np.asarray(converted.values) == MISSING
@@ -216,10 +218,10 @@ class Reader:
             return f"{place}: its {file.names[index]} is missing."
         if index == file.user:
             cause = user_cause(text, file.names[index], pa.types.is_floating(cell.type))
-        elif index == file.time and file.fields[index].clock.read(cell)[0] != MISSING:
+        elif index == file.time and file.parsers[index].time_parser.read(cell)[0] != MISSING:
             cause = CUT_SHORT
         else:
-            cause = file.fields[index].cause(text, self._columns[self._key(file, index)])
+            cause = file.parsers[index].cause(text, self._columns[self._key(file, index)])
         return f"{place}: {msgspec.json.encode(text[:80]).decode()} {cause}."
 
     def _reject(self, count: int, message: str) -> None:

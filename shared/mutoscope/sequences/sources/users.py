@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from mutoscope.protocol import spellings
 from mutoscope.protocol.ids import SUSPECT, read_user
 from mutoscope.sequences.sources.cells import Flags, as_integers, flags, matches, native_kind, plain
-from mutoscope.sequences.sources.fields import Converted
+from mutoscope.sequences.sources.column_parser import Converted
 from mutoscope.sequences.values import MISSING, Ints, is_integer, text_ids, user_ids
 
 Held = Callable[[Ints], Flags]
@@ -49,14 +49,14 @@ def _read(names: pa.Array, held: Held | None) -> tuple[pa.Array, Flags]:
         return names, bad
     written = names.take(suspects)
     # pandas' own spelling is by far the most usual, so Arrow reads that one.
-    meant = pc.utf8_slice_codeunits(written, 0, -2).to_numpy(zero_copy_only=False)
+    null_gaps = pc.utf8_slice_codeunits(written, 0, -2).to_numpy(zero_copy_only=False)
     others = np.flatnonzero(~matches(written, r"^-?[1-9]\d{0,14}\.0$"))
     for index, name in zip(others, written.take(others).to_pylist(), strict=True):
         try:
-            meant[index] = str(read_user(name))
+            null_gaps[index] = str(read_user(name))
         except ValueError:
-            meant[index], bad[suspects[index]] = name, True
-    stored = pa.array(meant, names.type)
+            null_gaps[index], bad[suspects[index]] = name, True
+    stored = pa.array(null_gaps, names.type)
     if held:  # a table that knows someone as 17.0 keeps their events together, or keeps them out
         stored = pc.if_else(held(text_ids(written.to_pylist())), written, stored)
     return pc.replace_with_mask(names, pa.array(is_suspect), stored), bad

@@ -14,7 +14,7 @@ from mutoscope.sequences.layout.arrow import arrow_type
 from mutoscope.sequences.layout.manifest import ARRIVAL, SERIAL_STEP
 from mutoscope.sequences.layout.tail import Frame
 from mutoscope.sequences.sources.cells import Flags
-from mutoscope.sequences.sources.fields import Field, float_bits
+from mutoscope.sequences.sources.column_parser import ColumnParser, float_bits
 from mutoscope.sequences.sources.times import TimeParser
 from mutoscope.sequences.values import MISSING, streams, user_keys
 
@@ -63,7 +63,7 @@ def _add_column(frame: Frame, column: Column, values: list[Any]) -> None:
             stored = (array.fill_null(MISSING) if array.null_count else array).to_numpy()
         frame.columns.append((column, [stored.tobytes()]))
         return
-    converted, _, words = Field(TimeParser(None), set()).convert(array, column)
+    converted, _, words = ColumnParser(TimeParser(None), set()).convert(array, column)
     frame.columns.append((column, [stream.tobytes() for stream in streams(converted)]))
     if words:
         frame.words[column.name] = words["id"].to_numpy().tobytes(), words["text"].to_pylist()

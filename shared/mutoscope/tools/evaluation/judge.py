@@ -9,9 +9,9 @@ from av import VideoFrame
 from torch import Tensor
 from torch.nn.functional import affine_grid, grid_sample, normalize
 
-from mutoscope.media.tracking import flows_back
+from mutoscope.media.optical_flow import flows_back
 from mutoscope.models.builtin.field import KEY_FRAMES
-from mutoscope.models.builtin.words import MOTIONS
+from mutoscope.models.builtin.prompt.words import MOTIONS
 from mutoscope.tools.training.motions import SPEEDS, generate
 
 CELLS = 12
@@ -23,7 +23,7 @@ NO_MOTION = "none"
 SUBJECT_MOTIONS = ("breathe", "sway", "bounce")
 
 
-class Watched:
+class ClipFlow:
     """The flow from each of a clip's KEY_FRAMES frames back to its first, on a coarse grid."""
 
     def __init__(self, frames: Iterable[VideoFrame]) -> None:

@@ -22,8 +22,8 @@ from mutoscope.models.builtin.sampling import REFERENCE, STUDENT, TEACHER, UNDIS
 from mutoscope.models.interface import Task
 from mutoscope.models.reporter import Reporter
 from mutoscope.protocol.geometry import Framing, Geometry, Sides
-from mutoscope.tools.evaluation.judge import SUBJECT_MOTIONS, Watched
-from mutoscope.tools.evaluation.stillness import background_px
+from mutoscope.tools.evaluation.background_motion import background_px
+from mutoscope.tools.evaluation.judge import SUBJECT_MOTIONS, ClipFlow
 from mutoscope.tools.training.loop import Report
 from mutoscope.tools.training.prompts import UNSUPPORTED, Prompt, fixed_prompts
 
@@ -92,10 +92,10 @@ class Scores(Struct):
         ]
 
 
-class Take(NamedTuple):
+class Sample(NamedTuple):
     warned: bool
     layers: list[Layer]
-    watched: Watched
+    clip_flow: ClipFlow
     layout: torch.Tensor
     is_whole: bool
 
@@ -103,7 +103,7 @@ class Take(NamedTuple):
         moved = torch.ones(GRID, GRID) if self.is_whole else None
         if (matte := self.layers[-1].matte) is not None:
             moved = torch.from_numpy(cv2.resize(matte, (GRID, GRID), interpolation=cv2.INTER_AREA))
-        return self.watched.motion(self.layout, moved)
+        return self.clip_flow.motion(self.layout, moved)
 
 
 def _read(file: bytes, size: int) -> tuple[Image.Image, Sides]:
@@ -111,22 +111,22 @@ def _read(file: bytes, size: int) -> tuple[Image.Image, Sides]:
     return read_picture(file, lambda *_: sides), sides
 
 
-class Studio:
-    """Films prompts as the worker would, on the example photos in turn."""
+class Evaluator:
+    """Renders prompts as the worker would, on the example photos in turn."""
 
     def __init__(self, model: BuiltinModel) -> None:
         self._model = model
         self._files = [photo.read_bytes() for photo in sorted(EXAMPLE_PHOTOS.glob("*.jpg"))]
         self._photos = [_read(file, SIZE) for file in self._files]
-        self._seen = [model.pipeline.see(picture) for picture, _ in self._photos]
+        self._seen = [model.pipeline.encode_picture(picture) for picture, _ in self._photos]
 
-    def film(self, prompt: str, number: int) -> Take:
+    def render(self, prompt: str, number: int) -> Sample:
         picture, size = self._photos[number % len(self._photos)]
         reporter, seen = Reporter(), self._seen[number % len(self._seen)]
         task = Task(picture, prompt, number, *size, KEY_FRAMES, BuiltinParams())
         layers = self._model.move(task, reporter, seen)
-        watched, is_whole = Watched(warp(layers, *size)), seen[1].kind != "clear"
-        return Take(bool(reporter.warnings), layers, watched, seen[0].cpu(), is_whole)
+        clip_flow, is_whole = ClipFlow(warp(layers, *size)), seen[1].kind != "clear"
+        return Sample(bool(reporter.warnings), layers, clip_flow, seen[0].cpu(), is_whole)
 
     def warns(self, prompt: str) -> bool:
         """On a photo with a clear subject, as whether a hold is honoured depends on that."""
@@ -151,7 +151,7 @@ class Studio:
         pipeline = self._model.pipeline
         recipes = {"teacher_15x3": TEACHER, "undistilled_8x1": UNDISTILLED}
         recipes |= {"student_8x1": STUDENT} if pipeline.is_distilled else {}
-        text, _ = pipeline.read(prompt)
+        text, _ = pipeline.encode_prompt(prompt)
         reference, *fields = (
             torch.from_numpy(pipeline.sample(self._layout(number), text, number, recipe))[None]
             for recipe in (REFERENCE, *recipes.values())
@@ -160,7 +160,7 @@ class Studio:
 
     def effect(self, less: str, more: str, every: int) -> Effect:
         travels = [
-            [self.film(f"{prompt} {word}", number).watched.travel for word in (less, "", more)]
+            [self.render(f"{prompt} {word}", number).clip_flow.travel for word in (less, "", more)]
             for number, prompt in enumerate(PLAIN_PROMPTS[::every])
         ]
         return Effect(
@@ -173,41 +173,41 @@ class Studio:
 
 
 def score(model: BuiltinModel, prompt_set: str, limit: int | None, report: Report) -> Scores:
-    studio = Studio(model)
+    evaluator = Evaluator(model)
     prompts: list[Prompt] = []
     for _, group in groupby(fixed_prompts(prompt_set), lambda prompt: prompt.motion):
         prompts += islice(group, limit)
     supported = [prompt for prompt in prompts if prompt.motion != UNSUPPORTED]
 
-    takes, right = [], defaultdict(list)
+    samples, right = [], defaultdict(list)
     for number, prompt in enumerate(prompts):
-        take = studio.film(prompt.text, number)
-        takes.append(
-            (prompt.motion != UNSUPPORTED, take.warned, [layer.flow for layer in take.layers])
+        sample = evaluator.render(prompt.text, number)
+        samples.append(
+            (prompt.motion != UNSUPPORTED, sample.warned, [layer.flow for layer in sample.layers])
         )
         if prompt.motion != UNSUPPORTED:
-            right[prompt.motion].append(take.motion() == prompt.motion and not take.warned)
+            right[prompt.motion].append(sample.motion() == prompt.motion and not sample.warned)
         report("prompts", number + 1, len(prompts), "")
 
     mixed_warned = {}
     mixed = tomllib.loads((MIXED / f"{prompt_set}.toml").read_text(encoding="utf-8"))
     for kind, texts in mixed.items():
-        mixed_warned[kind] = sum(map(studio.warns, texts[:limit])), len(texts[:limit])
+        mixed_warned[kind] = sum(map(evaluator.warns, texts[:limit])), len(texts[:limit])
         report("mixed", len(mixed_warned), len(mixed), "")
 
     distances, sampled = [], supported[::DISTANCE_STRIDE]
     for number, prompt in enumerate(sampled):
-        distances.append(studio.distances(prompt.text, number))
+        distances.append(evaluator.distances(prompt.text, number))
         report("distances", number + 1, len(sampled), "")
 
     effects = {}
     for name, words in MANNERS.items():
-        effects[name] = studio.effect(*words, every=max(9 // limit, 1) if limit else 1)
+        effects[name] = evaluator.effect(*words, every=max(9 // limit, 1) if limit else 1)
         report("words", len(effects), len(MANNERS), "")
 
     right_share = mean(verdict for verdicts in right.values() for verdict in verdicts)
-    warned_share = mean(warned for performable, warned, _ in takes if performable)
-    flows = [flow for _, _, each in takes for flow in each]
+    warned_share = mean(warned for performable, warned, _ in samples if performable)
+    flows = [flow for _, _, each in samples for flow in each]
     return Scores(
         prompts=prompt_set,
         supported=len(supported),
@@ -216,12 +216,12 @@ def score(model: BuiltinModel, prompt_set: str, limit: int | None, report: Repor
         silently_wrong=max(1 - right_share - warned_share, 0.0),
         by_motion={motion: mean(verdicts) for motion, verdicts in right.items()},
         unsupported=len(prompts) - len(supported),
-        unsupported_warned=mean(warned for performable, warned, _ in takes if not performable),
+        unsupported_warned=mean(warned for performable, warned, _ in samples if not performable),
         effects=effects,
         distances={name: mean(each[name] for each in distances) for name in distances[0]},
         least_area=min(flow.least_area() for flow in flows),
         least_crop=min(flow.crop for flow in flows),
         weakened=sum(bool(flow.damping < 1) for flow in flows),
-        background_px=studio.background_px(),
+        background_px=evaluator.background_px(),
         mixed_warned=mixed_warned,
     )

@@ -14,8 +14,8 @@ from PIL import Image
 from torch import Tensor
 
 from mutoscope.errors import MutoscopeError
-from mutoscope.media.fill import Pixels
-from mutoscope.media.tracking import flows_back
+from mutoscope.media.inpaint import Pixels
+from mutoscope.media.optical_flow import flows_back
 from mutoscope.models.builtin.field import GRID, KEY_FRAMES, UNIT
 
 log = logging.getLogger(__name__)

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mutoscope.models.builtin.pretrained import TEXT_ENCODER, load_encoder, load_tokenizer
+from mutoscope.models.builtin.encoders import TEXT_ENCODER, load_encoder, load_tokenizer
+from mutoscope.models.builtin.prompt.words import MOTIONS
 from mutoscope.models.builtin.reader import Reader, Tokens, encode_prompts
-from mutoscope.models.builtin.words import MOTIONS
 from mutoscope.tools.training.loop import Run
 from mutoscope.tools.training.motions import SPEEDS, STRENGTHS
 from mutoscope.tools.training.prompts import LABELS, PromptWriter

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.functional import interpolate
 
 from mutoscope.models.builtin.field import GRID, KEY_FRAMES, UNIT, feather, layout, nodes
-from mutoscope.models.builtin.words import MOTIONS
+from mutoscope.models.builtin.prompt.words import MOTIONS
 
 SPEEDS = ("slow", "normal", "fast")
 STRENGTHS = ("subtle", "normal", "strong")
@@ -27,7 +27,7 @@ def _uniform(low: float, high: float, count: int) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Takes:
+class MotionSettings:
     """A batch of settings for a motion. All broadcast to [batch, KEY_FRAMES, GRID, GRID]."""
 
     mask: Tensor
@@ -54,23 +54,23 @@ Offsets = tuple[Tensor, Tensor]
 STILL = torch.zeros(())
 
 
-def _zoom(t: Takes, progress: Tensor) -> Offsets:
+def _zoom(t: MotionSettings, progress: Tensor) -> Offsets:
     closer = -0.14 * t.travel * progress
     aim_x, aim_y = (0.6 * t.mean_over_subject(axis) for axis in (X, Y))
     return closer * (X - aim_x), closer * (Y - aim_y)
 
 
-def _slide(t: Takes) -> Tensor:
+def _slide(t: MotionSettings) -> Tensor:
     # Centred in time, which halves the margin that the crop must hide.
     return 0.17 * t.travel * (TIME - 0.5)
 
 
-def _dolly_zoom(t: Takes) -> Offsets:
+def _dolly_zoom(t: MotionSettings) -> Offsets:
     closer = -0.11 * t.travel * TIME * (1 - t.mask)
     return closer * (X - t.mean_over_subject(X)), closer * (Y - t.mean_over_subject(Y))
 
 
-def _shake(t: Takes) -> Offsets:
+def _shake(t: MotionSettings) -> Offsets:
     def jitter(rates: tuple[float, float]) -> Tensor:
         first, second = (_uniform(0.5, 1.3, len(t.size)) for _ in rates)
         waves = first * (rates[0] * t.phase).sin() - second * (rates[1] * t.phase + 1).sin()
@@ -79,12 +79,12 @@ def _shake(t: Takes) -> Offsets:
     return jitter((1.6, 0.7)), jitter((1.1, 1.75))
 
 
-def _breathe(t: Takes) -> Offsets:
+def _breathe(t: MotionSettings) -> Offsets:
     swell = -0.075 * t.size * (1 - t.phase.cos()) / 2 * t.mask
     return swell * (X - t.mean_over_subject(X)), swell * (Y - t.mean_over_subject(Y))
 
 
-def _sway(t: Takes) -> Offsets:
+def _sway(t: MotionSettings) -> Offsets:
     base = t.mean_over_subject(Y) + 0.6
     lean = 0.05 * t.size * t.phase.sin() * t.mask
     x, y = t.turn(lean, X - t.mean_over_subject(X), Y - base)
@@ -92,7 +92,7 @@ def _sway(t: Takes) -> Offsets:
     return x * wide, y / wide
 
 
-def _ripple(t: Takes) -> Offsets:
+def _ripple(t: MotionSettings) -> Offsets:
     start = _uniform(-0.7, 0.7, len(t.size))
     height = 0.02 * t.size * (1 - 0.5 * t.mask)
     return (
@@ -101,11 +101,11 @@ def _ripple(t: Takes) -> Offsets:
     )
 
 
-def _swirl(t: Takes) -> Offsets:
+def _swirl(t: MotionSettings) -> Offsets:
     return t.turn(0.42 * t.travel * TIME * (1 - X**2 - Y**2).clamp(min=0) ** 2)
 
 
-OFFSETS: dict[str, Callable[[Takes], Offsets]] = {
+OFFSETS: dict[str, Callable[[MotionSettings], Offsets]] = {
     "zoom_in": lambda t: _zoom(t, TIME),
     "zoom_out": lambda t: _zoom(t, 1 - TIME),
     "pan_left": lambda t: (-_slide(t), STILL),
@@ -144,7 +144,7 @@ def generate(motion: Tensor, speed: Tensor, strength: Tensor, layouts: Tensor) -
     for index, move in enumerate(OFFSETS[name] for name in MOTIONS):
         chosen = motion == index
         if chosen.any():
-            offsets = move(Takes(*(setting[chosen] for setting in settings)))
+            offsets = move(MotionSettings(*(setting[chosen] for setting in settings)))
             for axis, offset in enumerate(offsets):
                 fields[chosen, :, axis] = offset.expand(int(chosen.sum()), KEY_FRAMES, GRID, GRID)
     return fields / UNIT

@@ -14,8 +14,8 @@ from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
-from mutoscope.models.builtin.speller import WORD
-from mutoscope.models.builtin.words import MOTIONS
+from mutoscope.models.builtin.prompt.spell_checker import WORD
+from mutoscope.models.builtin.prompt.words import MOTIONS
 from mutoscope.tools.training.motions import SPEEDS, STRENGTHS
 
 FOLDER = Path(__file__).parent

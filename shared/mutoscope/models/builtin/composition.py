@@ -28,7 +28,7 @@ class Subject(NamedTuple):
     guess: Floats
 
 
-def stage(
+def compose_layers(
     picture: Image.Image,
     subject: Subject,
     acts: list[list[Floats]],

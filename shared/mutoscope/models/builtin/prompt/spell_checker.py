@@ -1,4 +1,4 @@
-"""Mends typos before a prompt is read, from the words that the reader was trained on."""
+"""Corrects typos before a prompt is read, from the words that the reader was trained on."""
 
 import re
 from collections.abc import Container
@@ -12,7 +12,7 @@ def _near(word: str) -> set[str]:
     return {word, *(word[:i] + word[i + 1 :] for i in range(1, len(word)))}
 
 
-class Speller:
+class SpellChecker:
     """`vocabulary` is commonest first. Words in `english` are taken to be meant as typed."""
 
     def __init__(self, vocabulary: list[str], english: Container[str]) -> None:
@@ -23,10 +23,10 @@ class Speller:
             for variant in _near(word):
                 self._words_near.setdefault(variant, []).append(word)
 
-    def mend(self, prompt: str) -> str:
-        return WORD.sub(lambda found: self._mend_word(found[0]), prompt.lower())
+    def correct(self, prompt: str) -> str:
+        return WORD.sub(lambda found: self._correct_word(found[0]), prompt.lower())
 
-    def _mend_word(self, word: str) -> str:
+    def _correct_word(self, word: str) -> str:
         """The near word that has most letters in common with it, and then the commonest."""
         if word in self._ranks or word in self._english:
             return word

@@ -11,7 +11,7 @@ from torch import Tensor
 from mutoscope.diffusion.guidance import Network
 from mutoscope.diffusion.schedule import add_noise
 from mutoscope.errors import MutoscopeError
-from mutoscope.models.builtin.learned import Captions, meanings
+from mutoscope.models.builtin.captions import Captions, meanings
 from mutoscope.models.builtin.pipeline import Pipeline
 from mutoscope.models.builtin.reader import CHOICES, encode_prompts
 from mutoscope.models.builtin.sampling import TEACHER
@@ -45,7 +45,7 @@ def learn_clips(run: Run, folder: Path, base: Path, steps: int) -> Losses:
     parts: dict[bool, list[tuple[Tensor, ...]]] = {False: [], True: []}
     for done, (path, caption) in enumerate(clips.items(), 1):
         for window in windows(path, caption):
-            layout = pipeline.see(window.picture)[0][0].cpu()
+            layout = pipeline.encode_picture(window.picture)[0][0].cpu()
             parts[window.is_held_out].append((window.field, layout, _context(caption)))
         run.report("clips", done, len(clips), "")
     taught, held_out = ([torch.stack(each) for each in zip(*parts[k], strict=True)] for k in parts)

@@ -8,15 +8,18 @@ import torch
 
 from mutoscope.errors import JobError
 from mutoscope.models import Reporter
-from mutoscope.models.builtin.caveats import caveats
 from mutoscope.models.builtin.model import EXAMPLE_PHOTOS
+from mutoscope.models.builtin.prompt.warnings import script_warnings
 from watching import film, scene_move
 
 
 def heard(model, prompt):
     """The motions and the warnings, for a photo whose subject can be cut out."""
-    script, _ = model.read(prompt, reporter := Reporter())
-    return script.motions, [*reporter.warnings, *caveats(script, back_holds=True, front_holds=True)]
+    script, _ = model.encode_script(prompt, reporter := Reporter())
+    return script.motions, [
+        *reporter.warnings,
+        *script_warnings(script, back_holds=True, front_holds=True),
+    ]
 
 
 @pytest.mark.parametrize(
@@ -97,9 +100,9 @@ def test_an_honoured_constraint_or_a_description_needs_no_warning(builtin, promp
 )  # fmt: skip
 def test_a_documented_prompt_is_sampled_as_written_with_no_warning(builtin, prompt):
     texts = prompt.replace(", then ", " while ").split(" while ")
-    contexts = [context for act in builtin.read(prompt, Reporter())[1] for context in act]
+    contexts = [context for act in builtin.encode_script(prompt, Reporter())[1] for context in act]
     for text, context in zip(texts, contexts, strict=True):
-        assert torch.equal(context, builtin.pipeline.read(text)[0])
+        assert torch.equal(context, builtin.pipeline.encode_prompt(text)[0])
     assert heard(builtin, prompt)[1] == []
 
 

@@ -8,7 +8,7 @@ from mutoscope.stack.stores import store_folder
 
 
 @dataclass(frozen=True, kw_only=True)
-class Lineup:
+class StackConfig:
     folder: Path
     regions: list[str]
     workers: int  # of each model, in each region

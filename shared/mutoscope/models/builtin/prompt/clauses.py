@@ -4,9 +4,9 @@ import re
 from collections.abc import Container, Iterator
 from typing import NamedTuple
 
-from mutoscope.models.builtin.actions import asks_for_action, has_verb
-from mutoscope.models.builtin.constraints import HOLD, NEGATION, UNWANTED, is_constraint
-from mutoscope.models.builtin.words import ANY_NAME, CLASSES, NAMED, is_filler, words_of
+from mutoscope.models.builtin.prompt.actions import asks_for_action, has_verb
+from mutoscope.models.builtin.prompt.constraints import HOLD, NEGATION, UNWANTED, is_constraint
+from mutoscope.models.builtin.prompt.words import ANY_NAME, CLASSES, NAMED, is_filler, words_of
 
 JOIN = re.compile(
     r"(\s*[,;.]?\s*\b(?:and then|then|followed by|after that|afterwards|and also"
@@ -44,7 +44,7 @@ class Clause(NamedTuple):
         return bool(IN_TURN.search(self.join))
 
 
-def clauses_of(prompt: str, english: Container[str]) -> list[Clause]:
+def split_clauses(prompt: str, english: Container[str]) -> list[Clause]:
     # The patterns below would take cubic time over a long run of spaces.
     prompt = re.sub(r"\s+", lambda gap: "\n" if "\n" in gap[0] else " ", prompt)
     prompt = TWO_WAYS.sub(lambda two: f"{two[1] or two[3]} {two[2] or two[4]} ", prompt.strip())

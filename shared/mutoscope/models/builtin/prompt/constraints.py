@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 from typing import NamedTuple
 
-from mutoscope.models.builtin.words import (
+from mutoscope.models.builtin.prompt.words import (
     ANY_NAME,
     CLASSES,
     NAMED,

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from mutoscope.models.builtin.clauses import MOST_MOTIONS, Script
-from mutoscope.models.builtin.constraints import honours
+from mutoscope.models.builtin.prompt.constraints import honours
+from mutoscope.models.builtin.prompt.parser import MOST_MOTIONS, Script
 
 MOST_QUOTES, MOST_QUOTED_CHARACTERS = 6, 80
 REPERTOIRE = (
@@ -24,7 +24,7 @@ def unread(rest: str) -> str:
     )
 
 
-def caveats(script: Script, *, back_holds: bool, front_holds: bool) -> Iterator[str]:
+def script_warnings(script: Script, *, back_holds: bool, front_holds: bool) -> Iterator[str]:
     """The two flags say whether this photo lets its background, or its subject, hold still."""
     motions = script.motions
     broken = [quote for motion in motions for quote in script.forbids(motion)]
@@ -49,7 +49,7 @@ def caveats(script: Script, *, back_holds: bool, front_holds: bool) -> Iterator[
             "of the subject, where the photo has one that it can cut out.",
         ),
         (
-            script.aims,
+            script.targets,
             "cannot single out the thing or place in {}. It applied the motion to the whole "
             "picture, or to what stands out in it.",
         ),

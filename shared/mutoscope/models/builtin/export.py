@@ -10,7 +10,7 @@ from pathlib import Path
 import msgspec
 import torch
 
-from mutoscope.diffusion import attention, frozen
+from mutoscope.diffusion import attention, frozen_graph
 from mutoscope.diffusion.acceleration import cache_folder, hardware
 from mutoscope.errors import MutoscopeError
 from mutoscope.models.builtin import unet
@@ -33,7 +33,7 @@ def export_student(folder: Path, out: Path, device: torch.device) -> None:
                 raise MutoscopeError(f"{copy} would be overwritten. Choose another folder.")
             shutil.copyfile(path, copy)
     (out / FACTS).unlink(missing_ok=True)
-    frozen.export(student, example_inputs(device), out / GRAPH)
+    frozen_graph.export(student, example_inputs(device), out / GRAPH)
     (out / FACTS).write_bytes(_facts(out, device))
 
 

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from mutoscope.errors import MutoscopeError
 from mutoscope.models.diffusers.families import Family
-from mutoscope.models.diffusers.index import download
+from mutoscope.models.diffusers.model_index import download
 from mutoscope.protocol.setup import HUB, Lora
 
 log = logging.getLogger(__name__)

@@ -14,7 +14,7 @@ REACH = 0.12  # of that side: no motion uncovers the hole any deeper
 STEPS = 10
 
 
-def fill(picture: Pixels, hole: NDArray[np.bool_]) -> Pixels:
+def inpaint(picture: Pixels, hole: NDArray[np.bool_]) -> Pixels:
     """Where the surroundings have a clear direction, a pixel takes the colour of the nearest known
     one along it. Elsewhere it takes their blur.
     """

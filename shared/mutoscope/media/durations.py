@@ -10,7 +10,9 @@ T = TypeVar("T")
 SHORTEST_S = Fraction(1, 50)  # browsers show a frame of 10 ms or less for 100 ms
 
 
-def paced(frames: Iterable[T], rate: Fraction, ticks_per_s: int) -> Iterator[tuple[T, int]]:
+def with_durations(
+    frames: Iterable[T], rate: Fraction, ticks_per_s: int
+) -> Iterator[tuple[T, int]]:
     """Frames with their lengths in ticks, which add up to the clip's.
 
     Frames that come too fast share a slot, in which the last is shown. The clip's first frame is

@@ -10,9 +10,9 @@ import torch
 
 from fleet import environment
 from mutoscope.cli import app
-from mutoscope.diffusion import frozen
-from mutoscope.models.builtin import exported
-from mutoscope.models.builtin.exported import GRAPH, own_graph
+from mutoscope.diffusion import frozen_graph
+from mutoscope.models.builtin import export
+from mutoscope.models.builtin.export import GRAPH, own_graph
 from mutoscope.models.builtin.model import SHIPPED
 from mutoscope.models.builtin.sampling import example_inputs
 from mutoscope.models.builtin.unet import MotionUNet
@@ -21,7 +21,7 @@ from mutoscope.models.spec import find_model
 from watching import film
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
-LOAD = "import sys, mutoscope.diffusion.frozen as frozen; frozen.load_exported(sys.argv[1])"
+LOAD = "import sys, mutoscope.diffusion.frozen_graph as graph; graph.load_exported(sys.argv[1])"
 
 
 class Skipped(torch.nn.Module):
@@ -45,7 +45,7 @@ def assert_equal(network, student):
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_torchscript_changes_nothing(student, device):
-    assert_equal(frozen.scripted(student, example_inputs(torch.device(device))), student)
+    assert_equal(frozen_graph.scripted(student, example_inputs(torch.device(device))), student)
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -55,7 +55,7 @@ def test_an_export_changes_nothing_has_no_pickle_and_is_served_with_no_compiler(
     if device == "cpu":  # one block of each kind compiles in half the time
         student.whole = student.whole[:0]
         student.coarse_down = student.coarse_up = student.fine_up = Skipped()
-        monkeypatch.setattr(exported, "load_weights", lambda *_: student)
+        monkeypatch.setattr(export, "load_weights", lambda *_: student)
     app(["model", "export", "--out", str(tmp_path), "--device", device], standalone_mode=False)
     with zipfile.ZipFile(graph := tmp_path / GRAPH) as package:
         assert not [n for n in package.namelist() if n.endswith((".pkl", ".pt", ".pickle"))]

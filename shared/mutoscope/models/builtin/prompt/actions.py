@@ -6,7 +6,14 @@ The reader cannot: to it, "the dog runs", "my dog in the park" and "thank you" a
 import re
 from collections.abc import Container
 
-from mutoscope.models.builtin.words import CLASSES, is_filler, is_in, is_plural, is_small, stems
+from mutoscope.models.builtin.prompt.words import (
+    CLASSES,
+    is_filler,
+    is_in,
+    is_plural,
+    is_small,
+    stems,
+)
 
 CAUSATIVES = ("make", "have", "let", "give", "get")
 # How a comparison, a purpose or a manner starts: "as if", "for my site", "without rushing".

@@ -5,12 +5,12 @@ from collections.abc import Container
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
-from mutoscope.models.builtin import constraints
-from mutoscope.models.builtin.actions import asks_for_action, is_aside
-from mutoscope.models.builtin.aims import AMOUNT, is_aimed, moves_a_part
-from mutoscope.models.builtin.constraints import Hold, is_banned
-from mutoscope.models.builtin.joins import Clause, clauses_of, joined
-from mutoscope.models.builtin.words import (
+from mutoscope.models.builtin.prompt import constraints
+from mutoscope.models.builtin.prompt.actions import asks_for_action, is_aside
+from mutoscope.models.builtin.prompt.clauses import Clause, joined, split_clauses
+from mutoscope.models.builtin.prompt.constraints import Hold, is_banned
+from mutoscope.models.builtin.prompt.targets import AMOUNT, moves_a_part, names_a_target
+from mutoscope.models.builtin.prompt.words import (
     DIRECTED,
     NAMED,
     family,
@@ -30,19 +30,19 @@ A_ROUTE = re.compile(r"\b(?:start|begin)(?:s|n?ing)?\s+(?!by\b|with\b|to\b)", re
 OF_EVENTS = re.compile(r"\b(?:then|while|whilst|as|until|when|before|after)\b", re.IGNORECASE)
 
 
-class Guess(NamedTuple):
+class Prediction(NamedTuple):
     """The one motion that a text asks for, if it does, and the one that it hints at, if any."""
 
     motion: str | None
     hint: str | None
 
 
-class Language(Protocol):
+class Classifier(Protocol):
     english: Container[str]
 
-    def mend(self, text: str) -> str: ...
+    def correct(self, text: str) -> str: ...
 
-    def guess(self, texts: list[str]) -> list[Guess]: ...
+    def predict(self, texts: list[str]) -> list[Prediction]: ...
 
 
 class Part(NamedTuple):
@@ -60,7 +60,7 @@ class Script:
     unknown: list[str] = field(default_factory=list)
     surplus: list[str] = field(default_factory=list)
     cancelling: list[str] = field(default_factory=list)
-    aims: list[str] = field(default_factory=list)
+    targets: list[str] = field(default_factory=list)
     amounts: list[str] = field(default_factory=list)
     bans: list[tuple[str, set[str]]] = field(default_factory=list)
     holds: list[Hold] = field(default_factory=list)
@@ -73,56 +73,56 @@ class Script:
         return [quote for quote, bans in self.bans if is_banned(motion, bans)]
 
 
-class Reading(NamedTuple):
+class ParsedClause(NamedTuple):
     clause: Clause
-    mended: str
+    corrected: str
     motion: str | None
     hint: str | None = None
 
     @property
     def is_named(self) -> bool:
-        return bool(self.motion and NAMED.search(self.mended))
+        return bool(self.motion and NAMED.search(self.corrected))
 
     @property
     def is_of_a_part(self) -> bool:
-        return bool(self.motion and moves_a_part(self.mended, self.motion))
+        return bool(self.motion and moves_a_part(self.corrected, self.motion))
 
 
-def script_of(prompt: str, whole: str | None, language: Language) -> Script:
+def parse_prompt(prompt: str, whole: str | None, classifier: Classifier) -> Script:
     """`whole` is the motion that the prompt reads as in one piece. No acts: none can be made."""
     if whole and words_of(whole) == words_of(prompt):  # a learned caption, or a motion's own name
         return Script([[Part(whole, prompt)]])
     script = Script(amounts=AMOUNT.findall(prompt.lower()))
-    readings = _read(script, clauses_of(prompt, language.english), whole, language)
+    readings = _read(script, split_clauses(prompt, classifier.english), whole, classifier)
     if whole and script.forbids(whole) and all(each.motion != whole for each in readings):
         whole = None
     if not whole or any(each.motion for each in readings):
         readings = [_by_name(script, each) for each in readings]
-    readings = _set_aside(script, readings, whole, language.english)
+    readings = _set_aside(script, readings, whole, classifier.english)
     if whole and _is_one_motion(script, readings, whole, prompt):
         script.acts = [[Part(whole, prompt)]]
         if all(each.motion != whole for each in readings):
             readings = [each._replace(motion=whole) for each in readings]
     else:
-        script.acts = _acts(script, readings, language)
-    script.aims = [
+        script.acts = _acts(script, readings, classifier)
+    script.targets = [
         each.clause.text
         for each in readings
         if each.motion in script.motions
-        and (each.is_of_a_part or is_aimed(each.mended, each.motion))
+        and (each.is_of_a_part or names_a_target(each.corrected, each.motion))
     ]
     return script
 
 
 def _read(
-    script: Script, clauses: list[Clause], whole: str | None, language: Language
-) -> list[Reading]:
+    script: Script, clauses: list[Clause], whole: str | None, classifier: Classifier
+) -> list[ParsedClause]:
     """Notes the constraints in the script, and reads the other clauses, all in one batch."""
     asked: list[tuple[Clause, str]] = []
     unnamed: list[tuple[str, str]] = []
     negated = ""
     for clause in clauses:
-        text = language.mend(clause.text).strip()
+        text = classifier.correct(clause.text).strip()
         if negated and constraints.goes_on_a_list(clause.join, text):
             text = f"no {text}"
         if hold := constraints.hold_in(text, clause.text):
@@ -139,16 +139,18 @@ def _read(
     if any(constraints.A_PASSING_CAMERA.search(text) for _, text in asked):
         script.holds = [hold._replace(is_in_scene=True) for hold in script.holds]
     if len(clauses) == len(asked) == 1:
-        return [Reading(*asked[0], whole)]
-    guesses = iter(language.guess([each.text for each, _ in asked] + [t for _, t in unnamed]))
-    readings = [Reading(*each, *next(guesses)) for each in asked]
-    script.bans += [(quote, {next(guesses).motion or ""}) for quote, _ in unnamed]
+        return [ParsedClause(*asked[0], whole)]
+    predictions = iter(
+        classifier.predict([each.text for each, _ in asked] + [t for _, t in unnamed])
+    )
+    readings = [ParsedClause(*each, *next(predictions)) for each in asked]
+    script.bans += [(quote, {next(predictions).motion or ""}) for quote, _ in unnamed]
     return readings
 
 
-def _by_name(script: Script, reading: Reading) -> Reading:
+def _by_name(script: Script, reading: ParsedClause) -> ParsedClause:
     """The reader doubts some plain orders, such as "the camera zooms out". Their names do not."""
-    text = reading.mended
+    text = reading.corrected
     if reading.motion or not (named := NAMED.search(text)):
         return reading
     motion, head, tail = motion_named(named), text[: named.start()], text[named.end() :]
@@ -159,16 +161,16 @@ def _by_name(script: Script, reading: Reading) -> Reading:
     script.unknown += others
     manner = [word for word in words_of(text) if is_manner(word)]
     plain = " ".join([motion.replace("_", " "), *manner])
-    return Reading(reading.clause._replace(text=plain), plain, motion)
+    return ParsedClause(reading.clause._replace(text=plain), plain, motion)
 
 
 def _set_aside(
-    script: Script, readings: list[Reading], whole: str | None, english: Container[str]
-) -> list[Reading]:
+    script: Script, readings: list[ParsedClause], whole: str | None, english: Container[str]
+) -> list[ParsedClause]:
     """Moves to the script what asks for something unknown, and gives back the rest."""
     if all(not each.motion or each.is_of_a_part for each in readings):
         return readings  # they make sense only together, if at all
-    kept: list[Reading] = []
+    kept: list[ParsedClause] = []
     was_unknown = False
     for at, each in enumerate(readings):
         is_doubtful = each.clause.is_weak and not each.is_named and each.motion != whole
@@ -186,10 +188,12 @@ def _set_aside(
     return kept
 
 
-def _asks(readings: list[Reading], at: int, whole: str | None, english: Container[str]) -> bool:
+def _asks(
+    readings: list[ParsedClause], at: int, whole: str | None, english: Container[str]
+) -> bool:
     """Whether a clause that is no motion asks for anything that the other clauses do not give."""
     each, has_name = readings[at], any(other.is_named for other in readings)
-    words = words_of(each.mended)
+    words = words_of(each.corrected)
     is_in_caption = {*words} <= {*words_of(whole or "")}
     # A paraphrase may spread over several clauses, each of which hints at some motion or other.
     is_hinted = (
@@ -197,7 +201,12 @@ def _asks(readings: list[Reading], at: int, whole: str | None, english: Containe
         and (not has_name or any(each.hint == other.motion for other in readings))
         and not any(is_noun_in(word, "parts") for word in words)
     )
-    if is_in_caption or is_hinted or is_aside(words) or constraints.ONLY_MOVES.search(each.mended):
+    if (
+        is_in_caption
+        or is_hinted
+        or is_aside(words)
+        or constraints.ONLY_MOVES.search(each.corrected)
+    ):
         return False
     if whole and not has_name and at and _goes_on(readings[at - 1], each):
         return False
@@ -210,27 +219,27 @@ def _asks(readings: list[Reading], at: int, whole: str | None, english: Containe
     )
 
 
-def _has_no_subject(reading: Reading) -> bool:
-    words = words_of(reading.mended)
+def _has_no_subject(reading: ParsedClause) -> bool:
+    words = words_of(reading.corrected)
     is_verb = is_plural(words[0]) and all(map(is_filler, words[1:2]))
     return is_verb and "and" in reading.clause.join.lower()
 
 
-def _goes_on(first: Reading, second: Reading) -> bool:
+def _goes_on(first: ParsedClause, second: ParsedClause) -> bool:
     """Whether two clauses paraphrase one motion, as "swell and shrink" does."""
-    content = [word for word in words_of(second.mended) if not is_filler(word)]
-    is_paired = len(content) == 1 or A_ROUTE.search(first.mended)
+    content = [word for word in words_of(second.corrected) if not is_filler(word)]
+    is_paired = len(content) == 1 or A_ROUTE.search(first.corrected)
     return bool(is_paired) and "and" in second.clause.join.lower()
 
 
-def _is_set_beside_a_motion(readings: list[Reading], at: int) -> bool:
+def _is_set_beside_a_motion(readings: list[ParsedClause], at: int) -> bool:
     """What a conjunction sets beside a motion is another request, though its verb is unknown."""
-    words = words_of(readings[at].mended)
+    words = words_of(readings[at].corrected)
     content = [word for word in words if not is_filler(word)]
     if not content or any(is_in(word, "statives", "directions") for word in content):
         return False
     if at and readings[at - 1].motion:
-        join, last = readings[at].clause.join, words_of(readings[at - 1].mended)
+        join, last = readings[at].clause.join, words_of(readings[at - 1].corrected)
         # "Past the shops and cafes" goes on with a list.
         ends_in_a_thing = not is_filler(last[-1]) and any(map(is_small, last[1:]))
         if OF_EVENTS.search(join) or ("and" in join.lower() and not ends_in_a_thing):
@@ -241,7 +250,7 @@ def _is_set_beside_a_motion(readings: list[Reading], at: int) -> bool:
     return False
 
 
-def _is_one_motion(script: Script, readings: list[Reading], whole: str, prompt: str) -> bool:
+def _is_one_motion(script: Script, readings: list[ParsedClause], whole: str, prompt: str) -> bool:
     """Whether the clauses only spell out what the prompt reads as in one piece."""
     found = {each.motion for each in readings if each.motion}
     named = {each.motion for each in readings if each.is_named}
@@ -257,9 +266,9 @@ def _is_one_motion(script: Script, readings: list[Reading], whole: str, prompt: 
     return len(named) < 2 or (len(families) == 1 and family(whole) not in families)
 
 
-def _acts(script: Script, readings: list[Reading], language: Language) -> list[list[Part]]:
+def _acts(script: Script, readings: list[ParsedClause], classifier: Classifier) -> list[list[Part]]:
     played: list[dict[str, Part]] = [{}]
-    parts = iter(_parts(readings, language))
+    parts = iter(_parts(readings, classifier))
     for each in readings:
         played += [{}] if each.clause.is_in_turn and played[-1] else []
         if not each.motion:
@@ -274,7 +283,7 @@ def _acts(script: Script, readings: list[Reading], language: Language) -> list[l
     return [list(act.values()) for act in played if act]
 
 
-def _parts(readings: list[Reading], language: Language) -> list[Part]:
+def _parts(readings: list[ParsedClause], classifier: Classifier) -> list[Part]:
     """Gives each motion the clauses beside it, such as "slowly", unless they change its reading."""
     parts: list[Part] = []
     groups: list[list[Clause]] = []
@@ -293,7 +302,9 @@ def _parts(readings: list[Reading], language: Language) -> list[Part]:
         if len(group) > 1:
             manner = [word for word in words_of(joined(group)) if is_manner(word)]
             fuller += [(at, " ".join([parts[at].text, *manner])), (at, joined(group))]
-    for (at, text), guess in zip(fuller, language.guess([t for _, t in fuller]), strict=True):
-        if guess.motion == parts[at].motion:
+    for (at, text), prediction in zip(
+        fuller, classifier.predict([t for _, t in fuller]), strict=True
+    ):
+        if prediction.motion == parts[at].motion:
             parts[at] = parts[at]._replace(text=text)
     return parts

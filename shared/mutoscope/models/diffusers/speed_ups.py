@@ -11,10 +11,10 @@ from torch import Tensor
 
 from mutoscope.diffusion.acceleration import Compiler, faster_dtype
 from mutoscope.diffusion.attention import attend
-from mutoscope.diffusion.offloading import blocks_of
+from mutoscope.diffusion.offloader import blocks_of
 from mutoscope.errors import MutoscopeError
 from mutoscope.models.diffusers import ltx
-from mutoscope.models.diffusers.loading import denoisers
+from mutoscope.models.diffusers.loader import denoisers
 from mutoscope.protocol.setup import Precision
 
 
@@ -80,7 +80,7 @@ def compile_blocks(pipeline: Any, kinds: tuple[str, ...], compiler: Compiler) ->
         block.forward = MethodType(forwards[type(block)], block)
 
 
-def share_out(pipeline: Any, ranks: int) -> None:
+def enable_context_parallel(pipeline: Any, ranks: int) -> None:
     """Diffusers' own context parallelism, in the form that takes any length of sequence."""
     from diffusers import ContextParallelConfig
 

@@ -13,7 +13,7 @@ from mutoscope.protocol import spellings
 from mutoscope.protocol.sequences import Column, Kind
 from mutoscope.protocol.spellings import CURRENCY, EXACT, GAPS, NUMBERS, WHOLE
 from mutoscope.sequences.sources import cells
-from mutoscope.sequences.sources.cells import Flags, flags, matches, meant, native_kind, plain
+from mutoscope.sequences.sources.cells import Flags, flags, matches, native_kind, null_gaps, plain
 from mutoscope.sequences.sources.times import TimeParser
 from mutoscope.sequences.values import MISSING, Ints, Lists, Values, is_integer, text_ids
 
@@ -38,14 +38,14 @@ class Converted(NamedTuple):
 
 
 @dataclass
-class Field:
+class ColumnParser:
     """One column of one file.
 
     `fits` has the spellings that every value so far has fitted. A number's are judged by the
     numbers alone, so that one stray word does not change how the others are read.
     """
 
-    clock: TimeParser
+    time_parser: TimeParser
     fits: set[str]
     expects_numbers: bool = False  # and so is surveyed to its end, whatever else it has
     parses_lists: bool = False  # it is surveyed for the items of lists that are written as text
@@ -57,7 +57,7 @@ class Field:
     has_fractions: bool = False
     has_large: bool = False  # a number in text that a float might round
     marked: dict[str, str] = field(default_factory=dict)  # a value with a point, one with a comma
-    is_dressed: bool = False  # with a currency, or a minus that Arrow does not read
+    is_decorated: bool = False  # with a currency, or a minus that Arrow does not read
     currencies: dict[str, str] = field(default_factory=dict)  # a value with each sign
     numbers: int = 0  # these three count values that are text in the file
     codes: int = 0
@@ -99,23 +99,23 @@ class Field:
         return next(iter(self.marked.values()), None) if either else None
 
     @property
-    def is_settled(self) -> bool:
+    def is_decided(self) -> bool:
         """Whether no further value could change what is known of it."""
         if self.native or not self.has_values:
             return self.has_values and (self.native != "float" or self.has_fractions)
         return self.kind == "text" and not self.expects_numbers
 
-    def settle_decimals(self, mark: str) -> None:
+    def set_decimal_mark(self, mark: str) -> None:
         self.fits -= {"comma"} if mark == "." else {"point", "grouped"}
 
     def survey_times(self, values: pa.Array) -> None:
         """For a column that is known to hold times."""
         values = plain(values.flatten() if cells.is_list(values.type) else values)
         self.native, self.has_values = native_kind(values.type), values.null_count < len(values)
-        self.clock.survey(values)
+        self.time_parser.survey(values)
 
     def survey(self, values: pa.Array) -> None:
-        if self.is_settled:
+        if self.is_decided:
             return
         if self.parses_lists and not cells.is_list(values.type):
             values, _ = cells.parsed_lists(plain(values))
@@ -123,11 +123,11 @@ class Field:
         items = values.flatten() if self.is_list else values
         if pa.types.is_decimal(items.type) and items.type.scale > 0:
             self.all_integers = False
-            self.settle_decimals(".")
+            self.set_decimal_mark(".")
         self.native = native_kind((items := plain(items)).type)
         if not self.native:
             self._survey_texts(items[:HEAD_VALUES])
-            if not self.is_settled:
+            if not self.is_decided:
                 self._survey_texts(items[HEAD_VALUES:])
             return
         has_lists = self.is_list and values.null_count < len(values)
@@ -136,7 +136,7 @@ class Field:
             self.has_fractions |= cells.has_fractions(items)
 
     def _survey_texts(self, values: pa.Array) -> None:
-        texts = meant(values.unique()).drop_null()
+        texts = null_gaps(values.unique()).drop_null()
         self.has_values |= len(texts) > 0
         for name in self.fits - set(NUMBERS):
             if not matches(texts, PATTERNS[name]).all():
@@ -152,7 +152,7 @@ class Field:
             self.numbers += len(values) - values.null_count
             return
         is_code = matches(strays, CODE) & ~matches(strays, QUANTITY)
-        counts = pc.value_counts(meant(values).drop_null())
+        counts = pc.value_counts(null_gaps(values).drop_null())
         codes, words = (
             pc.sum(counts.field(1).filter(pc.is_in(counts.field(0), some)), min_count=0).as_py()
             for some in (strays.filter(is_code), strays.filter(~is_code))
@@ -167,10 +167,10 @@ class Field:
         numbers, strays = texts, texts[:0]
         fitting = {style for style in self.fits if matches(texts, NUMBERS[style]).all()}
         if not fitting:
-            amounts = _undressed(texts)
+            amounts = _undecorated(texts)
             is_number = matches(amounts, ANY_NUMBER)
             numbers, strays = amounts.filter(is_number), texts.filter(~is_number)
-            self.is_dressed |= not numbers.equals(texts.filter(is_number))
+            self.is_decorated |= not numbers.equals(texts.filter(is_number))
             prices = texts.filter(is_number & matches(texts, CURRENCY))
             for sign in pc.extract_regex(prices, f"(?P<sign>{CURRENCY})").field(0).unique():
                 price = prices.filter(pc.match_substring(prices, sign.as_py()))[0]
@@ -207,7 +207,7 @@ class Field:
         if column.is_list:
             return f"is not a {column.type}, {needs}"
         if column.kind == "time":
-            return self.clock.cause(text)
+            return self.time_parser.cause(text)
         if column.kind == "boolean":
             return f"is not true or false, {needs}"
         fault = "is not a number" if column.kind == "float" else spellings.ROUNDED
@@ -229,8 +229,8 @@ class Field:
     def _scalars(self, values: pa.Array, kind: Kind) -> Converted:
         native = native_kind(values.type)
         if kind == "time":
-            values = values if native else meant(values)
-            moments = self.clock.read(values)
+            values = values if native else null_gaps(values)
+            moments = self.time_parser.read(values)
             return Converted(moments, (moments == MISSING) & cells.are_present(values))
         if native == kind != "float" or (native, kind) == ("float", "integer"):
             integers = cells.as_integers(values) if native == "float" else values
@@ -255,7 +255,7 @@ class Field:
         if kind == "text":
             known, bad, words = self._hashed(texts)
         else:
-            known, words = self._parsed(given := meant(texts), kind), None
+            known, words = self._parsed(given := null_gaps(texts), kind), None
             bad = (known == MISSING) & flags(given.is_valid())
         return Converted(np.append(known, MISSING)[slots], np.append(bad, False)[slots], words)
 
@@ -265,7 +265,9 @@ class Field:
             texts = pc.replace_substring_regex(texts, POINT_ZERO, r"\1")
             bad = matches(texts, r"^-?(\d{16,}\.0+|\d\.\d+[eE]\+\d\d)$")
         is_gap = flags(
-            meant(texts).is_null() if self.drops_gap_words else pc.equal(texts, spellings.NO_TEXT)
+            null_gaps(texts).is_null()
+            if self.drops_gap_words
+            else pc.equal(texts, spellings.NO_TEXT)
         )
         ids = text_ids(texts.to_pylist())
         words = pa.record_batch({"id": ids, "text": texts})
@@ -278,8 +280,8 @@ class Field:
             words = pa.array(["false", "true", "0", "1", "f", "t", "no", "yes"])
             index = pc.index_in(pc.utf8_lower(texts), words).fill_null(-1).to_numpy()
             return np.where(index < 0, MISSING, index.astype(np.int64) % 2)
-        if self.is_dressed:
-            texts = _undressed(texts)
+        if self.is_decorated:
+            texts = _undecorated(texts)
         if (style := self.style or "point") != "point":
             marks = f"[.{GAPS}]" if style == "comma" else f"[,{GAPS}]"
             texts = _only(texts, rf"{NUMBERS[style]}|^-?\d+$")
@@ -312,8 +314,8 @@ def _only(texts: pa.Array, pattern: str) -> pa.Array:
     return pc.if_else(pc.match_substring_regex(texts, pattern), texts, None)
 
 
-def _undressed(texts: pa.Array) -> pa.Array:
-    for pattern, replacement in spellings.UNDRESSING.items():
+def _undecorated(texts: pa.Array) -> pa.Array:
+    for pattern, replacement in spellings.DECORATIONS.items():
         texts = pc.replace_substring_regex(texts, pattern, replacement)
     return texts
 

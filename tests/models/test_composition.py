@@ -40,7 +40,7 @@ def test_with_no_subject_to_cut_out_the_whole_picture_moves_as_one(builtin, kind
     if kind == "none":
         grain = np.random.default_rng(0).integers(0, 256, (60, 80), np.uint8)
         picture = Image.fromarray(grain).resize((400, 300), Image.Resampling.BICUBIC).convert("RGB")
-    assert builtin.pipeline.see(picture)[1].kind == kind
+    assert builtin.pipeline.encode_picture(picture)[1].kind == kind
     output = film(builtin, "bounce", saved(picture), frames=4)
     first, second, *_ = (cv2.cvtColor(f, cv2.COLOR_RGB2GRAY) for f in frames_of(output.video))
     corners = cv2.goodFeaturesToTrack(first[20:-20, 20:-20], 100, 0.01, 10) + 20
@@ -64,7 +64,7 @@ def test_with_no_subject_to_cut_out_the_whole_picture_moves_as_one(builtin, kind
     ],
 )
 def test_a_prompt_is_cut_into_its_motions(builtin, prompt, played):
-    script, _ = builtin.read(prompt, Reporter())
+    script, _ = builtin.encode_script(prompt, Reporter())
     assert [[part.motion for part in act] for act in script.acts] == played
 
 

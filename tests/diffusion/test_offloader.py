@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from mutoscope.diffusion.offloading import Offloader, size_bytes
+from mutoscope.diffusion.offloader import Offloader, size_bytes
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 

@@ -2,8 +2,15 @@
 
 import re
 
-from mutoscope.models.builtin.constraints import things_in
-from mutoscope.models.builtin.words import BENDING, OF_SUBJECT, family, is_in, is_noun_in, words_of
+from mutoscope.models.builtin.prompt.constraints import things_in
+from mutoscope.models.builtin.prompt.words import (
+    BENDING,
+    OF_SUBJECT,
+    family,
+    is_in,
+    is_noun_in,
+    words_of,
+)
 
 OWNERS = ("her", "his", "its", "my", "their", "s")
 PLACE = re.compile(
@@ -22,7 +29,7 @@ AMOUNT = re.compile(
 )
 
 
-def is_aimed(text: str, motion: str) -> bool:
+def names_a_target(text: str, motion: str) -> bool:
     """Whether a motion is told to happen at a place, or at a thing that may not be the subject."""
     kind, text = family(motion), re.sub(r"\blike\b.*", "", text)
     if kind in ("zoom", *BENDING) and PLACE.search(text):
