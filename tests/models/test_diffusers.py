@@ -15,7 +15,7 @@ import pipelines
 from manual import ROOT
 from mutoscope import JobError, MutoscopeError
 from mutoscope.cli import app
-from mutoscope.cli.setup import deal_out
+from mutoscope.cli.setup import setup_per_model
 from mutoscope.media.video import ENCODINGS, write_video
 from mutoscope.models import Reporter
 from mutoscope.models.diffusers import ltx, speed_ups
@@ -164,12 +164,12 @@ def test_numbers_that_are_not_finite_fail_the_job(folders, name, value):
 def test_a_flag_goes_to_the_one_model_that_can_take_it_or_is_refused(folders):
     wan, other = (f"diffusers:{folders[name]}" for name in ("wan", "ltx"))
     setup = Setup(loras=(Lora("a", 1),), shapes=(SMALL,), defaults={"shift": 4, "loop": True})
-    dealt = deal_out(setup, {"small": "builtin", "wan": wan})
+    dealt = setup_per_model(setup, {"small": "builtin", "wan": wan})
     assert dealt["small"] == Setup(defaults={"loop": True})
     assert dealt["wan"] == Setup(loras=setup.loras, shapes=setup.shapes, defaults={"shift": 4})
     for flag in ({"loras": setup.loras}, {"shapes": setup.shapes}, {"defaults": {"steps": 4}}):
         with pytest.raises(MutoscopeError, match="could be for wan or ltx"):
-            deal_out(Setup(**flag), {"wan": wan, "ltx": other})
+            setup_per_model(Setup(**flag), {"wan": wan, "ltx": other})
 
 
 @pytest.mark.parametrize("name", CASES)
