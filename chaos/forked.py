@@ -16,11 +16,12 @@ from chaos import events
 from mutoscope import sequences
 from mutoscope.cli import app
 from mutoscope.protocol.sequences import Column
-from mutoscope.sequences.layout.events import Events
-from mutoscope.sequences.layout.manifest import ARRIVAL, Manifest, Version, place
-from mutoscope.sequences.reading.memory import MemorySegment
-from mutoscope.sequences.reading.scanning import whole
-from mutoscope.sequences.reading.view import Sight, View
+from mutoscope.sequences.columns import ARRIVAL, place
+from mutoscope.sequences.events import Events
+from mutoscope.sequences.log.memtable import MemorySegment
+from mutoscope.sequences.manifest import Manifest, Version
+from mutoscope.sequences.scan.scanner import scan_all
+from mutoscope.sequences.scan.snapshot import SegmentSet, Snapshot
 
 
 def serve(log: Path, *arguments: str) -> None:
@@ -64,7 +65,7 @@ def _load_kernels() -> None:
     manifest = Manifest(table="", identity="", versions=[Version(0, 0, columns=columns)])
     manifest.places = place(columns, {})
     segment = MemorySegment([Events(ones, {"time": ones, ARRIVAL: ones})], [], manifest.places)
-    whole(Sight(View(manifest, [segment])), ones).read(columns[0])
+    scan_all(Snapshot(SegmentSet(manifest, [segment])), ones).read(columns[0])
 
 
 LOAD = 3000

@@ -13,13 +13,12 @@ import atheris
 KERNELS = [  # numba cannot compile what has been instrumented
     f"mutoscope.sequences.{name}"
     for name in (
-        "layout.blocks",
-        "layout.events",
-        "reading.chunks",
-        "reading.gathering",
-        "reading.plain",
-        "reading.selection",
-        "reading.soundness",
+        "jit",
+        "events",
+        "segment.blocks",
+        "segment.reader",
+        "scan.kernels",
+        "scan.snapshot",
     )
 ]
 

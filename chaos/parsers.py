@@ -17,15 +17,16 @@ import numpy as np
 import pyarrow as pa
 
 from mutoscope import MutoscopeError
-from mutoscope.live.checking import check_events, parse_events
-from mutoscope.protocol.tokens import read_token
+from mutoscope.live.validation import check_events, parse_events
+from mutoscope.protocol.tokens import Token, read_token
 from mutoscope.sequences import Store, load_events
-from mutoscope.sequences.layout import blocks, manifest, tail
-from mutoscope.sequences.layout.sealed import damaged, seal, unseal
-from mutoscope.sequences.reading import soundness
-from mutoscope.sequences.reading.scanning import Reading
-from mutoscope.sequences.reading.segment import Segment
-from mutoscope.sequences.reading.view import Sight, View
+from mutoscope.sequences.files import damaged, decode_envelope, encode_envelope
+from mutoscope.sequences.log.format import HEAD, Frame, framed, frames_in, headed
+from mutoscope.sequences.manifest import MANIFEST, Manifest, read_manifest
+from mutoscope.sequences.scan.scanner import Scanner
+from mutoscope.sequences.scan.snapshot import SegmentSet, Snapshot
+from mutoscope.sequences.segment import blocks
+from mutoscope.sequences.segment.reader import Segment, are_valid, chunk_counts
 from mutoscope.traffic.config import parse_config
 
 EVENTS, USERS = 1500, 5
@@ -33,7 +34,7 @@ ODD_VALUES = [None, -1, 0, 1, 2, 3, 7, 2**40, 2**63, "", "../x", "n", "empty", T
 
 
 @cache
-def original() -> tuple[tempfile.TemporaryDirectory, manifest.Manifest]:
+def original() -> tuple[tempfile.TemporaryDirectory, Manifest]:
     numbers, folder = np.arange(EVENTS), tempfile.TemporaryDirectory()
     events = {
         "user": numbers % USERS,
@@ -43,7 +44,7 @@ def original() -> tuple[tempfile.TemporaryDirectory, manifest.Manifest]:
         "list": [None if n % 7 == 0 else [n] * (n % 3) for n in numbers],
     }
     load_events(pa.table(events), folder.name, "t", user="user", time="time")
-    return folder, manifest.read_manifest(Path(folder.name, "t"))
+    return folder, read_manifest(Path(folder.name, "t"))
 
 
 def fenced(content: bytes) -> np.ndarray:
@@ -66,13 +67,11 @@ def edited(parts: list[bytes], edits: bytes) -> list[np.ndarray]:
 
 
 @cache
-def _sound_segment() -> tuple[Segment, dict[tuple[int, int], bytes]]:
+def _valid_segment() -> tuple[Segment, dict[tuple[int, int], bytes]]:
     folder, sound = original()
     segment = Segment(Path(folder.name, "t"), sound.segments[0])
     places = [
-        (group, chunk)
-        for group in segment.facts.groups
-        for chunk in range(sum(segment.facts.parts))
+        (group, chunk) for group in segment.meta.groups for chunk in range(sum(segment.meta.parts))
     ]
     values = segment._multi_get([(group << 32 | chunk).to_bytes(8) for group, chunk in places])
     return segment, dict(zip(places, values, strict=True))
@@ -82,36 +81,34 @@ class _Fenced:
     """A segment whose every array and value is fenced, under a real segment's own checks."""
 
     def __init__(self, directory_edits: bytes, chunk_edits: bytes) -> None:
-        real, values = _sound_segment()
+        real, values = _valid_segment()
         arrays = edited(
             [each.tobytes() for each in (real.keys, real.spans, real.marks)], directory_edits
         )
         self.keys, spans, self.marks = (each.view(np.int64) for each in arrays)
-        self.facts, self.spans = real.facts, spans.reshape(-1, 4)
+        self.meta, self.spans = real.meta, spans.reshape(-1, 4)
         self._values = dict(zip(values, edited(list(values.values()), chunk_edits), strict=True))
-        self._counts = soundness.chunk_counts(
-            self.spans, self.marks, len(self.keys), real.facts.parts
-        )
+        self._counts = chunk_counts(self.spans, self.marks, len(self.keys), real.meta.parts)
         if self._counts is None:
             raise damaged("The directory")
 
     def addresses(self, group: int, shape: int, chunks: np.ndarray, afresh: bool) -> np.ndarray:
         values = [self._values[group, chunk] for chunk in chunks.tolist()]
         addresses, sizes = np.array([[v.ctypes.data for v in values], list(map(len, values))])
-        if not soundness.are_sound(addresses, sizes, self._counts[chunks], shape):
+        if not are_valid(addresses, sizes, self._counts[chunks], shape):
             raise damaged("A chunk")
         return addresses
 
 
 def _scan(segment: _Fenced) -> None:
-    sound, keys = original()[1], _sound_segment()[0].keys
+    sound, keys = original()[1], _valid_segment()[0].keys
     for limits in (None, np.array([1, 0])):
         for after, before, last in ((-(2**62), 2**62, 2**62), (10**11, 9 * 10**11, 70)):
             asked = np.stack([keys, np.full(USERS, after), np.full(USERS, before)])
-            reading = Reading(Sight(View(sound, [segment]), limits=limits), asked)
-            reading.choose(last, {})
+            scanner = Scanner(Snapshot(SegmentSet(sound, [segment]), limits=limits), asked)
+            scanner.choose(last, {})
             for column in sound.columns:
-                reading.read(column), reading.read_packed(column)
+                scanner.read(column), scanner.read_packed(column)
 
 
 def chunks(data: bytes) -> None:
@@ -126,7 +123,7 @@ def keys(data: bytes) -> None:
 def manifests(data: bytes) -> None:
     """Each three bytes choose a value in the manifest, and another for it."""
     folder, sound = original()
-    content = json.loads(seal(sound))["content"]
+    content = json.loads(encode_envelope(sound))["content"]
     for at in range(0, min(len(data), 9) - 2, 3):
         slots, pending = [], [content]
         while pending:
@@ -137,11 +134,11 @@ def manifests(data: bytes) -> None:
         holder, key = slots[int.from_bytes(data[at : at + 2]) % len(slots)]
         holder[key] = json.loads(json.dumps(ODD_VALUES[data[at + 2] % len(ODD_VALUES)]))
     with suppress(MutoscopeError):
-        unseal(data, manifest.Manifest, "")
+        decode_envelope(data, Manifest, "")
     with tempfile.TemporaryDirectory() as store:
         (table := Path(store, "t")).mkdir()
         (table / (name := sound.segments[0].name)).symlink_to(Path(folder.name, "t", name))
-        (table / manifest.NAME).write_bytes(seal(content))
+        (table / MANIFEST).write_bytes(encode_envelope(content))
         opened = Store.open(store).table("t")
         opened.stats(), opened.scan(range(USERS), last=3).events()
 
@@ -149,12 +146,12 @@ def manifests(data: bytes) -> None:
 def frames(data: bytes) -> None:
     """As it is, and then with its body under sound checksums."""
     with suppress(MutoscopeError):
-        list(tail.frames_in(data, 0, Path("the tail")))
-    list(tail.frames_in(tail.headed(data[tail.HEAD.size :]), 0, Path("the tail")))
+        list(frames_in(data, 0, Path("the log")))
+    list(frames_in(headed(data[HEAD.size :]), 0, Path("the log")))
 
 
 def _schema() -> object:
-    return original()[1].schema(manifest.Token(1, 0))
+    return original()[1].schema(Token(1, 0))
 
 
 def tokens(data: bytes) -> None:
@@ -173,7 +170,7 @@ PARSERS: dict[str, tuple[Callable[[bytes], None], bytes]] = {
     "chunks": (chunks, b""),
     "keys": (keys, b""),
     "manifests": (manifests, b""),
-    "frames": (frames, tail.framed(tail.Frame(0, 1, 0))),
+    "frames": (frames, framed(Frame(0, 1, 0))),
     "tokens": (tokens, b"mt1" + b"0" * 30),
     "configuration": (configuration, b"threshold = 0.9\n[round_trip_ms]\neu = { us = 1 }\n"),
     "batches": (batches, b'{"events":[{"user":1,"time":"3/14/25 9:00","n":"2","list":[1e3]}]}'),

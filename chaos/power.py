@@ -25,7 +25,7 @@ from chaos.promise import Promise, Promises
 from chaos.stack import frozen, time_until
 from chaos.traffic import tally
 from mutoscope.sequences import Store, load_events
-from mutoscope.sequences.reading.folder import Folder
+from mutoscope.sequences.scan.reader import FolderReader
 from mutoscope.sequences.table import Table
 from mutoscope.stack import nats_server
 
@@ -112,7 +112,8 @@ class Machine:
     def held(self, replica: int) -> np.ndarray:
         """The numbers of the events in one replica of each shard, read from their folders."""
         folders = (
-            Folder(self.path((n, replica)), shard=(n, self.shards)) for n in range(self.shards)
+            FolderReader(self.path((n, replica)), shard=(n, self.shards))
+            for n in range(self.shards)
         )
         return np.sort(np.concatenate([events.numbers_in(Table(each, "t")) for each in folders]))
 

@@ -19,7 +19,7 @@ from chaos import events, forked
 from chaos.promise import Promise, Promises
 from chaos.stack import time_until
 from chaos.traffic import tally
-from mutoscope.live.directory import TURN_S
+from mutoscope.live.jetstream import LOCK_S
 from mutoscope.sequences import Store, load_events, restore
 from mutoscope.stack import nats_server
 
@@ -84,7 +84,7 @@ class Trial:
         users, saved = self.rng.randrange(events.USERS), self.folder / f"backup-{time.time_ns()}"
         argument = {"load": next(self.firsts), "forget": users, "backup": str(saved)}.get(deed, 0)
         # A writer that is killed on the bus keeps its turn a while.
-        if on_bus := time.monotonic() - self.on_bus_s > TURN_S + 1:
+        if on_bus := time.monotonic() - self.on_bus_s > LOCK_S + 1:
             self.on_bus_s = time.monotonic()
         ours, theirs = FORKS.Pipe()
         arguments = (theirs, self.url if on_bus else str(self.store), deed, argument)

@@ -1,6 +1,7 @@
 import asyncio
 import gc
 import uuid
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -125,4 +126,9 @@ def pytest_runtest_setup(item):
 def pytest_collection_modifyitems(items):
     """The longest files go first, so that no process is left running one alone at the end."""
     folders = ["models", "stack", "services", "web", "ledger", "infra", "traffic", "sequences"]
-    items.sort(key=lambda item: [*folders, item.path.parent.name].index(item.path.parent.name))
+
+    def place(item):
+        folder = item.path.relative_to(Path(__file__).parent).parts[0]
+        return [*folders, folder].index(folder)
+
+    items.sort(key=place)

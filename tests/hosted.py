@@ -10,16 +10,16 @@ from histories import CROWD
 from mutoscope.bus.connection import open_connection
 from mutoscope.bus.link import Link
 from mutoscope.bus.loop_thread import LoopThread
-from mutoscope.live.checking import check_events, parse_events
 from mutoscope.live.publisher import Publisher
+from mutoscope.live.validation import check_events, parse_events
 from mutoscope.protocol import subjects
 from mutoscope.protocol.stream import Entry
-from mutoscope.replication.quorum import shard_of
+from mutoscope.replication.membership import shard_of
 from mutoscope.sequences import Store
+from mutoscope.sequences.compaction.flush import flush_folder
+from mutoscope.sequences.log.writer import LogWriter
 from mutoscope.sequences.operations.targets import open_target
-from mutoscope.sequences.writing.appender import Appender
-from mutoscope.sequences.writing.change import quietly
-from mutoscope.sequences.writing.settling import settle_folder
+from mutoscope.sequences.progress import quietly
 from mutoscope_store.store import StoreService
 
 
@@ -39,18 +39,18 @@ class InFolder:
         self.restart()
 
     def restart(self):
-        self.store, self._appenders = Store.open(self.writable), {}
+        self.store, self._writers = Store.open(self.writable), {}
 
     def send(self, table, events, at_s=None):
         schema = self.store.table(table)._schema
-        if schema.identity not in self._appenders:
-            self._appenders[schema.identity] = Appender(self.writable / table)
-        appender, batch = self._appenders[schema.identity], check_events(as_sent(events), schema)
+        if schema.identity not in self._writers:
+            self._writers[schema.identity] = LogWriter(self.writable / table)
+        writer, batch = self._writers[schema.identity], check_events(as_sent(events), schema)
         at_ns = int(at_s * 1e9) if at_s else time.time_ns()
-        appender.append([Entry(appender.cursor.serial + 1, at_ns, batch, {})])
+        writer.append([Entry(writer.cursor.serial + 1, at_ns, batch, {})])
 
-    def fold(self, table):
-        settle_folder(self.writable / table)
+    def flush(self, table):
+        flush_folder(self.writable / table)
 
 
 class OnBus:
@@ -84,7 +84,12 @@ class OnBus:
     def start(self, *which):
         async def one(shard, replica):
             link = await self._connect(f"store-{shard}-{replica}", subjects.BULK_INBOX)
-            usual = {"backlog_bytes": 10**8, "fold_events": 30, "flight_host": None, "ticket_s": 30}
+            usual = {
+                "backlog_bytes": 10**8,
+                "flush_events": 30,
+                "flight_host": None,
+                "ticket_s": 30,
+            }
             settings = SimpleNamespace(
                 nats_url=self.writable, region="local", store=self.path(shard, replica),
                 shard=(shard, self.shards), **usual | self._settings,
@@ -111,9 +116,12 @@ class OnBus:
     def send(self, table, events):
         self._loop.run(self.publisher.send(table, msgspec.json.encode({"events": events})))
 
-    def fold(self, table):
-        with open_target(self.writable, quietly) as target, target.turn(table) as turn:
-            turn.commit(None)
+    def flush(self, table):
+        with (
+            open_target(self.writable, quietly) as target,
+            target.transaction(table) as transaction,
+        ):
+            transaction.commit(None)
 
     async def _connect(self, address, inbox):
         await (link := Link(await open_connection(self.writable, address, inbox), address)).open()

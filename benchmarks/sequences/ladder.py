@@ -13,8 +13,8 @@ from benchmarks.sequences import data
 from benchmarks.sequences.systems import Batch, Chunked, System
 from mutoscope.join import JoinedDataset
 from mutoscope.sequences import Store
-from mutoscope.sequences.layout.segment import rocks_options
-from mutoscope.sequences.reading.segment import Segment
+from mutoscope.sequences.segment.format import rocks_options
+from mutoscope.sequences.segment.reader import Segment
 
 
 def key(column: int, number: int) -> bytes:
@@ -143,6 +143,6 @@ class FirstReads(Ours):
     def batches(self, first: int) -> Iterator[Batch]:
         for batch in super().batches(first):
             yield batch
-            for sight, _ in self.dataset.table._source._watches[self.setting]._pinned.values():
-                for reader in (sight.view.chunks, *sight.view.segments):
+            for snapshot, _ in self.dataset.table._source._caches[self.setting]._pinned.values():
+                for reader in (snapshot.view.chunks, *snapshot.view.segments):
                     reader._known.clear()

@@ -161,7 +161,7 @@ def helper(*arguments: str) -> Iterator[None]:
 def measure(
     folder: Path, parts: tuple[str, ...] = ("serving", "ingest", "bulk", "serving")
 ) -> None:
-    """The serving read comes twice: the second finds several segments, and a tail."""
+    """The serving read comes twice: the second finds several segments, and a log."""
     users = data.load(folder, "users")
     with ExitStack() as stack:
         home = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=folder)))

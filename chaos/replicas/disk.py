@@ -6,17 +6,17 @@ from dataclasses import dataclass, field
 
 from chaos.replicas.bus import IDENTITY
 from mutoscope.errors import Damaged
-from mutoscope.protocol.stream import Batch, Entry, Note, Order, Record, Salvaged
+from mutoscope.protocol.stream import Batch, Command, Entry, Record, Salvaged, Tombstones
 from mutoscope.replication.actions import Stored
 from mutoscope.replication.cursor import Cursor
-from mutoscope.replication.quorum import shard_of
+from mutoscope.replication.membership import shard_of
 
 TRIM = 0  # in place of a load's name
 Event = tuple[int, str]
 
 
-def order_of(version: int, load: int) -> Order:
-    return Order(bytes([version, load]))
+def command_of(version: int, load: int) -> Command:
+    return Command(bytes([version, load]))
 
 
 def batch_of(events: list[Event]) -> Batch:
@@ -34,20 +34,23 @@ class Disk:
     forgotten: set[int] = field(default_factory=set)
     versions: list[int] = field(default_factory=lambda: [TRIM])
     staged: set[int] = field(default_factory=set)
-    orders: list[tuple[int, Order]] = field(default_factory=list)  # those that wait for a fold
-    folded: int = 0
-    ordered: int = 0
-    last_order: Order | None = None
+    commands: list[tuple[int, Command]] = field(default_factory=list)  # those that wait for a flush
+    flushed: int = 0
+    last_command: int = 0
+    version_command: Command | None = None
 
     @property
     def visible(self) -> list[Event]:
         return [event for _, event in self.events if event[0] not in self.forgotten]
 
     def stored(self, needs_trim: bool = False) -> Stored:
-        unstaged = (at for at, order in self.orders if order.change[1] not in {TRIM, *self.staged})
+        unstaged = (
+            at for at, command in self.commands if command.change[1] not in {TRIM, *self.staged}
+        )
         return Stored(
-            self.cursor, len(self.versions), frozenset(self.versions), self.folded, self.ordered,
-            len(self.forgotten), sum(serial > self.folded for serial, _ in self.events),
+            self.cursor, len(self.versions), frozenset(self.versions), self.flushed,
+            self.last_command,
+            len(self.forgotten), sum(serial > self.flushed for serial, _ in self.events),
             unstaged=next(unstaged, None), needs_trim=needs_trim,
         )  # fmt: skip
 
@@ -63,29 +66,29 @@ class Disk:
                     self.seen |= set(record.seen.decode().split())
                     if record.events:
                         self._add(entry.serial, record.events, {e[1] for _, e in self.events})
-                case Note():
+                case Tombstones():
                     self.forgotten |= set(record.forgotten)
-                case Order():
-                    self.orders.append((entry.serial, record))
-                    self.ordered = entry.serial
+                case Command():
+                    self.commands.append((entry.serial, record))
+                    self.last_command = entry.serial
             self.cursor = cursor = cursor.past(entry)
 
-    def fold(self, serial: int) -> None:
-        """All or nothing, of the tail as it was when the fold began."""
-        versions, last_order = list(self.versions), self.last_order
-        for order in (order for at, order in self.orders if at <= serial):
-            version, load = order.change
+    def flush(self, serial: int) -> None:
+        """All or nothing, of the log as it was when the flush began."""
+        versions, version_command = list(self.versions), self.version_command
+        for command in (command for at, command in self.commands if at <= serial):
+            version, load = command.change
             if version == len(versions) + 1:
                 if load != TRIM and load not in self.staged:
                     raise Damaged(f"This store lacks the files of version {version}.")
                 versions.append(load)
-                last_order = Order(order.change)
-        self.orders = [(at, order) for at, order in self.orders if at > serial]
-        self.versions, self.last_order, self.folded = versions, last_order, serial
+                version_command = Command(command.change)
+        self.commands = [(at, command) for at, command in self.commands if at > serial]
+        self.versions, self.version_command, self.flushed = versions, version_command, serial
 
     def salvage(self, theirs: "Disk", since: int) -> Iterator[Record]:
         if users := self.forgotten - theirs.forgotten:
-            yield Note(bytes(users))
+            yield Tombstones(bytes(users))
         held, gone = set(theirs.visible), self.forgotten | theirs.forgotten
         late = (event for serial, event in self.events if serial > since)
         if lacking := [event for event in late if event not in held and event[0] not in gone]:

@@ -10,8 +10,8 @@ from random import Random
 from chaos.replicas.bus import BUS, UNSYNCED_S, Bus
 from chaos.replicas.disk import Disk, Event, batch_of
 from chaos.replicas.senders import Sender, Writer
-from chaos.replicas.store import FOLD_EVENTS, Store
-from mutoscope.replication.quorum import shard_of
+from chaos.replicas.store import FLUSH_EVENTS, Store
+from mutoscope.replication.membership import shard_of
 from mutoscope.tools.faults.world import Cut, Noise, Process, World, spawn
 
 CALM_S, LAST_S, END_S = 14.0, 30.0, 36.0
@@ -145,7 +145,7 @@ class Run:
     def _check_end(self, has_taken_more: bool) -> None:
         troubles = {place: store.replica.trouble for place, store in self.stores.items()}
         diverged = {place for place, text in troubles.items() if "others lack" in (text or "")}
-        sound = [disk for place, disk in self.disks.items() if place not in diverged]
+        healthy = [disk for place, disk in self.disks.items() if place not in diverged]
         self.tally["diverged"] = bool(diverged)
         if stuck := {
             place: text for place, text in troubles.items() if text and place not in diverged
@@ -154,13 +154,15 @@ class Run:
         if not has_taken_more:
             raise Broken("The stores mend themselves", "they take no events")
         for shard in range(self.shards):
-            self._check_shard(shard, [disk for disk in sound if disk.shard[0] == shard])
-        self._check_versions(sound, diverged)
+            self._check_shard(shard, [disk for disk in healthy if disk.shard[0] == shard])
+        self._check_versions(healthy, diverged)
         if not self.bus.has_lost and (self.bus.renewals or diverged):
             raise Broken("A stream that lost nothing is kept", self.bus.renewals)
         extent = self.bus.extent()
-        if extent.first < extent.last or any(d.stored().tail_events >= FOLD_EVENTS for d in sound):
-            raise Broken("Tails are folded, and the stream is purged", extent)
+        if extent.first < extent.last or any(
+            d.stored().log_events >= FLUSH_EVENTS for d in healthy
+        ):
+            raise Broken("Logs are flushed, and the stream is purged", extent)
 
     def _check_shard(self, shard: int, disks: list[Disk]) -> None:
         wanted = [event for event in self.events if shard_of(event[0], self.shards) == shard]
@@ -173,9 +175,9 @@ class Run:
             if not seen <= self.sent or disk.visible != disks[0].visible:
                 raise Broken("Replicas end with one history", [d.visible for d in disks])
 
-    def _check_versions(self, sound: list[Disk], diverged: set[str]) -> None:
+    def _check_versions(self, healthy: list[Disk], diverged: set[str]) -> None:
         """Two loads may each be made on replicas that know nothing of the other. That is told."""
-        histories = {tuple(disk.versions) for disk in sound}
+        histories = {tuple(disk.versions) for disk in healthy}
         kept = {load for place in diverged for load in self.disks[place].versions}
         if len(histories) > 1 and not diverged:
             raise Broken("All shards end with the same versions", histories)

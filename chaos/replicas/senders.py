@@ -4,10 +4,9 @@ from contextlib import suppress
 from copy import copy
 
 from chaos.replicas.bus import TABLE, Away, call
-from chaos.replicas.disk import order_of
-from mutoscope.protocol.stream import Note, ReceiptId, Record, Synced
-from mutoscope.replication.quorum import Concerned, Quorum
-from mutoscope.replication.roster import Roster
+from chaos.replicas.disk import command_of
+from mutoscope.protocol.stream import ReceiptId, Record, Synced, Tombstones
+from mutoscope.replication.membership import Concerned, Membership, Quorum
 from mutoscope.tools.faults.world import Process, Signal
 
 ANSWER_S, POLL_S, POLLS = 1.0, 0.25, 16
@@ -54,21 +53,21 @@ class Writer(Sender):
 
     def __init__(self, process: Process) -> None:
         super().__init__(process)
-        self._roster = Roster()
-        process.serve("standing", TABLE, lambda report: self._roster.hear(report, process.now_s))
+        self._membership = Membership()
+        process.serve("status", TABLE, lambda report: self._membership.hear(report, process.now_s))
 
     async def forget(self, user: int) -> bool:
-        return await self.commit(Note(bytes([user])), None, tries=4, probes=True)
+        return await self.commit(Tombstones(bytes([user])), None, tries=4, probes=True)
 
     async def load(self, name: int) -> bool:
         try:
             if not (before := await self._versions()):
                 return False
-            for replicas in self._roster.by_shard(self.process.now_s):
+            for replicas in self._membership.by_shard(self.process.now_s):
                 if not [r for r in replicas if await self._stage(r.address, name)]:
                     return False
-            order = order_of(len(before) + 1, name)
-            if not await self.commit(order, None, tries=4):
+            command = command_of(len(before) + 1, name)
+            if not await self.commit(command, None, tries=4):
                 return False
             return name in await self._versions()
         except Away:
@@ -89,10 +88,10 @@ class Writer(Sender):
         for _ in range(POLLS):
             shards = [
                 [r for r in replicas if not r.tables[TABLE].trouble]
-                for replicas in self._roster.by_shard(self.process.now_s)
+                for replicas in self._membership.by_shard(self.process.now_s)
             ]
-            standings = [r.tables[TABLE] for replicas in shards for r in replicas]
-            are_there = all(s.applied >= extent.last and s.is_settled for s in standings)
+            statuses = [r.tables[TABLE] for replicas in shards for r in replicas]
+            are_there = all(s.applied >= extent.last and s.has_run_commands for s in statuses)
             if shards and all(shards) and are_there:
                 disks = [await call(self.process, "borrow", address=r[0].address) for r in shards]
                 return disks[0].versions if len({len(d.versions) for d in disks}) == 1 else []

@@ -4,17 +4,16 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from chaos.replicas.bus import IDENTITY, RECORD_BYTES, TABLE, Away, call
-from chaos.replicas.disk import TRIM, Disk, order_of
+from chaos.replicas.disk import TRIM, Disk, command_of
 from chaos.replicas.senders import Sender
 from mutoscope.errors import Behind, Damaged, MutoscopeError
 from mutoscope.protocol.stream import StoreReport, Synced
 from mutoscope.replication import actions as act
-from mutoscope.replication.replica import Replica
-from mutoscope.replication.roster import REPORT_EVERY_S, Roster
-from mutoscope.replication.upkeep import Upkeep
+from mutoscope.replication.membership import REPORT_EVERY_S, Membership
+from mutoscope.replication.replica import Maintenance, Replica
 from mutoscope.tools.faults.world import Process, World, spawn
 
-FOLD_EVENTS, BACKLOG_BYTES = 6, 20 * RECORD_BYTES
+FLUSH_EVENTS, BACKLOG_BYTES = 6, 20 * RECORD_BYTES
 SKEW = 0.1
 
 
@@ -27,17 +26,19 @@ class Store:
         self.process = process = Process(world, place, "", SKEW)
         self.disk, self._rng, self._note = disk, world.rng, world.note
         self._trims, self._on_write = trims, on_write
-        self._roster, self._sender = Roster(), Sender(process)
+        self._membership, self._sender = Membership(), Sender(process)
         # A minute is longer than a run.
-        upkeep = Upkeep(TABLE, self._roster, FOLD_EVENTS, BACKLOG_BYTES, process.now_s)
-        upkeep._trimmed_s -= 55
-        self.replica = Replica(TABLE, process.address, disk.shard, self._roster, upkeep)
+        maintenance = Maintenance(
+            TABLE, self._membership, FLUSH_EVENTS, BACKLOG_BYTES, process.now_s
+        )
+        maintenance._trimmed_s -= 55
+        self.replica = Replica(TABLE, process.address, disk.shard, self._membership, maintenance)
         self._appending: act.Append | None = None
         self._copy: Disk | None = None
         self._adoptions = 0
         process.serve("grown", TABLE, lambda growth: self._do(self.replica.grown(growth)))
         process.serve("ready", TABLE, lambda receipt: self._do(self.replica.probe(receipt)))
-        process.serve("standing", TABLE, lambda report: self._roster.hear(report, process.now_s))
+        process.serve("status", TABLE, lambda report: self._membership.hear(report, process.now_s))
         process.serve("borrow", process.address, lambda _: disk.snapshot())
         process.serve("stage", process.address, lambda loads: disk.staged.update(loads))
         spawn(self._keep_looking())
@@ -58,8 +59,8 @@ class Store:
             self._report()
 
     def _report(self) -> None:
-        report = StoreReport(self.process.address, *self.disk.shard, {TABLE: self.replica.standing})
-        self.process.tell("standing", TABLE, report)
+        report = StoreReport(self.process.address, *self.disk.shard, {TABLE: self.replica.status})
+        self.process.tell("status", TABLE, report)
 
     def _do(self, actions: list[act.Action]) -> None:
         if self.replica.has_news:
@@ -111,7 +112,7 @@ class Store:
                 disk.adopt(self._copy)
                 self._adoptions += 1
                 self._on_write()
-            case act.CopyNotes(address):
+            case act.CopyTombstones(address):
                 disk.forgotten |= (await call(process, "borrow", address=address)).forgotten
             case act.Renew(old, base):
                 if old:
@@ -128,22 +129,22 @@ class Store:
                         process.tell(
                             "synced", each.address, Synced(*disk.shard, [each.number], trouble)
                         )
-                case act.Fold():
-                    await self._fold()
+                case act.Flush():
+                    await self._flush()
                 case act.Purge(extent, before):
                     await call(process, "purge", extent.name, before)
-                case act.Reorder() if disk.last_order:
-                    await call(process, "publish", disk.last_order)
+                case act.RepeatCommand() if disk.version_command:
+                    await call(process, "publish", disk.version_command)
                 case act.Trim():
-                    await call(process, "publish", order_of(len(disk.versions) + 1, TRIM))
+                    await call(process, "publish", command_of(len(disk.versions) + 1, TRIM))
 
-    async def _fold(self) -> None:
-        """A fold and an adoption take the table's lock in turn."""
+    async def _flush(self) -> None:
+        """A flush and an adoption take the table's lock in turn."""
         serial, adoptions, failure = self.disk.cursor.serial, self._adoptions, None
         await self.process.sleep(self._rng.choice([0.02, 0.02, 0.3, 2.0]))
         try:
             if adoptions == self._adoptions:
-                self.disk.fold(serial)
+                self.disk.flush(serial)
         except Damaged as error:
             failure = error
-        self._do(self.replica.folded(failure, self.process.now_s))
+        self._do(self.replica.flushed(failure, self.process.now_s))

@@ -3,7 +3,7 @@
 import asyncio
 
 from mutoscope.protocol.sequences import Join, Read, Tables
-from mutoscope.sequences.arrays import Arrays, answer_join, wrap
+from mutoscope.sequences.history import Arrays, answer_join, wrap
 from mutoscope.sequences.remote.client import Remote
 from mutoscope.sequences.remote.server import BulkService
 

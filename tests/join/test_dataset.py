@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader
 from histories import Twin, at, make_events
 from mutoscope import MutoscopeError
 from mutoscope.join import JoinedDataset
-from mutoscope.join.order import Order
+from mutoscope.join.rows import Sampler
 from mutoscope.sequences import Store
 
 
@@ -86,7 +86,7 @@ def test_a_row_never_sees_an_event_at_or_after_its_own_time(store, twin, seed, l
 @given(st.integers(0, 700), st.integers(1, 40), st.integers(1, 9), st.booleans())
 @settings(max_examples=300)
 def test_ranks_get_equally_many_batches_and_each_row_once(rows, batch_size, world_size, shuffle):
-    order = Order(rows, batch_size, world_size, shuffle, seed=1)
+    order = Sampler(rows, batch_size, world_size, shuffle, seed=1)
     batches = [
         order.batch(0, step, rank) for step in range(order.steps) for rank in range(world_size)
     ]
@@ -97,7 +97,7 @@ def test_ranks_get_equally_many_batches_and_each_row_once(rows, batch_size, worl
 
 def test_the_shuffle_mixes_the_whole_file_and_follows_seed_and_epoch():
     def shuffled(seed, epoch):
-        return Order(10_000, 10_000, 1, True, seed).batch(epoch, 0, 0)
+        return Sampler(10_000, 10_000, 1, True, seed).batch(epoch, 0, 0)
 
     orders = np.corrcoef(
         [

@@ -13,12 +13,11 @@ from fleet import wait_for
 from histories import CROWD, Twin, at, make_events
 from hosted import OnBus, as_sent, of_shard
 from mutoscope import JobError, MutoscopeError
-from mutoscope.live.checking import check_events
-from mutoscope.live.streams import Streams
-from mutoscope.sequences import forget, retain
-from mutoscope.sequences.reading.folder import Folder
+from mutoscope.live.jetstream import Streams
+from mutoscope.live.validation import check_events
+from mutoscope.sequences import forget, retain, salvage
+from mutoscope.sequences.scan.reader import FolderReader
 from mutoscope.sequences.table import Table
-from mutoscope.sequences.writing import salvage
 
 
 @contextmanager
@@ -54,7 +53,7 @@ def deliver(world, events):
 
 
 def own_table(world, shard, replica):
-    return Table(Folder(world.path(shard, replica), shard=(shard, world.shards)), "t")
+    return Table(FolderReader(world.path(shard, replica), shard=(shard, world.shards)), "t")
 
 
 def has_the_same_events(world, twin, shard, replica):
@@ -77,14 +76,14 @@ def test_a_batch_is_synced_before_it_is_acknowledged(fleet, monkeypatch):
         real(descriptor)
         synced[found.st_ino] = found.st_size
 
-    with OnBus(fleet, shards=2, fold_events=10**6) as world:
+    with OnBus(fleet, shards=2, flush_events=10**6) as world:
         loaded(world)
         monkeypatch.setattr(os, "fsync", slowly)
         for number in range(5):
             deliver(world, make_events(number, 200, CROWD, first_id=1000 * (number + 1)))
-            tails = [path.stat() for path in fleet.folder.glob("*/t/live-*/[0-9]*")]
-            assert [synced.get(tail.st_ino) for tail in tails] == [tail.st_size for tail in tails]
-        assert len(tails) == 2
+            logs = [path.stat() for path in fleet.folder.glob("*/t/live-*/[0-9]*")]
+            assert [synced.get(log.st_ino) for log in logs] == [log.st_size for log in logs]
+        assert len(logs) == 2
 
 
 @pytest.mark.parametrize("early", [0, 8, 30])
@@ -135,12 +134,12 @@ def test_a_running_store_notices_that_its_stream_went_back(fleet):
         wait_for(lambda: twin.agrees(world.store.table("t"), CROWD), 10)
 
 
-@pytest.mark.parametrize("fold_events", [30, 10**6])
+@pytest.mark.parametrize("flush_events", [30, 10**6])
 def test_replicas_that_each_acknowledged_alone_end_with_all_events_once(
-    fleet, monkeypatch, fold_events
+    fleet, monkeypatch, flush_events
 ):
     monkeypatch.setattr(salvage, "BATCH_BYTES", 600)
-    with OnBus(fleet, replicas=2, fold_events=fold_events) as world:
+    with OnBus(fleet, replicas=2, flush_events=flush_events) as world:
         twin = loaded(world)
         wait_for(lambda: has_the_same_events(world, twin, 0, 1))
         world.stop((0, 1))
@@ -220,7 +219,7 @@ def test_a_replica_keeps_a_load_that_the_others_lost_and_says_so(fleet):
         for number in (3, 4):
             twin.load(make_events(number, 50, CROWD, first_id=1000 * number))
         world.start((0, 0))
-        assert "that the others lack" in world.services[0, 0]._keeper.status().troubles["t"]
+        assert "that the others lack" in world.services[0, 0]._replicator.status().troubles["t"]
         assert own_table(world, 0, 0).stats().events == 355
         wait_for(lambda: not (world.path(0) / "t" / "copy").exists())
         assert twin.agrees(world.store.table("t"), CROWD)

@@ -14,21 +14,21 @@ from histories import CROWD, Twin, at, files_with, make_events
 from hosted import OnBus, of_shard
 from mutoscope import JobError, MutoscopeError
 from mutoscope.live import publisher
-from mutoscope.replication import upkeep
-from mutoscope.sequences import Store, backup, compact, drop, forget, load_events, retain
-from mutoscope.sequences.reading import tail
-from mutoscope.sequences.reading.folder import Folder
-from mutoscope.sequences.remote import shelves
+from mutoscope.replication import replica
+from mutoscope.sequences import Store, backup, compact, drop, forget, load_events, manifest, retain
+from mutoscope.sequences.log import writer
+from mutoscope.sequences.log.memtable import HELD_FILES
+from mutoscope.sequences.remote.transfer import RemoteFiles
+from mutoscope.sequences.scan.reader import FolderReader
 from mutoscope.sequences.table import Table
-from mutoscope.sequences.writing import appender
-from mutoscope.sequences.writing.change import changing
-from mutoscope_store import compactor
+from mutoscope.sequences.write_lock import write_lock
+from mutoscope_store import flusher
 
 
 def holds(world, twin, shard, replica):
     """Whether that replica's own folder has its share of the table."""
     try:
-        folder = Folder(world.path(shard, replica), shard=(shard, world.shards))
+        folder = FolderReader(world.path(shard, replica), shard=(shard, world.shards))
         return twin.agrees(Table(folder, "t"), of_shard(shard, world.shards))
     except MutoscopeError:
         return False
@@ -73,7 +73,7 @@ def test_a_load_shows_on_all_shards_or_on_none(fleet, monkeypatch):
                 pool.submit(Twin(world.writable).load, make_events(n, 100, CROWD)) for n in (1, 2)
             ]
             assert [each.result() for each in loads] == [None] * 2
-            real = shelves.Borrowed.copy_to
+            real = RemoteFiles.copy_to
 
             def copy_to(self, folder):
                 if world.path(1) in folder.parents:
@@ -84,7 +84,7 @@ def test_a_load_shows_on_all_shards_or_on_none(fleet, monkeypatch):
                 monkeypatch.context() as full,
                 pytest.raises(MutoscopeError, match=r"Shard 1.*space"),
             ):
-                full.setattr(shelves.Borrowed, "copy_to", copy_to)
+                full.setattr(RemoteFiles, "copy_to", copy_to)
                 twin.load(make_events(3, 100, CROWD))
             assert world.store.table("t").version == 3
             twin.load(make_events(4, 100, CROWD))
@@ -133,9 +133,9 @@ def test_a_replica_that_is_new_or_was_away_or_is_damaged_catches_up_by_itself(fl
 
 
 def test_a_replica_that_missed_a_load_is_not_ready_before_it_has_it(fleet, monkeypatch):
-    real = compactor.settling.settle_folder
+    real = flusher.flush_folder
 
-    def slowly(folder):  # it is the fold that finds the load's files missing
+    def slowly(folder):  # it is the flush that finds the load's files missing
         time.sleep(0.3)
         real(folder)
 
@@ -144,20 +144,20 @@ def test_a_replica_that_missed_a_load_is_not_ready_before_it_has_it(fleet, monke
         world.stop((0, 1))
         twin.load(make_events(1, 100, CROWD, first_id=5000))
         world.send("t", twin.sent(make_events(2, 20, CROWD, first_id=6000)))
-        monkeypatch.setattr(compactor.settling, "settle_folder", slowly)
+        monkeypatch.setattr(flusher, "flush_folder", slowly)
         world.start((0, 1))
         assert holds(world, twin, 0, 1)
 
 
 def test_a_replica_that_could_not_take_a_first_load_copies_it(fleet, monkeypatch):
-    real = shelves.Borrowed.copy_to
+    real = RemoteFiles.copy_to
 
     def copy_to(self, folder):
         if folder.name.startswith("staged") and world.path(0, 1) in folder.parents:
             raise OSError("No space left on device")
         real(self, folder)
 
-    monkeypatch.setattr(shelves.Borrowed, "copy_to", copy_to)
+    monkeypatch.setattr(RemoteFiles, "copy_to", copy_to)
     with OnBus(fleet, shards=2, replicas=2) as world:
         twin = loaded(world)
         wait_for(lambda: holds(world, twin, 0, 1), 10)
@@ -179,7 +179,7 @@ def test_a_store_that_has_missed_events_for_good_says_so_and_gives_no_short_hist
 
 
 def test_senders_are_refused_when_the_stream_is_full_and_nothing_acknowledged_is_lost(fleet):
-    with OnBus(fleet, shards=2, backlog_bytes=200_000, fold_events=500) as world:
+    with OnBus(fleet, shards=2, backlog_bytes=200_000, flush_events=500) as world:
         twin, users = loaded(world), of_shard(0)
         world.stop((1, 0))
         with pytest.raises(JobError) as caught:
@@ -203,18 +203,18 @@ def test_senders_are_refused_when_the_stream_is_full_and_nothing_acknowledged_is
 
 
 def test_events_are_taken_and_seen_however_long_a_compaction_holds_the_table(fleet, monkeypatch):
-    monkeypatch.setattr(appender, "FILE_BYTES", 5000)
-    with OnBus(fleet, fold_events=30) as world:
+    monkeypatch.setattr(writer, "FILE_BYTES", 5000)
+    with OnBus(fleet, flush_events=30) as world:
         twin = loaded(world)
-        with changing(world.path(0) / "t"):
+        with write_lock(world.path(0) / "t"):
             for number in range(30):
                 events = make_events(number, 100, CROWD, first_id=10_000 + 100 * number)
                 world.send("t", twin.sent(events))
             wait_for(lambda: twin.agrees(world.store.table("t"), CROWD), 5)
-            segments = Folder(world.path(0)).state("t").tail
+            segments = FolderReader(world.path(0)).state("t").memtable
             assert len(segments) > 20
-            assert sum(bool(each.batches) for each in segments) <= tail.HELD_FILES + 1
-        wait_for(lambda: not Folder(world.path(0)).state("t").tail, 20)
+            assert sum(bool(each.batches) for each in segments) <= HELD_FILES + 1
+        wait_for(lambda: not FolderReader(world.path(0)).state("t").memtable, 20)
         assert twin.agrees(world.store.table("t"), CROWD)
 
 
@@ -269,9 +269,9 @@ def test_a_bus_that_has_lost_its_streams_takes_events_again(fleet):
         assert world.store.table("t", token=seen.token).scan(CROWD).events() == seen.events()
 
 
-def test_a_store_folds_its_tail_and_applies_its_retention_by_itself(fleet, monkeypatch):
-    monkeypatch.setattr(upkeep, "SOONEST_TRIM_S", 0.5)
-    monkeypatch.setattr(compactor, "TRIM_EVERY_S", 0.5)
+def test_a_store_flushes_its_log_and_applies_its_retention_by_itself(fleet, monkeypatch):
+    monkeypatch.setattr(replica, "SOONEST_TRIM_S", 0.5)
+    monkeypatch.setattr(manifest, "TRIM_EVERY_S", 0.5)
     with OnBus(fleet, shards=2) as world:
         load_events(pa.table({"u": [1], "t": [at(0)]}), world.writable, "t", user="u", time="t")
         retain(world.writable, "t", length=3, tokens=timedelta(0))

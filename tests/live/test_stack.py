@@ -21,7 +21,7 @@ from collector import Collector
 from fleet import environment, wait_for
 from histories import CROWD, Twin, at, files_with, make_events
 from mutoscope.join import JoinedDataset
-from mutoscope.live import publisher
+from mutoscope.live.publisher import LOOK_EVERY_S
 from mutoscope.sequences import Store, create_table
 from samples import TINY
 from stacks import Stack
@@ -174,7 +174,7 @@ def test_after_forget_and_compact_no_file_under_the_data_folder_holds_the_user(s
 
 def test_the_table_of_jobs_is_made_again_once_it_is_dropped(stack, client):
     assert stack.command("events", "drop", "--table", "jobs").returncode == 0
-    time.sleep(publisher.LOOK_EVERY_S)
+    time.sleep(LOOK_EVERY_S)
     client.animate(TINY, "afresh", user="yann")
     wait_for(lambda: "jobs" in stack.store.tables(), 20)
     wait_for(lambda: stack.store.table("jobs").scan(["yann"]).text("prompt").tolist() == ["afresh"])

@@ -24,8 +24,8 @@ from fleet import wait_for
 from histories import CROWD, Twin, at, make_events
 from mutoscope.bus.connection import open_connection
 from mutoscope.bus.link import Link
-from mutoscope.live.checking import check_events
-from mutoscope.live.streams import Streams
+from mutoscope.live.jetstream import Streams
+from mutoscope.live.validation import check_events
 from mutoscope.models.builtin.reader import Reader
 from mutoscope.models.builtin.unet import MotionUNet
 from mutoscope.models.builtin.weights import save_weights

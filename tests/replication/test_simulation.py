@@ -8,10 +8,9 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from mutoscope.protocol.ids import user_id
-from mutoscope.replication import actions, cursor, replica, upkeep
-from mutoscope.replication.quorum import Quorum, shard_of
+from mutoscope.replication import actions, cursor, replica
+from mutoscope.replication.membership import Membership, Quorum, shard_of
 from mutoscope.replication.replica import Replica
-from mutoscope.replication.roster import Roster
 from mutoscope.sequences.values import shards_of, user_keys
 
 LOST = "An acknowledged event is always on some disk"
@@ -45,9 +44,9 @@ def ignores_times(self, entry, real=cursor.Cursor.past):
         (cursor.Cursor, "shared_with", lambda self, _: self.serial, LOST, range(200)),
         (replica, "outranks", lambda *_: False, "Every replica ends with every", range(200)),
         (cursor.Cursor, "past", ignores_times, "Every replica ends with every", range(1000)),
-        (upkeep, "Reorder", lambda: actions.Acknowledge([]), "All shards end", range(1000)),
-        (Roster, "safe_to_purge", lambda *_: 2**60, "The stores mend themselves", range(200)),
-        (Roster, "safe_to_purge", lambda *_: 0, "Tails are folded, and the stream", range(20)),
+        (replica, "RepeatCommand", lambda: actions.Acknowledge([]), "All shards end", range(1000)),
+        (Membership, "safe_to_purge", lambda *_: 2**60, "The stores mend themselves", range(200)),
+        (Membership, "safe_to_purge", lambda *_: 0, "Logs are flushed, and the stream", range(20)),
     ],
 )
 def test_a_checker_fails_without_its_mechanism(monkeypatch, owner, name, fault, promise, seeds):

@@ -15,8 +15,8 @@ from histories import CROWD, Twin, make_events
 from mutoscope import MutoscopeError
 from mutoscope.errors import Damaged, Exhausted
 from mutoscope.sequences import Store, backup, compact, forget
-from mutoscope.sequences.reading import view
-from mutoscope.sequences.writing import spill
+from mutoscope.sequences.ingest import spill
+from mutoscope.sequences.scan import snapshot
 
 
 @contextmanager
@@ -40,7 +40,7 @@ def only_free(descriptors, limit=400):
 def twin(tmp_path, monkeypatch):
     """With a file for each few users, as a large table has one for each few thousand."""
     monkeypatch.setattr(spill, "PART_VALUES", 100)
-    monkeypatch.setattr(view, "PAGE_VALUES", 100)
+    monkeypatch.setattr(snapshot, "PAGE_VALUES", 100)
     twin = Twin(tmp_path / "store")
     twin.users = [*CROWD, *map(str, range(200, 400))]
     twin.load(make_events(0, 1500, twin.users))

@@ -16,7 +16,7 @@ from mutoscope import MutoscopeError
 from mutoscope.join import JoinedDataset
 from mutoscope.protocol.sequences import Call, Tables
 from mutoscope.sequences import Store
-from mutoscope.sequences.reading.folder import Folder
+from mutoscope.sequences.scan.reader import FolderReader
 from mutoscope.sequences.table import Table
 
 ROWS = pa.table({"user": ["ann"] * 60, "time": [at(50 * n) for n in range(60)]})
@@ -138,7 +138,7 @@ def test_a_missing_store_is_named(fleet):
 
 
 def test_the_service_refuses_an_answer_beyond_its_limit(twin):
-    table = Table(Folder(twin.store, max_values=2000), "t", None)
+    table = Table(FolderReader(twin.store, max_values=2000), "t", None)
     assert table.scan(["ann"], last=100).offsets[-1] == 100
     with pytest.raises(MutoscopeError, match="too large"):
         table.scan(["ann"] * 100, last=100)

@@ -24,7 +24,7 @@ class Settings:
     store: Path | None
     shard: tuple[int, int]  # which, of how many
     backlog_bytes: int
-    fold_events: int
+    flush_events: int
     record: str | None  # the table of jobs
     flight_host: str | None
     ticket_s: float

@@ -20,7 +20,7 @@ from mutoscope.stack.stores import stack_of
 
 if TYPE_CHECKING:
     from mutoscope.ledger.database import Database
-    from mutoscope.sequences.operations.forgetting import Erasable, Forgetting
+    from mutoscope.sequences.operations.erasure import Erasable, Forgetting
 
 NAMES_SHOWN = 10
 
@@ -33,7 +33,7 @@ def forget(
     json: options.Json = False,
 ) -> None:
     """Hide users at once and for good, in every version. `compact` then erases their bytes."""
-    from mutoscope.sequences.operations.forgetting import forget_in_tables
+    from mutoscope.sequences.operations.erasure import forget_in_tables
 
     store, data = _through_its_stack(store, data)
     if store and (stack := stack_of(store)):
@@ -62,15 +62,15 @@ def compact(
     data: Data = None,
     json: options.Json = False,
 ) -> None:
-    """Fold live events, apply the retention, merge the segments and erase forgotten users."""
-    from mutoscope.sequences.operations import changes, forgetting
+    """Flush live events, apply the retention, merge the segments and erase forgotten users."""
+    from mutoscope.sequences.operations import changes, erasure
 
     store, data = _through_its_stack(store, data)
     stack = stack_of(store) if store else None
     # On a stopped stack, only one table of its first store can be done, if it has forgotten nobody.
     if stack and store and (table is None or store.resolve() != (stack / STORE).resolve()):
         raise _stopped(stack, ["compact", *_flags(table=table)])
-    erasable = forgetting.prepare_to_erase(where := store_to_change(store, data), table)
+    erasable = erasure.prepare_to_erase(where := store_to_change(store, data), table)
     if stack and erasable.has_forgotten:
         raise _stopped(stack, ["compact", *_flags(table=table)])
     segments, failures = {}, []
@@ -97,7 +97,7 @@ def compact(
     except MutoscopeError as error:
         failures.append(f"The ledger may still hold forgotten users. {error}")
     for name in erasable.in_doubt:
-        advice = forgetting.how_to_record_key(name, _flags(store=store, data=data))
+        advice = erasure.how_to_record_key(name, _flags(store=store, data=data))
         warn(f"Forgotten users may still be in {name}. {advice}")
     if failures:
         raise MutoscopeError("\n".join(failures))
@@ -124,7 +124,7 @@ def _forget_in_ledger(
     done: "Forgetting", table: str | None, store: Path | None, data: Path | None
 ) -> None:
     """The ledger's users are people, so what is forgotten in a table of items is not theirs."""
-    from mutoscope.sequences.operations.forgetting import how_to_record_key
+    from mutoscope.sequences.operations.erasure import how_to_record_key
 
     key = "person" if table is None else done.keys[table]
     if key == "item":
@@ -171,9 +171,9 @@ def _check_none_is_idle(data: Path | None) -> None:
 
 
 def _has_had_a_stream(table: Path) -> bool:
-    from mutoscope.sequences.layout.manifest import read_manifest
+    from mutoscope.sequences.manifest import read_manifest
 
-    return bool((manifest := read_manifest(table)) and manifest.folded)
+    return bool((manifest := read_manifest(table)) and manifest.flushed)
 
 
 def _through_its_stack(store: Path | None, data: Path | None) -> tuple[Path | None, Path | None]:

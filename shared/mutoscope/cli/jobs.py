@@ -68,7 +68,7 @@ def jobs(
 def _moment(given: str | None, flag: str) -> datetime | None:
     if given is None:
         return None
-    from mutoscope.sequences.asking import as_times  # so that a time is written as for `events`
+    from mutoscope.sequences.arguments import as_times  # so that a time is written as for `events`
 
     return as_times(given, 1, 0, flag).view("datetime64[us]")[0].item().replace(tzinfo=UTC)
 

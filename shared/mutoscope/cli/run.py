@@ -34,7 +34,7 @@ from mutoscope.stack.stack_file import OPERATOR_KEY, POSTGRES_URL, STORE, StackF
 
 GRACE_S = 25.0  # Kubernetes kills a process 30 s after its SIGTERM
 STALL_S, TICKET_S = 600.0, 30.0
-FOLD_EVENTS = 500_000
+FLUSH_EVENTS = 500_000
 SHORTEST_KEY = 24
 
 
@@ -86,9 +86,9 @@ def run(
     fold: Annotated[
         int,
         typer.Option(
-            metavar="N", min=1, envvar="MUTOSCOPE_FOLD", help="Fold a tail of so many events."
+            metavar="N", min=1, envvar="MUTOSCOPE_FOLD", help="Flush the log at so many events."
         ),
-    ] = FOLD_EVENTS,
+    ] = FLUSH_EVENTS,
     record: Record = None,
     backlog: Backlog = BACKLOG_MB,
     flight: Flight = True,
@@ -158,7 +158,7 @@ def run(
         store=local_folder(store, "a store") if store else data / STORE if data else None,
         shard=_shard(shard),
         backlog_bytes=backlog * 10**6,
-        fold_events=fold,
+        flush_events=fold,
         record=check_table(record) if record else None,
         flight_host=flight_host if flight else None,
         ticket_s=ticket_life,

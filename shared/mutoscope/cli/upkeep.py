@@ -128,8 +128,8 @@ def reshard(
     json: options.Json = False,
 ) -> None:
     """Rebuild a stopped store as another number of shards. Versions and tokens are kept."""
-    from mutoscope.sequences.layout.barred import listed
-    from mutoscope.sequences.operations.resharding import reshard as rebuild
+    from mutoscope.sequences.operations.reshard import reshard as rebuild
+    from mutoscope.sequences.tombstones import listed
     from mutoscope.stack.stores import resharding
 
     for folder in (*(store or ()), *(to or ())):

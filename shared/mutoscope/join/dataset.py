@@ -15,22 +15,19 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 import pyarrow as pa
+import torch
 import torch.distributed
-from torch.utils.data import IterableDataset
+from torch.utils.data import IterableDataset, get_worker_info
 
 from mutoscope.bus.tracing import tracer
 from mutoscope.errors import MutoscopeError
 from mutoscope.join.batch import Batch, Tensors
-from mutoscope.join.order import Order
-from mutoscope.join.progress import Progress
-from mutoscope.join.reading import Wanted, is_query, read_rows
-from mutoscope.join.rows import RowFile
+from mutoscope.join.rows import RowFile, Sampler, Wanted, is_query, read_rows
 from mutoscope.protocol.sequences import Column, Join, Scan
-from mutoscope.sequences import Table, asking
-from mutoscope.sequences.arrays import FORGOTTEN, answer_join, part_of
-from mutoscope.sequences.history import unpacked
+from mutoscope.sequences import Table, arguments
+from mutoscope.sequences.history import FORGOTTEN, answer_join, part_of, unpacked
 from mutoscope.sequences.names import find_name
-from mutoscope.sequences.operations.forgetting import NOTICE_S
+from mutoscope.sequences.operations.erasure import NOTICE_S
 from mutoscope.sequences.remote.client import Remote
 from mutoscope.sequences.sources.paths import Paths
 from mutoscope.sequences.values import EARLIEST, LATEST, NOTHING, Ints, Values, distinct
@@ -39,6 +36,48 @@ Span = timedelta | np.timedelta64
 STATE_FORMAT = 1
 USERS_A_SCAN = 50_000
 BUNDLE_VALUES, BUNDLE_BATCHES = 2**20, 8
+EPOCH, RESUME_AT, IN_WORKERS = range(3)
+MAX_WORKERS = 256
+
+
+class EpochPosition:
+    """Where an epoch stands. It lies in shared memory, so DataLoader's workers see it change."""
+
+    def __init__(self) -> None:
+        self._shared = torch.zeros(3, dtype=torch.int64).share_memory_()
+        self._has_resumed = torch.zeros(MAX_WORKERS, dtype=torch.bool).share_memory_()
+        self._own_resume: int | None = None
+        self.done = 0
+
+    @property
+    def epoch(self) -> int:
+        return int(self._shared[EPOCH])
+
+    def move_to(self, epoch: int, step: int) -> None:
+        self._shared[EPOCH], self.done = epoch, step
+        if get_worker_info():  # torchdata's StatefulDataLoader restores each worker by itself
+            self._own_resume = step
+        else:
+            self._shared[RESUME_AT], self._shared[IN_WORKERS] = step, 0
+            self._has_resumed.zero_()
+
+    def begin(self) -> tuple[int, int]:
+        """This process's first step and its stride. Only the first pass resumes."""
+        worker = get_worker_info()
+        number, stride = (worker.id, worker.num_workers) if worker else (0, 1)
+        start = 0 if self._has_resumed[number] else int(self._shared[RESUME_AT])
+        self.done = start if self._own_resume is None else self._own_resume
+        self._has_resumed[number], self._own_resume = True, None
+        self._shared[IN_WORKERS] = worker is not None
+        return self.done + number, stride
+
+    def position(self) -> tuple[int, int]:
+        if self._shared[IN_WORKERS] and not get_worker_info():
+            raise MutoscopeError(
+                "DataLoader's workers run ahead of training, so only you know the last batch that "
+                "was used. Call state_dict(after=batch)."
+            )
+        return self.epoch, self.done
 
 
 class _Bundle(NamedTuple):
@@ -104,7 +143,7 @@ class JoinedDataset(IterableDataset[Batch]):
                 target_where,
             )
         self._pin(Table(table._source, table.name, token=table.token))
-        self._prefetch, self._progress = prefetch, Progress()
+        self._prefetch, self._epoch_position = prefetch, EpochPosition()
         source = table._source
         if connector and not isinstance(source, Remote):
             raise MutoscopeError("A connector needs a table from Store.connect.")
@@ -117,21 +156,23 @@ class JoinedDataset(IterableDataset[Batch]):
         if not self._rows.has_time and (lookback is not None or horizon is not None):
             raise MutoscopeError("`lookback` and `horizon` need the rows' `time`.")
         self._position = None if position is None else _find_position(self._rows, position)
-        self._order = Order(self._rows.count, int(batch_size), world_size, bool(shuffle), int(seed))
+        self._sampler = Sampler(
+            self._rows.count, int(batch_size), world_size, bool(shuffle), int(seed)
+        )
 
     @classmethod
     def by_user(
         cls,
         table: Table,
         *,
-        at: asking.Times,
+        at: arguments.Times,
         horizon: Span,
         min_history: int = 0,
         min_targets: int = 0,
         **options: Any,
     ) -> "JoinedDataset":
         """A row for each user: the history before `at`, and as targets the `horizon` after it."""
-        (at_us,) = asking.as_times(at, 1, LATEST, "at")
+        (at_us,) = arguments.as_times(at, 1, LATEST, "at")
         start = np.datetime64(int(at_us), "us")
         end = start + np.timedelta64(_micros(horizon, "horizon") or 0, "us")
         lookback_us = _micros(options.get("lookback"), "lookback")
@@ -157,26 +198,28 @@ class JoinedDataset(IterableDataset[Batch]):
 
     def __len__(self) -> int:
         """This rank's batches in an epoch."""
-        return self._order.steps
+        return self._sampler.steps
 
     def __iter__(self) -> Iterator[Batch]:
-        first, stride = self._progress.begin()
-        return self._batches(self._progress.epoch, range(first, len(self), stride))
+        first, stride = self._epoch_position.begin()
+        return self._batches(self._epoch_position.epoch, range(first, len(self), stride))
 
     def set_epoch(self, epoch: int) -> None:
         """Gives the next pass another shuffle. A state loaded for this very epoch is kept."""
-        if epoch != self._progress.epoch:
-            self._progress.move_to(epoch, 0)
+        if epoch != self._epoch_position.epoch:
+            self._epoch_position.move_to(epoch, 0)
 
     def state_dict(self, after: Batch | None = None) -> dict[str, Any]:
         """Plain values, from which any rank can resume after the last batch, or after `after`."""
-        epoch, step = self._progress.position() if after is None else (after.epoch, after.step + 1)
+        epoch, step = (
+            self._epoch_position.position() if after is None else (after.epoch, after.step + 1)
+        )
         where = {"epoch": epoch, "step": step, "version": self.table.version, "token": self._token}
-        return {"format": STATE_FORMAT, **where, **dataclasses.asdict(self._order)}
+        return {"format": STATE_FORMAT, **where, **dataclasses.asdict(self._sampler)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Also goes back to the table as it was when the state was saved."""
-        expected = {"format": STATE_FORMAT, **dataclasses.asdict(self._order)}
+        expected = {"format": STATE_FORMAT, **dataclasses.asdict(self._sampler)}
         if self._loses_rows and (lost := state.get("rows", 0) - expected["rows"]) > 0:
             del expected["rows"]
             warnings.warn(
@@ -190,7 +233,7 @@ class JoinedDataset(IterableDataset[Batch]):
                     f"The state has {name} = {state.get(name)}, and this dataset has {ours}."
                 )
         self._pin(Table(self.table._source, self.table.name, token=state["token"]))
-        self._progress.move_to(state["epoch"], state["step"])
+        self._epoch_position.move_to(state["epoch"], state["step"])
 
     def _pin(self, table: Table) -> None:
         self.table, self._token = table, table.token
@@ -215,7 +258,7 @@ class JoinedDataset(IterableDataset[Batch]):
         joined = prefetched() if self._prefetch else (self._join(epoch, each) for each in bundles)
         try:
             for batch in chain.from_iterable(map(self._without_forgotten, joined)):
-                self._progress.done += steps.step
+                self._epoch_position.done += steps.step
                 yield batch
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
@@ -245,11 +288,11 @@ class JoinedDataset(IterableDataset[Batch]):
         if scan.last is None or self._horizon_us or any(column.is_list for column in columns):
             return 1
         a_row = max(scan.last, 1) * max(len(columns) + len(scan.where), 1)
-        return max(min(BUNDLE_VALUES // (a_row * self._order.batch_size), BUNDLE_BATCHES), 1)
+        return max(min(BUNDLE_VALUES // (a_row * self._sampler.batch_size), BUNDLE_BATCHES), 1)
 
     def _join(self, epoch: int, steps: range) -> _Bundle:
         with tracer.start_as_current_span("batch", attributes={"epoch": epoch, "step": steps[0]}):
-            chosen = [self._order.batch(epoch, step, self._rank) for step in steps]
+            chosen = [self._sampler.batch(epoch, step, self._rank) for step in steps]
             users, values, limits = self._rows.take(np.concatenate(chosen))
             source, join = self.table._source, self._request(users, values, limits)
             is_away = self._uses_connector and isinstance(source, Remote)

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 from mutoscope.bus.loop_thread import LoopThread
 from mutoscope.errors import MutoscopeError
 from mutoscope.ledger.database import CONNECT_TIMEOUT_S, FAULTS
-from mutoscope.sequences.layout.arrow import TYPES
+from mutoscope.sequences.columns import TYPES
 from mutoscope.sequences.sources.source import ParquetSource, Source
 
 SCHEMES = ("postgresql://", "postgres://")

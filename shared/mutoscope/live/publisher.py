@@ -1,31 +1,124 @@
-"""A gateway's way into tables: it checks events, and commits them through the table's stream."""
+"""Publishes records to a table's stream, and waits until stores have synced them.
+
+The bus's own acknowledgement is not enough, as it does not sync its files.
+"""
 
 import asyncio
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from itertools import count
+from secrets import randbits
 
 from nats.errors import Error as NatsError
 from nats.js.errors import NoStreamResponseError
 
 from mutoscope.bus.link import Link
 from mutoscope.errors import JobError
-from mutoscope.live.checking import Event, check_events, read_events
-from mutoscope.live.commits import Commits, Waiting
-from mutoscope.live.directory import Directory
-from mutoscope.live.stores import Stores, have_stores_look
-from mutoscope.live.streams import Streams
+from mutoscope.live.jetstream import Catalog, Streams
+from mutoscope.live.stores import Stores, refresh_stores
+from mutoscope.live.validation import Event, check_events, read_events
+from mutoscope.protocol import subjects
 from mutoscope.protocol.ids import check_table, new_identity
 from mutoscope.protocol.sequences import Column, Schema
-from mutoscope.protocol.stream import Batch, Extent, Listing, Padding
+from mutoscope.protocol.stream import (
+    Batch,
+    Extent,
+    Listing,
+    Padding,
+    Probe,
+    ReceiptId,
+    Record,
+    Synced,
+)
 from mutoscope.protocol.tokens import Token, write_token
+from mutoscope.replication.membership import Concerned, Quorum
 
+PROBE_EVERY_S = 0.25
 LOOK_EVERY_S, WHEN_FULL_S, RETRY_S = 1.0, 0.1, 1.0
 UNSEEN_SHARE = 1 / 16  # of the backlog: what one gateway sends between two looks at a stream
 RECORD_BYTES = 200  # what the server adds to each
 PROBE_S, ANSWER_S = 1.2, 1.8
 PROMPT_S, TRUST_S = 0.5, 0.05  # a store that was so prompt is sent more, unasked, for so long
+
+
+class Waiting:
+    """For a store of each shard that is concerned. `trouble` is the last that one told of."""
+
+    def __init__(self, receipt: ReceiptId, of: Concerned) -> None:
+        self.receipt, self.quorum, self.met = receipt, Quorum(of), asyncio.Event()
+        self.heard: set[tuple[int, int]] = set()
+        self.trouble: str | None = None
+
+    def hear(self, shard: int, shards: int) -> None:
+        self.heard.add((shard, shards))
+        self.quorum.hear(shard, shards)
+        if self.quorum.is_met:
+            self.met.set()
+
+    async def within(self, timeout_s: float) -> bool:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(timeout_s):
+                await self.met.wait()
+        return self.met.is_set()
+
+
+class Commits:
+    def __init__(self, link: Link) -> None:
+        self._link, self._streams = link, Streams(link)
+        self._numbers = count(randbits(62))  # a record may outlast the process that sent it
+        self._waiting: dict[int, Waiting] = {}
+
+    async def open(self) -> None:
+        await self._link.serve(subjects.SYNCED, self._link.address, self._on_synced)
+
+    @property
+    def awaited(self) -> int:
+        return len(self._waiting)
+
+    @contextmanager
+    def waiting(self, of: Concerned) -> Iterator[Waiting]:
+        number = next(self._numbers)
+        self._waiting[number] = Waiting(ReceiptId(self._link.address, number), of)
+        try:
+            yield self._waiting[number]
+        finally:
+            del self._waiting[number]
+
+    async def probe(self, table: str, waiting: Waiting) -> None:
+        """Returns once the stores have all that the table's stream holds now."""
+        while not waiting.met.is_set():
+            probe = Probe(table, waiting.receipt)
+            await self._link.tell(subjects.READY, subjects.EVERYWHERE, probe)
+            await waiting.within(PROBE_EVERY_S)
+
+    async def level(self, table: str, of: Concerned = None) -> None:
+        with self.waiting(of) as waiting:
+            await self.probe(table, waiting)
+
+    async def commit(self, table: str, identity: str, record: Record, of: Concerned = None) -> None:
+        """Goes on until it is cancelled, for a record that does no harm if it comes twice.
+
+        It publishes again only when stores that are level with the stream have not acknowledged.
+        """
+        with self.waiting(of) as synced:
+            record.receipt = synced.receipt
+            while not synced.met.is_set():
+                try:
+                    await self._streams.publish(table, identity, record)
+                except NoStreamResponseError:  # stores make it anew before they answer a probe
+                    await self.level(table, of)
+                    await self._streams.publish(table, identity, record)
+                if not await synced.within(PROBE_EVERY_S):
+                    await self.level(table, of)
+
+    async def _on_synced(self, synced: Synced) -> None:
+        for waiting in filter(None, map(self._waiting.get, synced.numbers)):
+            if synced.trouble:
+                waiting.trouble = synced.trouble
+            else:
+                waiting.hear(synced.shard, synced.shards)
 
 
 @dataclass
@@ -44,7 +137,7 @@ class Publisher:
 
     def __init__(self, link: Link, backlog_bytes: int) -> None:
         self._link, self._backlog_bytes = link, backlog_bytes
-        self._streams, self._directory = Streams(link), Directory(link.nats)
+        self._streams, self._catalog = Streams(link), Catalog(link.nats)
         self._commits = Commits(link)
         self._tables: dict[str, _Table] = {}
 
@@ -62,7 +155,7 @@ class Publisher:
                 if error.code != "invalid":
                     raise
                 # A load may just have changed the table, or the bus have lost its listing.
-                if not await have_stores_look(self._link, PROBE_S) and name not in self._tables:
+                if not await refresh_stores(self._link, PROBE_S) and name not in self._tables:
                     cause = f"No store answers, so no event was taken for {name}."
                     raise JobError("overloaded", cause, RETRY_S) from None
             except NoStreamResponseError:
@@ -102,8 +195,8 @@ class Publisher:
                     schema = Schema(
                         name, new_identity(await stores.identity(name)), 1, user, columns
                     )
-                    await self._directory.create(Listing(schema, blank=True))
-                    await have_stores_look(self._link)
+                    await self._catalog.create(Listing(schema, blank=True))
+                    await refresh_stores(self._link)
             finally:
                 await stores.close()
 
@@ -163,7 +256,7 @@ class Publisher:
         return await self._look(name)
 
     async def _look(self, name: str) -> _Table:
-        if (listing := await self._directory.get(name)) is None or listing.schema.dropped:
+        if (listing := await self._catalog.get(name)) is None or listing.schema.dropped:
             self._tables.pop(name, None)
             raise JobError(
                 "invalid",

@@ -12,14 +12,14 @@ from mutoscope.bus.link import Link
 from mutoscope.bus.tasks import end_task
 from mutoscope.errors import MutoscopeError
 from mutoscope.protocol import subjects
-from mutoscope.protocol.stream import Standing, StoreReport
-from mutoscope.replication.roster import Roster
+from mutoscope.protocol.stream import ReplicaStatus, StoreReport
+from mutoscope.replication.membership import Membership
 
-ROLL_CALL_S, POLL_S, LOOK_S = 0.1, 0.01, 3.0
+DISCOVERY_S, POLL_S, LOOK_S = 0.1, 0.01, 3.0
 PATIENCE_S = 15.0
 
 
-async def have_stores_look(link: Link, timeout_s: float = LOOK_S) -> bool:
+async def refresh_stores(link: Link, timeout_s: float = LOOK_S) -> bool:
     """They list what is new in their folders, and report. False if none answers."""
     with suppress(NatsError):
         return await link.ask(subjects.LOOK, subjects.EVERYWHERE, None, timeout_s)
@@ -28,16 +28,18 @@ async def have_stores_look(link: Link, timeout_s: float = LOOK_S) -> bool:
 
 class Stores:
     def __init__(self, link: Link) -> None:
-        self.roster = Roster()
+        self.membership = Membership()
         self._link = link
 
     async def open(self) -> None:
         async def on_report(report: StoreReport) -> None:
-            self.roster.hear(report, time.monotonic())
+            self.membership.hear(report, time.monotonic())
 
-        self._reports = await self._link.serve(subjects.STANDING, subjects.EVERYWHERE, on_report)
-        await have_stores_look(self._link)
-        await asyncio.sleep(ROLL_CALL_S)
+        self._reports = await self._link.serve(
+            subjects.STORE_REPORT, subjects.EVERYWHERE, on_report
+        )
+        await refresh_stores(self._link)
+        await asyncio.sleep(DISCOVERY_S)
 
     async def close(self) -> None:
         await self._reports.unsubscribe()
@@ -45,7 +47,9 @@ class Stores:
     async def all(self) -> list[list[StoreReport]]:
         """The replicas of each shard, once every shard has one."""
         until_s = time.monotonic() + PATIENCE_S
-        while not (shards := self.roster.by_shard(now_s := time.monotonic())) or not all(shards):
+        while not (shards := self.membership.by_shard(now_s := time.monotonic())) or not all(
+            shards
+        ):
             if now_s > until_s:
                 which = f" of shard {shards.index([])} of {len(shards)}" if shards else ""
                 raise MutoscopeError(
@@ -61,14 +65,14 @@ class Stores:
     async def tables(self) -> list[str]:
         return sorted(name for name, latest in (await self.latest()).items() if not latest.dropped)
 
-    async def latest(self) -> dict[str, Standing]:
+    async def latest(self) -> dict[str, ReplicaStatus]:
         """For each name, how some store stands with the latest table that has had it."""
         reports = (report for replicas in await self.all() for report in replicas)
         pairs = (pair for report in reports for pair in report.tables.items() if pair[1].identity)
         return dict(sorted(pairs, key=lambda pair: pair[1].identity))
 
     async def attend(self, table: str, work: Coroutine[Any, Any, None]) -> None:
-        """Waits for work that needs a store of each shard, for as long as each has a sound one."""
+        """Waits for work that needs a store of each shard, while each has a healthy one."""
         working = asyncio.create_task(work)
         watching = asyncio.create_task(self.until(table, lambda _: False))
         try:
@@ -78,21 +82,21 @@ class Stores:
             end_task(working)
             end_task(watching)
 
-    async def until(self, table: str, is_there: Callable[[Standing], bool]) -> list[str]:
+    async def until(self, table: str, is_there: Callable[[ReplicaStatus], bool]) -> list[str]:
         """Waits for every replica that is not stuck. Returns the address of one for each shard."""
         hopeful_s = time.monotonic()
         while True:
             shards = await self.all()
-            sound = [
+            healthy = [
                 [r for r in replicas if table in r.tables and not r.tables[table].trouble]
                 for replicas in shards
             ]
-            if all(sound):
-                if all(is_there(r.tables[table]) for replicas in sound for r in replicas):
-                    return [replicas[0].address for replicas in sound]
+            if all(healthy):
+                if all(is_there(r.tables[table]) for replicas in healthy for r in replicas):
+                    return [replicas[0].address for replicas in healthy]
                 hopeful_s = time.monotonic()
             elif time.monotonic() - hopeful_s > PATIENCE_S / 3:
-                standing = shards[shard := sound.index([])][0].tables.get(table)
-                cause = standing.trouble if standing else "It lacks the table."
+                status = shards[shard := healthy.index([])][0].tables.get(table)
+                cause = status.trouble if status else "It lacks the table."
                 raise MutoscopeError(f"Shard {shard} of {len(shards)} is stuck on {table}. {cause}")
             await asyncio.sleep(POLL_S)

@@ -10,6 +10,7 @@ from xxhash import xxh3_64_intdigest
 from mutoscope.errors import JobError
 from mutoscope.protocol.spellings import LARGEST, NO_VALUE, ROUNDED, lacks_digits, read_integer
 
+SCRAMBLE, SHUFFLE = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9  # hash an id to its key and its shard
 PLAIN_INTEGER = r"^(0|-?[1-9][0-9]{0,18})$"
 NO_ID = NO_VALUE | {"true", "false", "inf", "-inf", "infinity", "-infinity", "[object object]"}
 NAMES = frozenset({"Na", "na", "Nan", "Nat", "nat", "NAT", "Null"})  # no program writes a gap so

@@ -2,13 +2,13 @@
 
 from typing import Annotated, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 from mutoscope.errors import MutoscopeError
 from mutoscope.protocol.limits import MAX_SCAN_USERS
 
 Kind = Literal["integer", "float", "boolean", "time", "text", "empty"]
-"""`empty` is a column that has had no value yet. The first load with one settles it."""
+"""`empty` is a column that has had no value yet. The first load with one gives it a type."""
 
 Key = Literal["person", "item"]
 """What a table's user column stands for. An item is anything that is no person."""
@@ -56,7 +56,7 @@ class Schema(Struct, frozen=True):
     serial: int = 0
     oldest: int = 1  # the first version that is still kept
     ancestors: list[tuple[str, int, int]] = []
-    dropped: bool = False  # a tombstone, which no reader sees and which takes no events
+    dropped: bool = False  # a dropped table, which no reader sees and which takes no events
 
 
 class Tables(Struct, tag=True):
@@ -189,7 +189,7 @@ class Endpoint(Struct):
 class Ticket(Struct):
     """What one process's Flight server demands of each call."""
 
-    token: str
+    value: str = field(name="token")
     life_s: float
 
 
@@ -198,7 +198,7 @@ class Call(Struct):
 
     request: Read | Join
     trace: dict[str, str]
-    token: str = ""
+    ticket: str = field(default="", name="token")
 
 
 class Reply(Struct):

@@ -1,12 +1,13 @@
 """What stores, gateways and loaders tell each other about tables, as MessagePack.
 
 Every change to a served table is a record in the table's stream, which all its stores read. A
-record's *serial* is its number there. Users travel as little-endian int64 ids.
+record's *serial* is its number there. Users travel as little-endian int64 ids. A `tag` or a
+`field(name=...)` gives the name on the wire and on disk, which never changes.
 """
 
 from typing import Any, NamedTuple
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from mutoscope.protocol.sequences import Column, Schema
 
@@ -44,14 +45,14 @@ class Salvaged(_Record):
     seen: bytes = b""
 
 
-class Note(_Record):
+class Tombstones(_Record, tag="Note"):
     """Users to forget, and the address of a backup that must hear of those forgotten later."""
 
     forgotten: bytes = b""
     backups: list[str] = []
 
 
-class Order(_Record):
+class Command(_Record, tag="Order"):
     """A new version whose files the stores have staged, or a compaction, or both."""
 
     change: bytes | None = None
@@ -64,7 +65,7 @@ class Padding(_Record):
     filler: bytes = b""
 
 
-Record = Batch | Salvaged | Note | Order | Padding
+Record = Batch | Salvaged | Tombstones | Command | Padding
 
 
 class Entry(NamedTuple):
@@ -87,6 +88,11 @@ class Extent(NamedTuple):
     last: int
     last_ns: int
     size_bytes: int
+
+    @property
+    def end(self) -> tuple[str, int, int]:
+        """What changes when the stream takes a record, loses one, or is made anew."""
+        return self.name, self.last, self.last_ns
 
 
 class JoinPoint(Struct, frozen=True, order=True):
@@ -123,14 +129,14 @@ class Synced(Struct):
 
 
 class Listing(Struct):
-    """A table in the bus's directory. A `blank` one began with no files: each store makes it."""
+    """A table in the bus's catalog. A `blank` one began with no files: each store makes it."""
 
     schema: Schema
     blank: bool = False
     format: int = FORMAT
 
 
-class Standing(Struct):
+class ReplicaStatus(Struct):
     """How far one store has come with one table, in serials. `trouble` says why it is stuck.
 
     Replicas that follow the stream have `joins`, and those with the same ones have one history.
@@ -140,8 +146,8 @@ class Standing(Struct):
     version: int
     applied: int
     durable: int
-    folded: int
-    ordered: int
+    flushed: int = field(name="folded")
+    last_command: int = field(name="ordered")
     forgotten: int
     trouble: str | None = None
     joins: tuple[JoinPoint, ...] | None = None
@@ -152,9 +158,9 @@ class Standing(Struct):
         return self.joins is not None and not self.trouble
 
     @property
-    def is_settled(self) -> bool:
-        """Whether it has carried out every order that it has read."""
-        return self.folded >= self.ordered
+    def has_run_commands(self) -> bool:
+        """Whether it has run every command that it has read."""
+        return self.flushed >= self.last_command
 
 
 class StoreReport(Struct):
@@ -163,10 +169,10 @@ class StoreReport(Struct):
     address: str
     shard: int
     shards: int
-    tables: dict[str, Standing]
+    tables: dict[str, ReplicaStatus]
 
 
-class Shelf(Struct):
+class FileSet(Struct):
     """Files that the process at `address` lets others copy: each one's size and checksum."""
 
     address: str
@@ -174,31 +180,31 @@ class Shelf(Struct):
     files: dict[str, tuple[int, str]]
 
 
-class Borrow(Struct):
-    """Asks a store for a shelf of a table as it is now, with its events or without."""
+class CheckpointRequest(Struct):
+    """Asks a store for a checkpoint of a table as it is now, with its events or without."""
 
     table: str
     whole: bool
 
 
 class Piece(Struct):
-    """Asks for some of a file. With no file, it gives the shelf back."""
+    """Asks for some of a file. With no file, it releases the file set."""
 
-    shelf: str
+    file_set: str = field(name="shelf")
     file: str | None
     offset: int = 0
 
 
 class Stage(Struct):
-    """Has a store copy a shelf into a table's folder, under this name, until it is committed."""
+    """Has a store copy a file set into a table's folder, under this name, until it is committed."""
 
     table: str
     name: str
-    shelf: Shelf
+    file_set: FileSet = field(name="shelf")
 
 
 class Done(Struct):
-    """A shelf if one was asked for, or what went wrong."""
+    """A file set if one was asked for, or what went wrong."""
 
-    shelf: Shelf | None = None
+    file_set: FileSet | None = field(default=None, name="shelf")
     error: str | None = None

@@ -15,7 +15,7 @@ SERVICE_INBOX = "_MUTOSCOPE"
 BULK_INBOX = "_MUTOSCOPE.bulk"  # the one part of it where a reader may answer
 EVERYWHERE = "all"
 STATUS = "mutoscope.v1.status"
-TABLES_BUCKET, TURNS_BUCKET = "mutoscope-tables", "mutoscope-turns"
+TABLES_BUCKET, LOCKS_BUCKET = "mutoscope-tables", "mutoscope-turns"
 
 
 def check_region(name: str) -> str:
@@ -175,14 +175,18 @@ SYNCED = Channel[stream.Synced, None](
 LOOK = Channel[None, bool](
     "look", "everywhere", None, bool, "Has stores list what is new in their folders, and report."
 )
-STANDING = Channel[stream.StoreReport, None](
+STORE_REPORT = Channel[stream.StoreReport, None](
     "standing", "everywhere", stream.StoreReport, None, "How far a store has come."
 )
-BORROW = Channel[stream.Borrow, stream.Done](
-    "borrow", "process", stream.Borrow, stream.Done, "Asks a store to lend a table's files."
+CHECKPOINT = Channel[stream.CheckpointRequest, stream.Done](
+    "borrow",
+    "process",
+    stream.CheckpointRequest,
+    stream.Done,
+    "Asks a store to share a checkpoint of a table.",
 )
 PIECE = Channel[stream.Piece, bytes](
-    "piece", "process", stream.Piece, bytes, "Some of a file that was lent."
+    "piece", "process", stream.Piece, bytes, "Some of a shared file."
 )
 STAGE = Channel[stream.Stage, stream.Done](
     "stage", "process", stream.Stage, stream.Done, "Has a store copy a change's files."
@@ -190,5 +194,5 @@ STAGE = Channel[stream.Stage, stream.Done](
 CHANNELS: tuple[Channel[Any, Any], ...] = (
     HELLO, MODELS, REPORT, OFFER, ASSIGN, START, ADVANCE, OUTCOME, PROBE, OWNS, DROP, LOAD,
     TABLE, DRAIN, RELOAD, SCHEMA, VACANCY, RECALL, STOP, PEEK, CHUNK, FIND, TICKET, CALL, ALIVE,
-    GROWN, READY, SYNCED, LOOK, STANDING, BORROW, PIECE, STAGE,
+    GROWN, READY, SYNCED, LOOK, STORE_REPORT, CHECKPOINT, PIECE, STAGE,
 )  # fmt: skip

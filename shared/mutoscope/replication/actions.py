@@ -11,21 +11,21 @@ from mutoscope.replication.cursor import Cursor
 
 
 class Stored(Struct, frozen=True):
-    """A table as it is on a store's disk, synced. `ordered` is the serial of its last Order.
+    """A table as it is on a store's disk, synced. `last_command` is the serial of its last Command.
 
     `changes` tells one of its versions from another of that number, and leaves out mere trims.
-    `unstaged` is the first Order in the tail whose files this store was not given.
-    If the tail is damaged, `cursor` stops before the damage, and `damaged_to` is where it ended.
+    `unstaged` is the first Command in the log whose files this store was not given.
+    If the log is damaged, `cursor` stops before the damage, and `damaged_to` is where it ended.
     """
 
     cursor: Cursor
     version: int
     changes: frozenset[int]
-    folded: int
-    ordered: int
+    flushed: int
+    last_command: int
     forgotten: int
-    tail_events: int = 0
-    tail_bytes: int = 0
+    log_events: int = 0
+    log_bytes: int = 0
     unstaged: int | None = None
     damaged_to: int | None = None
     needs_trim: bool = False
@@ -41,7 +41,13 @@ class Install(Struct, frozen=True):
 
 
 class Look(Struct, frozen=True):
-    """Step: list the table on the bus, and ask what its stream holds. `looked`."""
+    """Step: list the table on the bus, and ask what its stream holds. `looked`.
+
+    `known` is the stream that the replica is level with, if no sender has told of a record since.
+    A recent answer that ends at the same record will then do.
+    """
+
+    known: Extent | None
 
 
 class Renew(Struct, frozen=True):
@@ -61,14 +67,14 @@ class Fetch(Struct, frozen=True):
 
 
 class Append(Struct, frozen=True):
-    """Step: write the records that follow `cursor` to the tail, and sync it once. `appended`."""
+    """Step: write the records that follow `cursor` to the log, and sync it once. `appended`."""
 
     cursor: Cursor
     entries: list[Entry]
 
 
 class Truncate(Struct, frozen=True):
-    """Step: cut the tail back to its last whole frame. `done`."""
+    """Step: cut the log back to its last whole frame. `done`."""
 
 
 class Copy(Struct, frozen=True):
@@ -87,7 +93,7 @@ class Adopt(Struct, frozen=True):
     """Step: make the copy our table. `done`."""
 
 
-class CopyNotes(Struct, frozen=True):
+class CopyTombstones(Struct, frozen=True):
     """Step: forget whom another replica has forgotten. `done`."""
 
     address: str
@@ -100,8 +106,8 @@ class Acknowledge(Struct, frozen=True):
     trouble: str | None = None
 
 
-class Fold(Struct, frozen=True):
-    """Write the tail as a segment, and carry out the orders in it. `folded`."""
+class Flush(Struct, frozen=True):
+    """Write the log as a segment, and carry out the commands in it. `flushed`."""
 
 
 class Purge(Struct, frozen=True):
@@ -112,15 +118,15 @@ class Purge(Struct, frozen=True):
 
 
 class Trim(Struct, frozen=True):
-    """Publish the order that applies the table's retention."""
+    """Publish the command that applies the table's retention."""
 
 
-class Reorder(Struct, frozen=True):
-    """Publish the order that made our latest version again."""
+class RepeatCommand(Struct, frozen=True):
+    """Publish the command that made our latest version again."""
 
 
 Step = (
     Inspect | Install | Look | Renew | Fetch | Append | Truncate | Copy | Salvage | Adopt
-    | CopyNotes
+    | CopyTombstones
 )  # fmt: skip
-Action = Step | Acknowledge | Fold | Purge | Trim | Reorder
+Action = Step | Acknowledge | Flush | Purge | Trim | RepeatCommand

@@ -1,4 +1,4 @@
-"""A replica's place in a table's stream, which it stores with every frame of its tail.
+"""A replica's place in a table's stream, which it stores with every frame of its log.
 
 The bus does not sync its files, so after a power cut a stream may have lost its end, and give those
 numbers to other records. A cursor therefore also holds the time at which the stream took its last

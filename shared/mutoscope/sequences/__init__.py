@@ -8,9 +8,9 @@ from mutoscope.sequences.operations.changes import (
     load_events,
     retain,
 )
-from mutoscope.sequences.operations.exporting import export
-from mutoscope.sequences.operations.forgetting import forget
-from mutoscope.sequences.operations.undoing import drop, rollback
+from mutoscope.sequences.operations.erasure import forget
+from mutoscope.sequences.operations.exports import export
+from mutoscope.sequences.operations.rollback import drop, rollback
 from mutoscope.sequences.store import Store
 from mutoscope.sequences.table import Table
 from mutoscope.sequences.vocabulary import Vocabulary

@@ -1,22 +1,50 @@
-"""What a scan returns."""
+"""What a read returns: named arrays, from a folder or the network alike, and a History of them."""
 
 from collections.abc import Callable, Iterator, Mapping
 from datetime import UTC
 from itertools import pairwise
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
+import msgspec
 import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from mutoscope.errors import MutoscopeError
-from mutoscope.protocol.sequences import Column
-from mutoscope.sequences.arrays import SEEN, Arrays
-from mutoscope.sequences.layout.blocks import decode_all
+from mutoscope.protocol.sequences import Column, Join, Read
 from mutoscope.sequences.names import find_name
+from mutoscope.sequences.segment.blocks import decode_all
 from mutoscope.sequences.values import MISSING, Ints, Lists, Values, reusable
 
+Arrays = dict[str, NDArray[Any]]
+SEEN = "seen"  # in a scan's answer: its serial, and then whether each column can lack values
+FORGOTTEN = "forgotten"  # in a scan's answer, if any of its users are: their ids
+T = TypeVar("T")
 ToText = Callable[[str, Ints], NDArray[np.object_]]
+
+
+class Source(Protocol):
+    def answer(self, request: Read) -> Arrays: ...
+
+    def close(self) -> None: ...
+
+
+def wrap(value: object) -> Arrays:
+    return {"msgpack": np.frombuffer(msgspec.msgpack.encode(value), np.uint8)}
+
+
+def unwrap(arrays: Arrays, kind: type[T]) -> T:
+    return msgspec.msgpack.decode(arrays["msgpack"].data, type=kind)
+
+
+def answer_join(source: Source, join: Join) -> Arrays:
+    """Each part's arrays, under `PART/NAME`."""
+    answers = {part: source.answer(scan) for part, scan in join.parts.items()}
+    return {f"{part}/{k}": v for part, arrays in answers.items() for k, v in arrays.items()}
+
+
+def part_of(arrays: Arrays, part: str) -> Arrays:
+    return {k.removeprefix(f"{part}/"): v for k, v in arrays.items() if k.startswith(f"{part}/")}
 
 
 def typed(values: Ints, column: Column) -> NDArray[Any]:

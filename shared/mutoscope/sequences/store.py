@@ -7,8 +7,8 @@ from typing import Self
 from mutoscope.errors import MutoscopeError
 from mutoscope.protocol.sequences import Tables
 from mutoscope.protocol.urls import local_folder
-from mutoscope.sequences.arrays import Source, unwrap
-from mutoscope.sequences.reading.folder import Folder
+from mutoscope.sequences.history import Source, unwrap
+from mutoscope.sequences.scan.reader import FolderReader
 from mutoscope.sequences.table import Table
 
 
@@ -22,7 +22,7 @@ class Store:
     def open(cls, path: str | os.PathLike[str]) -> Self:
         if not local_folder(path, "a store").is_dir():
             raise MutoscopeError(f"There is no store at {path}. `mutoscope events load` makes one.")
-        return cls(Folder(Path(path).absolute()))
+        return cls(FolderReader(Path(path).absolute()))
 
     @classmethod
     def connect(

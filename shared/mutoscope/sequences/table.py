@@ -11,12 +11,11 @@ from mutoscope.errors import Expired, MutoscopeError
 from mutoscope.protocol import sequences as asks
 from mutoscope.protocol.ids import check_table, folded, user_id
 from mutoscope.protocol.tokens import Token, read_token, write_token
-from mutoscope.sequences import asking
-from mutoscope.sequences.arrays import SEEN, Arrays, Source, unwrap
-from mutoscope.sequences.asking import Times
-from mutoscope.sequences.history import History, typed, widen
+from mutoscope.sequences import arguments
+from mutoscope.sequences.arguments import Times
+from mutoscope.sequences.history import SEEN, Arrays, History, Source, typed, unwrap, widen
 from mutoscope.sequences.names import find_column
-from mutoscope.sequences.stats import stats_of
+from mutoscope.sequences.scan.summaries import stats_of
 from mutoscope.sequences.values import EARLIEST, LATEST, LEAST_HASH, Ints
 from mutoscope.sequences.vocabulary import Vocabulary
 
@@ -89,16 +88,16 @@ class Table:
 
         The ids of another table's text column serve as `users` too.
         """
-        asked = asking.read_users(users)
+        asked = arguments.read_users(users)
         ids = self._respelt(asked) if asked.respelt else asked.ids
         scan = self._request(last, columns, where)
         scan.users = ids.tobytes()
-        scan.after = asking.as_times(after, len(ids), EARLIEST, "after").tobytes()
-        scan.before = asking.as_times(before, len(ids), LATEST, "before").tobytes()
+        scan.after = arguments.as_times(after, len(ids), EARLIEST, "after").tobytes()
+        scan.before = arguments.as_times(before, len(ids), LATEST, "before").tobytes()
         if position is not None:
-            scan.position = asking.as_positions(position, len(ids)).tobytes()
+            scan.position = arguments.as_positions(position, len(ids)).tobytes()
         if token is not None:
-            scan.tokens = asking.as_tokens(token, len(ids), self._schema).tobytes()
+            scan.tokens = arguments.as_tokens(token, len(ids), self._schema).tobytes()
         try:
             arrays = self._source.answer(scan)
             if asked.may_be_hashes and (missed := self._missed(ids, arrays)) is not None:
@@ -147,7 +146,7 @@ class Table:
         """Which are the ids of users that it holds by a name."""
         return np.array([name is not None for name in self._words(None, ids, True)], bool)
 
-    def _respelt(self, asked: asking.Users) -> Ints:
+    def _respelt(self, asked: arguments.Users) -> Ints:
         """17.0 is the user 17, unless the table holds one of that very name."""
         indices, meant = np.array(list(asked.respelt.items()), np.int64).T
         ids = asked.ids.copy()
@@ -164,7 +163,7 @@ class Table:
         return None if np.array_equal(own, ids) else own
 
     def _own_ids(self, ids: Ints) -> Ints:
-        """A text's id is its user's too, unless that is an integer. reading/digits.py has more."""
+        """A text's id is its user's too, unless that is an integer. See `with_digits`."""
         if not len(large := np.flatnonzero(np.abs(ids) >= LEAST_HASH)):
             return ids
         wanted, slots = np.unique(ids[large], return_inverse=True)
@@ -201,7 +200,9 @@ class Table:
         )
         chosen = dict.fromkeys(self._column(name).name for name in names)
         filters = {find_column(self._schema, name): value for name, value in (where or {}).items()}
-        stored = {column.name: asking.as_stored(value, column) for column, value in filters.items()}
+        stored = {
+            column.name: arguments.as_stored(value, column) for column, value in filters.items()
+        }
         most = None if last is None else min(int(last), LATEST)
         return asks.Scan(*self._pin, b"", b"", b"", None, most, list(chosen), stored)
 

@@ -17,13 +17,12 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
-from mutoscope.protocol.ids import PLAIN_INTEGER
+from mutoscope.protocol.ids import PLAIN_INTEGER, SCRAMBLE, SHUFFLE
 
 Ints = NDArray[np.int64]
 
 MISSING = -(2**63)
 EARLIEST, LATEST = MISSING + 1, 2**63 - 1
-SCRAMBLE, SHUFFLE = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9
 LEAST_HASH = 2**32  # one text in two billion has a smaller id
 NOTHING = np.empty(0, np.int64)
 
@@ -75,6 +74,29 @@ def among(values: Ints, ascending: Ints) -> NDArray[np.bool_]:
     return ascending.take(ascending.searchsorted(values), mode="clip") == values
 
 
+def counts_among(values: Ints, ascending: Ints) -> Ints:
+    return ascending.searchsorted(values, "right") - ascending.searchsorted(values)
+
+
+def mixed(first: Ints, second: Ints) -> Ints:
+    """A hash of each pair, for comparing events in memory. It is never stored."""
+    bits: NDArray[np.uint64] = first.view(np.uint64) * np.uint64(SCRAMBLE)
+    bits += second.view(np.uint64)
+    bits ^= bits >> np.uint64(31)
+    bits *= np.uint64(SHUFFLE)
+    return bits.view(np.int64)
+
+
+def one_for_each_event(values: Values, in_order: bool) -> Ints:
+    """A list becomes its hash. Unless `in_order`, that is the same for any order of its items."""
+    if not isinstance(values, Lists):
+        return values
+    items, lengths = values.values, values.lengths.clip(min=0)
+    salts = mixed(ranges(np.zeros_like(lengths), lengths) + 1, items) if in_order else items
+    sums = offsets_of(mixed(salts, items))
+    return np.where(values.lengths == MISSING, MISSING, np.diff(sums[values.offsets]))
+
+
 def streams(values: Values) -> tuple[Ints, ...]:
     return values if isinstance(values, Lists) else (values,)
 
@@ -88,6 +110,11 @@ def take(values: Values, order: Ints) -> Values:
 
 def of_streams(parts: list[Ints]) -> Values:
     return Lists(*parts) if len(parts) == 2 else parts[0]
+
+
+def float_bits(floats: NDArray[np.float64]) -> Ints:
+    # Adding zero turns -0.0, whose bits are those of MISSING, into 0.0.
+    return np.where(np.isnan(floats), MISSING, (floats + 0.0).view(np.int64))
 
 
 def text_ids(texts: Iterable[str]) -> Ints:

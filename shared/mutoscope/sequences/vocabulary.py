@@ -10,10 +10,9 @@ from numpy.typing import NDArray
 
 from mutoscope.errors import MutoscopeError
 from mutoscope.protocol.sequences import Column
-from mutoscope.sequences import asking
+from mutoscope.sequences import arguments
 from mutoscope.sequences.sources.cells import as_printed, exact_integers
-from mutoscope.sequences.sources.column_parser import float_bits
-from mutoscope.sequences.values import LEAST_HASH, MISSING, Ints, digits_ids, text_ids
+from mutoscope.sequences.values import LEAST_HASH, MISSING, Ints, digits_ids, float_bits, text_ids
 
 Reading = Callable[[NDArray[Any]], Ints]
 
@@ -37,7 +36,7 @@ class Vocabulary:
 
     def indices(self, values: Any, unknown: int = -1) -> Any:
         """Takes values, or the ids of text, in any shape. A tensor gives a tensor."""
-        array = asking.as_array(values)
+        array = arguments.as_array(values)
         first, *others = self._readings(flat := array.ravel())
         slots = _find(first(flat), self._ids)
         for reading in others:
@@ -51,7 +50,7 @@ class Vocabulary:
         """The ways in which such values may stand for ids, the likeliest first."""
         kind, held = self._column.kind, array.dtype.kind
         if held in "OUT" and self._is_users:
-            return [asking.as_users, _respelt]
+            return [arguments.as_users, _respelt]
         if held in "OUT" and kind == "text":
             return [lambda texts: text_ids(map(str, texts))]
         if held in "OUT":
@@ -61,14 +60,14 @@ class Vocabulary:
         if kind == "time":
             return [lambda times: times.astype("datetime64[us]").view(np.int64)]
         if self._is_users:
-            return [asking.as_users if held == "u" else exact_integers, self._from_hashes]
+            return [arguments.as_users if held == "u" else exact_integers, self._from_hashes]
         return [exact_integers, _as_digits] if kind == "text" else [exact_integers]
 
     def _parsed(self, values: NDArray[Any]) -> Ints:
         known: dict[object, int] = {}
         for value in set(listed := values.tolist()):
             with suppress(MutoscopeError):
-                known[value] = next(iter(asking.as_stored(value, self._column)), MISSING)
+                known[value] = next(iter(arguments.as_stored(value, self._column)), MISSING)
         return np.array([known.get(value, MISSING) for value in listed], np.int64)
 
     def _from_hashes(self, values: NDArray[Any]) -> Ints:
@@ -111,6 +110,6 @@ def _as_printed(floats: NDArray[Any]) -> Ints:
 
 
 def _respelt(names: NDArray[Any]) -> Ints:
-    ids, respelt, _ = asking.read_users(names)
+    ids, respelt, _ = arguments.read_users(names)
     ids[list(respelt)] = list(respelt.values())
     return ids

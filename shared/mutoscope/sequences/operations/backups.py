@@ -19,14 +19,22 @@ from pyarrow import fs
 from mutoscope.errors import MutoscopeError
 from mutoscope.protocol.ids import new_identity
 from mutoscope.protocol.sequences import Key
-from mutoscope.protocol.stream import Note
+from mutoscope.protocol.stream import Tombstones
 from mutoscope.protocol.urls import is_url
-from mutoscope.sequences.layout import manifest as manifests
-from mutoscope.sequences.layout.notes import merged
-from mutoscope.sequences.layout.sealed import damaged, seal, unseal, write_sealed
-from mutoscope.sequences.operations.barring import barred, covers, heed
-from mutoscope.sequences.operations.key_names import keyed_by as key_of
+from mutoscope.sequences.checkpoint import Files, copy_files, into
+from mutoscope.sequences.compaction.rebuild import rebuild
+from mutoscope.sequences.files import (
+    damaged,
+    decode_envelope,
+    encode_envelope,
+    scratch_folder,
+    write_envelope,
+)
+from mutoscope.sequences.manifest import MANIFEST, Manifest, write_manifest
+from mutoscope.sequences.operations.people import covers, inherit_tombstones, store_tombstones
+from mutoscope.sequences.operations.people import keyed_by as key_of
 from mutoscope.sequences.operations.targets import open_target
+from mutoscope.sequences.progress import Progress, quietly
 from mutoscope.sequences.sources.addresses import (
     Address,
     escaped,
@@ -34,11 +42,8 @@ from mutoscope.sequences.sources.addresses import (
     shown,
     unescaped,
 )
-from mutoscope.sequences.writing.build import Progress
-from mutoscope.sequences.writing.change import quietly, scratch_folder
-from mutoscope.sequences.writing.copying import Files, copy_files, into
-from mutoscope.sequences.writing.rebuilding import rebuild
-from mutoscope.sequences.writing.target import Target
+from mutoscope.sequences.tombstones import union
+from mutoscope.sequences.transaction import Target
 
 if TYPE_CHECKING:
     from mutoscope.sequences.sources.s3_upload import Uploader
@@ -64,7 +69,7 @@ class _Place:
     def __init__(self, address: Address) -> None:
         self.system, self.root = resolve(address)
         self.label, self._is_remote = shown(address), is_url(address)
-        self.note, self._address = Note(backups=[escaped(address)]), address
+        self.reference, self._address = Tombstones(backups=[escaped(address)]), address
 
     @cached_property
     def _uploader(self) -> "Uploader":
@@ -78,7 +83,7 @@ class _Place:
 
     def read(self, name: str, kind: type[T]) -> T | None:
         try:
-            return unseal(b"".join(self.pieces(name)), kind, f"{self.label}/{name}")
+            return decode_envelope(b"".join(self.pieces(name)), kind, f"{self.label}/{name}")
         except FileNotFoundError:
             return None
 
@@ -90,9 +95,9 @@ class _Place:
         """All or nothing, as an object appears only once it is whole."""
         if self._is_remote:
             with self.open("", name) as file:
-                file.write(seal(content))
+                file.write(encode_envelope(content))
         else:
-            write_sealed(Path(self.root, name), content)
+            write_envelope(Path(self.root, name), content)
 
     def open(self, prefix: str, name: str) -> Any:
         if self._is_remote:
@@ -119,14 +124,16 @@ def backup(store: Address, table: str, to: Address, *, progress: Progress = quie
     if any(not n.startswith(("shard-", f"{INDEX}.draft")) for n in place.names()):
         raise MutoscopeError(f"{place.label} is not empty. Give each backup a place of its own.")
     with open_target(store, progress) as target:
-        with target.snapshots(table) as shards:
+        with target.checkpoints(table) as shards:
             count = _counter(shards, partial(progress, "copy"))
             for number, shard in enumerate(shards):
                 copy_files(shard, partial(place.open, f"shard-{number}/"), count)
         place.write(INDEX, _Index(table, [shard.files for shard in shards]))
         with suppress(PermissionError):  # a store that cannot be written forgets nobody either
-            place.write(FORGOTTEN, Note(target.note(table, place.note).forgotten))
-    manifest = place.read(f"shard-0/{manifests.NAME}", manifests.Manifest)
+            place.write(
+                FORGOTTEN, Tombstones(target.add_tombstones(table, place.reference).forgotten)
+            )
+    manifest = place.read(f"shard-0/{MANIFEST}", Manifest)
     return Copied(table, manifest.version if manifest else 0, _size_bytes(shards))
 
 
@@ -149,50 +156,57 @@ def restore(
     shards: list[Files] = [
         _Shard(place, f"shard-{n}/", each) for n, each in enumerate(index.shards)
     ]
-    with open_target(store, progress) as target, target.turn(table, replaces=True) as turn:
-        if turn.exists and not replace:
+    with (
+        open_target(store, progress) as target,
+        target.transaction(table, replaces=True) as transaction,
+    ):
+        if transaction.exists and not replace:
             raise MutoscopeError(
                 f"The table {table} exists. Pass --replace to give up what it holds, or restore "
                 "under another name."
             )
-        notes = merged(turn.notes, place.read(FORGOTTEN, Note) or Note(), place.note)
-        saved = place.read(f"shard-0/{manifests.NAME}", manifests.Manifest)
+        tombstones = union(
+            transaction.tombstones,
+            place.read(FORGOTTEN, Tombstones) or Tombstones(),
+            place.reference,
+        )
+        saved = place.read(f"shard-0/{MANIFEST}", Manifest)
         if saved is None:
-            raise damaged(place.label, f"shard-0/{manifests.NAME} is missing")
+            raise damaged(place.label, f"shard-0/{MANIFEST} is missing")
         keyed_by = keyed_by or _key_now(target, table, saved.user) or key_of(saved)
         if keyed_by == "person":
-            notes = merged(notes, barred(target))
-        elif keyed_by is None and not covers(notes, barred(target)):
+            tombstones = union(tombstones, store_tombstones(target))
+        elif keyed_by is None and not covers(tombstones, store_tombstones(target)):
             raise MutoscopeError(
                 f"The store has forgotten users, and the backup does not say whether its key, "
                 f"{saved.user}, is a person. Pass --keyed-by person or --keyed-by item."
             )
-        copies = [scratch_folder(turn.scratch) for _ in shards]
+        copies = [scratch_folder(transaction.scratch) for _ in shards]
         count = _counter(shards, partial(progress, "copy"))
         for shard, copy in zip(shards, copies, strict=True):
             copy_files(shard, into(copy), count)
-        folders = [scratch_folder(turn.scratch) for _ in range(turn.shards)]
-        made, serial = rebuild(copies, folders, notes, progress)
+        folders = [scratch_folder(transaction.scratch) for _ in range(transaction.shards)]
+        made, serial = rebuild(copies, folders, tombstones, progress)
         old = made[0]
         eras = [(old.identity, old.version, serial), *old.ancestors]
-        identity = new_identity(max(old.identity, turn.identity))
+        identity = new_identity(max(old.identity, transaction.identity))
         for manifest, folder in zip(made, folders, strict=True):
             manifest.table, manifest.identity, manifest.ancestors = table, identity, eras
             manifest.versions[-1].keyed_by = keyed_by
-            manifests.write_manifest(folder, manifest)
-        turn.replace(folders)
+            write_manifest(folder, manifest)
+        transaction.replace(folders)
         if keyed_by == "person":
-            heed(target, table)
+            inherit_tombstones(target, table)
     return Copied(table, old.version, _size_bytes(shards))
 
 
-def tell_backups(notes: Note) -> Iterator[str]:
+def tell_backups(tombstones: Tombstones) -> Iterator[str]:
     """So that a restore forgets too, though the store be lost. Yields any warnings."""
-    for address in map(unescaped, notes.backups):
+    for address in map(unescaped, tombstones.backups):
         try:
             if INDEX in (place := _Place(address)).names():
-                known = place.read(FORGOTTEN, Note) or Note()
-                place.write(FORGOTTEN, merged(known, Note(notes.forgotten)))
+                known = place.read(FORGOTTEN, Tombstones) or Tombstones()
+                place.write(FORGOTTEN, union(known, Tombstones(tombstones.forgotten)))
         except (MutoscopeError, OSError, pa.ArrowException) as error:
             yield f"The backup at {address} was not told, so run this again: {error}"
 

@@ -10,21 +10,20 @@ import pyarrow as pa
 
 from mutoscope.errors import MutoscopeError
 from mutoscope.protocol.sequences import Key, Retention
-from mutoscope.sequences.asking import as_times
-from mutoscope.sequences.layout.notes import merged
-from mutoscope.sequences.operations.barring import barred, heed
-from mutoscope.sequences.operations.lookups import StoreLookup
-from mutoscope.sequences.operations.targets import open_target
+from mutoscope.sequences.arguments import as_times
+from mutoscope.sequences.files import scratch_folder
+from mutoscope.sequences.ingest.dask_cluster import builders_at
+from mutoscope.sequences.ingest.loader import Intent, Load, Loaded
+from mutoscope.sequences.ingest.partitions import under_name
+from mutoscope.sequences.operations.people import inherit_tombstones, store_tombstones
+from mutoscope.sequences.operations.targets import StoreLookup, open_target
+from mutoscope.sequences.progress import Progress, quietly
 from mutoscope.sequences.sources.addresses import Address
 from mutoscope.sequences.sources.paths import Paths, find_files, open_files
 from mutoscope.sequences.sources.reader import Reader
 from mutoscope.sequences.sources.source import ReadOptions
+from mutoscope.sequences.tombstones import union
 from mutoscope.sequences.values import EARLIEST, LATEST
-from mutoscope.sequences.writing.build import Progress
-from mutoscope.sequences.writing.change import quietly, scratch_folder
-from mutoscope.sequences.writing.loading import Intent, Load, Loaded
-from mutoscope.sequences.writing.on_dask import builders_at
-from mutoscope.sequences.writing.partitioning import under_name
 
 TOKENS = timedelta(days=7)
 LONGEST = timedelta(days=365_000)
@@ -56,30 +55,32 @@ def load_events(
     with (
         builders_at(scheduler) as builders,
         open_target(store, progress) as target,
-        target.turn(table) as turn,
-        closing(StoreLookup(store, turn, table)) as lookup,
+        target.transaction(table) as transaction,
+        closing(StoreLookup(store, transaction, table)) as lookup,
     ):
-        known = turn.manifests[0].columns if turn.manifests else []
+        known = transaction.manifests[0].columns if transaction.manifests else []
         user, time = (
-            (user or turn.manifests[0].user, time or known[0].name) if known else (user, time)
+            (user or transaction.manifests[0].user, time or known[0].name)
+            if known
+            else (user, time)
         )
         if not (user and time):
             raise MutoscopeError(FIRST_LOAD)
         keyed_by = keyed_by or (None if known else "person")
         if keyed_by == "person":
-            turn.notes = merged(turn.notes, barred(target))
+            transaction.tombstones = union(transaction.tombstones, store_tombstones(target))
         options = ReadOptions(user=user, time=time, **reading)
         files = find_files(events)
         if partition:
             files = under_name(files, partition, lookup.origins)
         names = [user, time, *(column.name for column in known)]
-        sources = open_files(files, options, scratch_folder(turn.scratch), names)
+        sources = open_files(files, options, scratch_folder(transaction.scratch), names)
         reader = Reader(sources, options, known, progress, lookup.held)
         intent = Intent(partition, span, allow_repeats, keyed_by)
-        load = Load(turn, table, reader, dict(zip(sources, files, strict=True)), intent)
+        load = Load(transaction, table, reader, dict(zip(sources, files, strict=True)), intent)
         loaded = load.run(lookup, builders, progress)
         if keyed_by == "person":
-            heed(target, table)
+            inherit_tombstones(target, table)
         return loaded
 
 
@@ -94,10 +95,13 @@ def create_table(
 ) -> Loaded:
     """A table with no events, for live ones. To a table that exists, it adds the new columns."""
     if not (user and time):
-        with open_target(store, quietly) as target, target.turn(table) as turn:
-            if not turn.manifests:
+        with open_target(store, quietly) as target, target.transaction(table) as transaction:
+            if not transaction.manifests:
                 raise MutoscopeError(f"There is no table {table!r}. {FIRST_LOAD}")
-            user, time = user or turn.manifests[0].user, time or turn.manifests[0].columns[0].name
+            user, time = (
+                user or transaction.manifests[0].user,
+                time or transaction.manifests[0].columns[0].name,
+            )
     names = [user, time, *(types := types or {})]
     empty = pa.table([pa.array([], pa.string())] * len(names), names)
     return load_events(
@@ -125,25 +129,32 @@ def retain(
     if tokens is None and (age, length) != (None, None):
         tokens = TOKENS
     retention = Retention(_seconds(age, "age", 1), length, versions, _seconds(tokens, "tokens", 0))
-    with open_target(store, progress) as target, target.turn(table) as turn:
-        if not turn.manifests:
+    with open_target(store, progress) as target, target.transaction(table) as transaction:
+        if not transaction.manifests:
             raise target.no_table(table)
-        turn.commit(turn.manifests[0].trim(retention, turn.serial))
+        transaction.commit(transaction.manifests[0].trim(retention, transaction.serial))
     return retention
 
 
 def compact(store: Address, table: str, *, progress: Progress = quietly) -> tuple[int, int]:
-    """Folds live events, applies the retention, merges segments and erases forgotten users.
+    """Flushes live events, applies the retention, merges segments and erases forgotten users.
 
     Returns the number of the latest version's segments, before and after.
     """
-    with open_target(store, progress) as target, target.turn(table) as turn:
-        if not turn.manifests:
+    with open_target(store, progress) as target, target.transaction(table) as transaction:
+        if not transaction.manifests:
             raise target.no_table(table)
-        before, first = sum(len(each.current) for each in turn.manifests), turn.manifests[0]
-        trim = first.trim(first.retention, turn.serial) if first.retention.drops_events else None
-        turn.commit(trim, compacts=True)
-        return before, sum(len(each.current) for each in turn.manifests)
+        before, first = (
+            sum(len(each.current) for each in transaction.manifests),
+            transaction.manifests[0],
+        )
+        trim = (
+            first.trim(first.retention, transaction.serial)
+            if first.retention.drops_events
+            else None
+        )
+        transaction.commit(trim, compacts=True)
+        return before, sum(len(each.current) for each in transaction.manifests)
 
 
 def _span(start: Moment | None, end: Moment | None) -> tuple[int, int] | None:

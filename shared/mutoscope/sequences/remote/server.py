@@ -1,7 +1,9 @@
 """What the store and the connector share as services: one `respond`, behind NATS and Flight."""
 
 import asyncio
+import hmac
 import logging
+import secrets
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -22,15 +24,35 @@ from mutoscope.bus.tracing import trace_context, tracer
 from mutoscope.errors import MutoscopeError
 from mutoscope.protocol import subjects
 from mutoscope.protocol.sequences import Call, Endpoint, Join, Read, Reply, Ticket
-from mutoscope.sequences.arrays import Arrays
+from mutoscope.sequences.history import Arrays
 from mutoscope.sequences.remote import wire
-from mutoscope.sequences.remote.tickets import Tickets
 
 log = logging.getLogger(__name__)
-
 THREADS = 8
 CALLS = seconds("read.duration", "Reads and joins, by their result.")
 SENT = meter.create_counter("mutoscope.read.size", "By", "What reads and joins gave.")
+
+
+class Tickets:
+    """Flight's admission: only the bus hands tickets out, so only the bus's readers have one.
+
+    ticket = expiry, on the issuer's monotonic clock, ":", hex(HMAC-SHA256(expiry))
+    """
+
+    def __init__(self, life_s: float) -> None:
+        self.life_s = life_s
+        self._secret = secrets.token_bytes(32)
+
+    def issue(self, now_s: float) -> str:
+        return self._signed(str(now_s + self.life_s))
+
+    def admits(self, ticket: str, now_s: float) -> bool:
+        expiry = ticket.partition(":")[0]
+        is_ours = hmac.compare_digest(ticket.encode(), self._signed(expiry).encode())
+        return is_ours and now_s < float(expiry)
+
+    def _signed(self, expiry: str) -> str:
+        return f"{expiry}:{hmac.digest(self._secret, expiry.encode(), 'sha256').hex()}"
 
 
 class _FlightServer(flight.FlightServerBase):  # type: ignore[misc]
@@ -112,7 +134,7 @@ class BulkService(Service):
         return reply(partial(soon, soon, self._record))
 
     def _handle_with_ticket(self, call: Call) -> Arrays:
-        if not self._tickets.admits(call.token, time.monotonic()):
+        if not self._tickets.admits(call.ticket, time.monotonic()):
             raise flight.FlightUnauthenticatedError("Ask over NATS for a fresh ticket.")
         return self._handle(call, self._record)
 

@@ -8,10 +8,10 @@ from numba import int64
 
 from mutoscope.errors import MutoscopeError
 from mutoscope.protocol import sequences as asks
-from mutoscope.sequences.arrays import FORGOTTEN, SEEN, Arrays, unwrap, wrap
-from mutoscope.sequences.history import widen
-from mutoscope.sequences.layout import blocks
-from mutoscope.sequences.layout.blocks import Bytes, kernel
+from mutoscope.sequences.history import FORGOTTEN, SEEN, Arrays, unwrap, widen, wrap
+from mutoscope.sequences.jit import kernel
+from mutoscope.sequences.segment import blocks
+from mutoscope.sequences.segment.blocks import Bytes
 from mutoscope.sequences.values import (
     Ints,
     distinct,

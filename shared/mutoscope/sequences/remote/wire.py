@@ -5,7 +5,7 @@ import pyarrow as pa
 
 from mutoscope.errors import Behind, Expired, MutoscopeError
 from mutoscope.protocol.sequences import Fault, Reply
-from mutoscope.sequences.arrays import Arrays
+from mutoscope.sequences.history import Arrays
 
 KINDS: dict[Fault, type[MutoscopeError]] = {"behind": Behind, "expired": Expired}
 

@@ -7,7 +7,6 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
 
 from mutoscope.protocol import spellings
 from mutoscope.protocol.sequences import Column, Kind
@@ -15,7 +14,15 @@ from mutoscope.protocol.spellings import CURRENCY, EXACT, GAPS, NUMBERS, WHOLE
 from mutoscope.sequences.sources import cells
 from mutoscope.sequences.sources.cells import Flags, flags, matches, native_kind, null_gaps, plain
 from mutoscope.sequences.sources.times import TimeParser
-from mutoscope.sequences.values import MISSING, Ints, Lists, Values, is_integer, text_ids
+from mutoscope.sequences.values import (
+    MISSING,
+    Ints,
+    Lists,
+    Values,
+    float_bits,
+    is_integer,
+    text_ids,
+)
 
 PATTERNS = NUMBERS | {
     "boolean": "(?i)^(true|false)$",
@@ -303,11 +310,6 @@ class ColumnParser:
                 else:
                     known[index] = float_bits(np.array(spellings.read_float(text, self.may_round)))
         return known
-
-
-def float_bits(floats: NDArray[np.float64]) -> Ints:
-    # Adding zero turns -0.0, whose bits are those of MISSING, into 0.0.
-    return np.where(np.isnan(floats), MISSING, (floats + 0.0).view(np.int64))
 
 
 def _only(texts: pa.Array, pattern: str) -> pa.Array:

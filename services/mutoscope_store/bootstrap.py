@@ -1,0 +1,90 @@
+"""How a whole table gets into a store's folder: from a writer, its listing or a replica."""
+
+import asyncio
+import shutil
+from pathlib import Path
+
+from mutoscope.bus.link import Link
+from mutoscope.errors import Behind
+from mutoscope.protocol.stream import Extent, Listing, Tombstones
+from mutoscope.sequences.checkpoint import adopt
+from mutoscope.sequences.columns import place
+from mutoscope.sequences.files import decode_envelope
+from mutoscope.sequences.manifest import Manifest, Version, made_us_of, write_manifest
+from mutoscope.sequences.remote.transfer import RemoteFiles
+from mutoscope.sequences.tombstones import (
+    FORGOTTEN_USERS,
+    TOMBSTONES,
+    add_tombstones,
+    read_tombstones,
+)
+from mutoscope.sequences.write_lock import write_lock
+
+COPY = "copy"
+
+
+async def from_writer(
+    folder: Path, listing: Listing, extent: Extent | None, shard: tuple[int, int]
+) -> None:
+    """Raises Behind if this store was given nothing to make the listed table from."""
+    schema = listing.schema
+    for staged in folder.glob(f"staged-*-{schema.identity}"):
+        await asyncio.to_thread(_adopt, folder, staged, "staged-*")
+        return
+    if not listing.blank or (extent and extent.first > extent.base + 1):
+        raise Behind(
+            f"The bus lists a table {schema.table} that this store lacks. If no replica has it, "
+            "load it anew, or run `mutoscope events restore --replace`."
+        )
+    manifest = Manifest(
+        table=schema.table,
+        identity=schema.identity,
+        user=schema.user,
+        shard=shard,
+        versions=[
+            Version(made_us_of(schema.identity), 0, columns=schema.columns, keyed_by="person")
+        ],
+        places=place(schema.columns, {}),
+    )
+
+    def create() -> None:
+        with write_lock(folder):
+            # Before, so that it is never without them, and after, for a forget in between.
+            add_tombstones(folder, read_tombstones(folder.parent / FORGOTTEN_USERS))
+            write_manifest(folder, manifest)
+            add_tombstones(folder, read_tombstones(folder.parent / FORGOTTEN_USERS))
+
+    await asyncio.to_thread(create)
+
+
+async def from_replica(link: Link, address: str, folder: Path) -> Path:
+    """Returns the copy, which lies beside the table's own files until it is adopted."""
+    file_set = await RemoteFiles.of(link, address, folder.name, whole=True)
+    try:
+        await asyncio.to_thread(file_set.copy_to, folder / COPY)
+    finally:
+        await file_set.release()
+    return folder / COPY
+
+
+async def adopt_copy(folder: Path) -> None:
+    await asyncio.to_thread(_adopt, folder, folder / COPY, COPY)
+
+
+async def tombstones_from(link: Link, address: str, folder: Path) -> None:
+    file_set = await RemoteFiles.of(link, address, folder.name, whole=False)
+
+    def add() -> None:
+        add_tombstones(
+            folder, decode_envelope(b"".join(file_set.pieces(TOMBSTONES)), Tombstones, address)
+        )
+
+    await asyncio.to_thread(add)
+    await file_set.release()
+
+
+def _adopt(folder: Path, source: Path, leftovers: str) -> None:
+    with write_lock(folder):
+        adopt(folder, source)
+        for path in folder.glob(leftovers):
+            shutil.rmtree(path)

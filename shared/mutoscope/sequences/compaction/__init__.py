@@ -1,0 +1,1 @@
+"""Writes new segments from the log and from older segments."""

@@ -1,1 +1,0 @@
-"""How a table lies on disk. docs/store-format.md gives the whole picture."""

@@ -1,0 +1,1 @@
+"""Immutable segments: RocksDB SST files of packed chunks, and the directory that leads to them."""

@@ -1,1 +1,0 @@
-"""Builds segments outside the serving process, and commits them."""
