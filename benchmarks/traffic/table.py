@@ -9,9 +9,9 @@ from scipy.optimize import linprog
 
 from benchmarks.report import spread
 from mutoscope.protocol.internal import Demand, Load, Supply
+from mutoscope.traffic.aggregation import Aggregation
 from mutoscope.traffic.balance import balance
 from mutoscope.traffic.config import Config
-from mutoscope.traffic.survey import Survey
 
 FLEETS = 100
 
@@ -66,11 +66,11 @@ def run(path: Path | None) -> None:
         )
     config, took_ms = invented_round_trips(100), []
     for seed in range(20):
-        survey, (demand, capacity) = Survey(config), random_fleet(config, 0.85, seed)
+        aggregation, (demand, capacity) = Aggregation(config), random_fleet(config, 0.85, seed)
         start_s = time.perf_counter()
         for region, jobs in demand.items():
             supply = {"m": Supply(int(capacity[region]), 0, 1, 2)}
-            survey.hear(Load(region, region, {"m": Demand(jobs, {})}, supply, 1), 0)
-        survey.table(0)
+            aggregation.hear(Load(region, region, {"m": Demand(jobs, {})}, supply, 1), 0)
+        aggregation.table(0)
         took_ms.append(1000 * (time.perf_counter() - start_s))
     print(f"A table of 100 regions: {spread(took_ms, '.0f')} ms, at worst {max(took_ms):.0f} ms.")

@@ -1,4 +1,4 @@
-"""The bus around a Survey."""
+"""The bus around a Aggregation."""
 
 import asyncio
 import time
@@ -10,7 +10,7 @@ from mutoscope.bus.settings import Settings
 from mutoscope.protocol import subjects
 from mutoscope.protocol.internal import Load, Routes
 from mutoscope.protocol.public import ServiceStatus
-from mutoscope.traffic.survey import Survey
+from mutoscope.traffic.aggregation import Aggregation
 
 FIRST_INTERVALS = 1.2  # a table made before everyone has reported would lack regions
 SOONEST_S = 0.05
@@ -21,7 +21,7 @@ class Aggregator(Service):
 
     def __init__(self, link: Link, settings: Settings) -> None:
         super().__init__(link, settings)
-        self._survey = Survey(settings.config)
+        self._aggregation = Aggregation(settings.config)
         self._changed = asyncio.Event()
 
     async def start(self) -> None:
@@ -30,11 +30,11 @@ class Aggregator(Service):
 
     def status(self) -> ServiceStatus:
         status = super().status()
-        status.regions = self._survey.regions
+        status.regions = self._aggregation.regions
         return status
 
     async def _on_load(self, load: Load) -> None:
-        if self._survey.hear(load, time.monotonic()):
+        if self._aggregation.hear(load, time.monotonic()):
             self._changed.set()
 
     async def _keep_publishing(self) -> None:
@@ -42,7 +42,7 @@ class Aggregator(Service):
         await asyncio.sleep(FIRST_INTERVALS * interval_s)
         while True:
             self._changed.clear()
-            for home, routes in self._survey.table(time.monotonic()).items():
+            for home, routes in self._aggregation.table(time.monotonic()).items():
                 await self.link.tell(subjects.TABLE, home, Routes(self.link.address, routes))
             await asyncio.sleep(SOONEST_S)
             with suppress(TimeoutError):

@@ -1,15 +1,13 @@
-"""The gateway's parts, and its subjects towards routers and workers."""
+"""Puts the gateway together, and keeps its view of the fleet's models and routes fresh."""
 
 import asyncio
 import time
 from contextlib import suppress
-from random import Random
 
 from nats.errors import Error as NatsError
 
 from mutoscope.bus.link import Link
 from mutoscope.bus.load_reporter import LoadReporter
-from mutoscope.bus.object_store import ObjectStore
 from mutoscope.bus.service import Service
 from mutoscope.bus.settings import Settings
 from mutoscope.ledger.database import Database
@@ -17,30 +15,20 @@ from mutoscope.ledger.jobs import Recorder
 from mutoscope.live.publisher import Publisher
 from mutoscope.protocol import public, subjects
 from mutoscope.protocol.internal import (
-    Advance,
-    Attempt,
     Hello,
-    JobInput,
     Load,
     ModelInfo,
-    Outcome,
     Routes,
-    Start,
 )
-from mutoscope.traffic.steering import Steering
-from mutoscope_gateway.bus import BusCallers
-from mutoscope_gateway.catalogue import Catalogue
+from mutoscope_gateway.bus_api import BusApi
 from mutoscope_gateway.events_api import EventsApi
 from mutoscope_gateway.history import JobHistory
-from mutoscope_gateway.job import Desk
 from mutoscope_gateway.jobs import Jobs
 from mutoscope_gateway.ledger import Ledger
-from mutoscope_gateway.placement import Placement
-from mutoscope_gateway.records import Records
 from mutoscope_gateway.web.callers import Callers
-from mutoscope_gateway.web.site import add_routes
+from mutoscope_gateway.web.routes import add_routes
 
-ROLL_CALL_S = 0.1
+DISCOVERY_S = 0.1
 GRACE_S = 5.0
 ASK_AGAIN_S = 10.0
 
@@ -51,10 +39,6 @@ class Gateway(Service):
 
     def __init__(self, link: Link, settings: Settings) -> None:
         super().__init__(link, settings)
-        files = ObjectStore(link.nats, self.region)
-        records = Records(link, self.region, files)
-        steering = Steering(self.region, settings.config, Random(), time.monotonic())
-        self._desk = Desk(link, steering, Catalogue(settings.default_model), records, files)
         self._load_reporter = LoadReporter(
             link, self.region, settings.config.interval_s, self._measure
         )
@@ -64,10 +48,10 @@ class Gateway(Service):
         self._history = (
             JobHistory(link, settings.record, publisher, database) if settings.record else None
         )
-        self._jobs = jobs = Jobs(self._desk, self.region, recorder, self._history)
+        self._jobs = jobs = Jobs(link, settings, recorder, self._history)
         self._ledger = Ledger(link, settings, recorder, jobs) if recorder else None
         self._ask_again_s: dict[str, float] = {}
-        self._bus = BusCallers(self, jobs)
+        self._bus = BusApi(self, jobs)
         self._callers = Callers(settings.api_key, database)
         self._events_api = EventsApi(self, publisher, database, self._callers)
         add_routes(self, jobs, self._ledger, self._callers, self._events_api)
@@ -75,19 +59,13 @@ class Gateway(Service):
     async def start(self) -> None:
         link = self.link
         await link.serve(subjects.MODELS, self.region, self._on_model)
-        await link.serve(subjects.START, link.address, self._on_start)
-        await link.serve(subjects.ADVANCE, link.address, self._on_advance)
-        await link.serve(subjects.OUTCOME, link.address, self._on_outcome)
-        await link.serve(subjects.PROBE, link.address, self._on_probe)
-        await link.serve(subjects.OWNS, link.address, self._on_owns)
-        await link.serve(subjects.PEEK, link.address, self._on_peek)
-        await link.serve(subjects.STOP, subjects.EVERYWHERE, self._jobs.cancel)
+        await self._jobs.open()
         await link.serve(subjects.TABLE, self.region, self._on_routes)
         await link.serve(subjects.SCHEMA, self.region, self._on_schema, "gateways")
         await self._load_reporter.start()
         await link.tell(subjects.HELLO, self.region, Hello())
-        await asyncio.gather(self._desk.records.open(), asyncio.sleep(ROLL_CALL_S))
-        link.spawn(self._desk.records.keep_opening())
+        await asyncio.gather(self._jobs.ids.open(), asyncio.sleep(DISCOVERY_S))
+        link.spawn(self._jobs.ids.keep_opening())
         if self._ledger:
             await self._ledger.open()
         link.spawn(self._callers.keep_reading())
@@ -112,18 +90,18 @@ class Gateway(Service):
 
     def status(self) -> public.ServiceStatus:
         status = super().status()
-        status.models, status.jobs = self._desk.catalogue.names, len(self._jobs.held)
-        status.params = self._desk.catalogue.schemas
-        status.recent = self._jobs.recent()
+        status.models, status.jobs = self._jobs.catalogue.names, len(self._jobs.held)
+        status.params = self._jobs.catalogue.schemas
+        status.recent = self._jobs.stats.recent()
         status.ledger = self._ledger.status() if self._ledger else None
         return status
 
     async def _on_model(self, info: ModelInfo) -> None:
-        self._desk.catalogue.add(info)
+        self._jobs.catalogue.add(info)
 
     async def _on_routes(self, routes: Routes) -> None:
-        self._desk.steering.learn(routes, now_s := time.monotonic())
-        catalogue = self._desk.catalogue
+        self._jobs.steering.learn(routes, now_s := time.monotonic())
+        catalogue = self._jobs.catalogue
         for model in routes.models.keys() - catalogue.names:
             if self._ask_again_s.get(model, 0) <= now_s:
                 self._ask_again_s[model] = now_s + ASK_AGAIN_S * (model in catalogue.models)
@@ -134,35 +112,8 @@ class Gateway(Service):
 
     async def _on_schema(self, model: str) -> ModelInfo | None:
         """For a gateway that has no worker of this model in its own region."""
-        catalogue = self._desk.catalogue
+        catalogue = self._jobs.catalogue
         return catalogue.models[model] if model in catalogue.names else None
 
     def _measure(self, load: Load) -> None:
-        load.demand = self._desk.steering.take_demand(time.monotonic())
-
-    async def _on_start(self, start: Start) -> JobInput | None:
-        placement = self._placement(start.attempt)
-        return placement.on_start(start) if placement else None
-
-    async def _on_advance(self, advance: Advance) -> None:
-        if placement := self._placement(advance.attempt):
-            placement.on_advance(advance)
-
-    async def _on_outcome(self, outcome: Outcome) -> bool:
-        placement = self._placement(outcome.attempt)
-        return bool(placement and placement.on_outcome(outcome))
-
-    async def _on_probe(self, attempt: Attempt) -> bool:
-        placement = self._placement(attempt)
-        return bool(placement and placement.attempts.current == attempt)
-
-    async def _on_owns(self, name: str) -> bool:
-        return name in self._jobs.held
-
-    async def _on_peek(self, entry: str) -> public.Progress | None:
-        held = self._jobs.held.values()
-        return next((job.progress for job in held if job.entry.record.entry == entry), None)
-
-    def _placement(self, attempt: Attempt) -> Placement | None:
-        placement = job.placement if (job := self._jobs.held.get(attempt.job)) else None
-        return placement if placement and not placement.is_over else None
+        load.demand = self._jobs.steering.take_demand(time.monotonic())

@@ -1,126 +1,289 @@
-"""The jobs that a gateway holds, whichever way they came, and how the latest ones fared."""
+"""The I/O around `traffic.job`: does each job's actions, and hands it its workers' messages."""
 
 import asyncio
 import logging
+import secrets
 import time
-from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from random import Random
 
-from opentelemetry import trace
+from nats.errors import Error as NatsError
+from nats.errors import NoRespondersError
+from opentelemetry import context, trace
 
-from mutoscope.bus.metrics import meter, seconds
+from mutoscope.bus.connection import fits_as_json
+from mutoscope.bus.link import Link
+from mutoscope.bus.object_store import ObjectStore
+from mutoscope.bus.settings import Settings
+from mutoscope.bus.tracing import tracer
 from mutoscope.errors import JobError
 from mutoscope.ledger.jobs import Recorder
+from mutoscope.protocol import subjects
 from mutoscope.protocol.ids import is_user
-from mutoscope.protocol.internal import Stop
-from mutoscope.protocol.jobs import JobRecord
-from mutoscope.protocol.public import AnimateRequest, Problem, Recent
-from mutoscope.traffic.repeats import Ending
-from mutoscope_gateway.entry import Entry, new_record
+from mutoscope.protocol.internal import Advance, Attempt, JobInput, Outcome, Start, Stop
+from mutoscope.protocol.jobs import BUS_CALLER, JobRecord
+from mutoscope.protocol.public import AnimateRequest, AnimateResult, Ending, Problem, Progress
+from mutoscope.traffic import job as machine
+from mutoscope.traffic.job import Job
+from mutoscope.traffic.liveness import PROBE_EVERY_S, Probed
+from mutoscope.traffic.steering import Steering
+from mutoscope_gateway.admission import Admission, choose_seed, new_record
+from mutoscope_gateway.catalogue import Catalogue
 from mutoscope_gateway.history import JobHistory
-from mutoscope_gateway.job import Desk, Job, OnProgress
+from mutoscope_gateway.idempotency import JobIds
+from mutoscope_gateway.stats import Stats
 
 log = logging.getLogger(__name__)
 
 CANCEL_SEARCH_S = 0.3
-RECENT_S, RECENT_JOBS = 30.0, 5000
-ENDINGS = meter.create_counter("mutoscope.jobs", "", "Jobs that ended, by their outcome.")
-LATENCY = seconds("job.duration", "Interactive jobs that were served, from arrival to reply.")
+DECODE_AFTER_S = 0.1
+
+
+@dataclass
+class _Task:
+    """What the coroutine that runs a job shares with the handlers of its messages."""
+
+    job: Job
+    on_change: Callable[[], None]
+    parent: context.Context = field(default_factory=context.get_current)
+    waiting: trace.Span | None = None
+    doing: tuple[machine.Action, asyncio.Timeout] | None = None
+
+
+def watch(job: Job, on_progress: Callable[[Progress], None]) -> Callable[[], None]:
+    """An `on_change` for `Jobs.run` that passes each new progress on."""
+    job.is_watched, told = True, job.progress
+
+    def on_change() -> None:
+        nonlocal told
+        if told is not job.progress:
+            on_progress(told := job.progress)
+
+    return on_change
 
 
 class Jobs:
     def __init__(
-        self, desk: Desk, region: str, recorder: Recorder | None, history: JobHistory | None
+        self, link: Link, settings: Settings, recorder: Recorder | None, history: JobHistory | None
     ) -> None:
-        self.desk = desk
-        self.held: dict[str, Job] = {}
-        self._region = region
-        self._note: Callable[[JobRecord], None] = recorder.note if recorder else lambda _: None
-        self._history = history
-        self._started_s = time.monotonic()
-        self._recent: deque[tuple[float, str, float]] = deque(maxlen=RECENT_JOBS)
+        self.link, self._region = link, settings.region
+        self.steering = Steering(self._region, settings.config, Random(), time.monotonic())
+        self.catalogue = Catalogue(settings.default_model)
+        self._files = ObjectStore(link.nats, self._region)
+        self.admission = Admission(self.catalogue, self.steering, self._files)
+        self.ids = JobIds(link, self._region, self._files)
+        self.stats = Stats(self._region)
+        self._recorder, self._history = recorder, history
+        self._tasks: dict[str, _Task] = {}
+        # A video counts against the memory for transfers only once it is here.
+        self._fetching = asyncio.Semaphore(4)
 
-    def record(self, request: AnimateRequest, caller: str) -> JobRecord:
-        return new_record(request, caller, self._region, self.desk.link.address)
+    @property
+    def held(self) -> list[Job]:
+        return [task.job for task in self._tasks.values()]
 
-    def new(self, request: AnimateRequest, caller: str, on_progress: OnProgress | None) -> Job:
-        return Job(self.desk, request, Entry(self.record(request, caller), self._note), on_progress)
+    async def open(self) -> None:
+        link = self.link
+        await link.serve(subjects.START, link.address, self._on_start)
+        await link.serve(subjects.ADVANCE, link.address, self._on_advance)
+        await link.serve(subjects.OUTCOME, link.address, self._on_outcome)
+        await link.serve(subjects.PROBE, link.address, self._on_probe)
+        await link.serve(subjects.OWNS, link.address, self._on_owns)
+        await link.serve(subjects.PEEK, link.address, self._on_peek)
+        await link.serve(subjects.STOP, subjects.EVERYWHERE, self.cancel)
 
-    async def see_through(self, job: Job) -> Ending:
-        record, span = job.entry.record, trace.get_current_span()
-        self.held[job.name] = job
+    def new(self, request: AnimateRequest, caller: str) -> Job:
+        return self.resume(request, new_record(request, caller, self._region, self.link.address))
+
+    def resume(self, request: AnimateRequest, record: JobRecord, age_s: float = 0.0) -> Job:
+        name, seed = secrets.token_hex(8), choose_seed(request)
+        return Job(request, record, self.steering, name, seed, time.monotonic(), age_s)
+
+    async def run(self, job: Job, on_change: Callable[[], None] | None = None) -> Ending:
+        """Sees a job through to its ending. `on_change` is called after each of its events."""
+        task = self._tasks[job.name] = _Task(job, on_change or (lambda: None))
+        record, loop, timeout_s = job.record, asyncio.get_running_loop(), job.request.timeout_s
+        left_s = timeout_s - job.elapsed_s(time.monotonic())
+        timers = [
+            loop.call_later(max(left_s, 0), lambda: self.stop(job, JobError.timed_out(timeout_s))),
+            loop.call_later(DECODE_AFTER_S, lambda: self.link.spawn(self._decode_if_waiting(job))),
+        ]
         token = self._history.begin() if self._history and is_user(record.user) else None
         try:
-            ending = await job.see_through()
-        except Exception as error:
-            log.exception("Job %r met a fault in the gateway.", record.job_id)
-            ending = Problem("failed", f"The gateway failed: {type(error).__name__}.", None)
-            job.entry.close(ending)
+            while not isinstance(action := job.action, machine.Reply):
+                await self._advance(task, action)
         finally:
-            del self.held[job.name]
-        span.set_attributes({"job_id": record.job_id, "region": self._region})
+            del self._tasks[job.name]
+            for timer in timers:
+                timer.cancel()
         if self._history and token and record.status == "succeeded":  # and not a repeat
             self._history.finish(record, token)
-        if not isinstance(ending, Problem):
-            log.info("Job %r was done by %s.", record.job_id, ending.worker)
-            self._count("succeeded", job)
-        elif not (record.background and ending.retry_after_s is not None):
-            self.refuse(record.job_id, ending, job)
-        return ending
+        self.stats.ended(job, action.ending)
+        return action.ending
 
-    def refuse(self, job_id: str | None, problem: Problem, job: Job | None = None) -> None:
-        """Takes note of an error, also for a request that never became a job."""
-        trace.get_current_span().set_status(trace.StatusCode.ERROR, problem.code)
-        log.info("Job %r: %s: %r", job_id, problem.code, problem.message)
-        self._count(problem.code, job)
+    async def _advance(self, task: _Task, action: machine.Action) -> None:
+        job = task.job
+        with suppress(TimeoutError):  # which comes only if `_changed` finds the action replaced
+            async with asyncio.timeout(None) as scope:
+                task.doing = action, scope
+                result = await self._do(job, action)
+        task.doing = None
+        if action is not job.action:
+            return self._changed(task)
+        job.advance(action, result, time.monotonic())
+        if isinstance(action, machine.Probe):
+            if isinstance(job.action, machine.Probe):
+                return None
+            log.warning("Lost %s, which held job %r.", action.process, job.record.job_id)
+        self._changed(task)
 
-    def named(self, caller: str, job_id: str) -> list[Job]:
-        return [job for job in self.held.values() if job.is_named(caller, job_id)]
+    async def _do(self, job: Job, action: machine.Action) -> object:
+        link, record = self.link, job.record
+        try:
+            match action:
+                case machine.Inspect():
+                    return await self.admission.inspect(job.request, record.caller)
+                case machine.Plan(photo):
+                    return await self.admission.plan(job.request, photo)
+                case machine.Swap():
+                    return await self.ids.swap(record.caller, record.job_id, action)
+                case machine.Read():
+                    return await self.ids.read(record.caller, record.job_id)
+                case machine.Join(owner):
+                    await asyncio.sleep(PROBE_EVERY_S)
+                    return await link.probe(subjects.OWNS, owner.gateway, owner.job)
+                case machine.Wait(step):
+                    with tracer.start_as_current_span("back off" if step.repeat else "delay"):
+                        await asyncio.sleep(step.delay_s)
+                case machine.Send():
+                    return await self._send(action)
+                case machine.Probe(process):
+                    await asyncio.sleep(PROBE_EVERY_S)
+                    return await link.probe(subjects.PROBE, process, job.attempt)
+                case machine.Drop(process):
+                    with suppress(NatsError):
+                        await link.ask(subjects.DROP, process, job.attempt, machine.DROP_TIMEOUT_S)
+                case machine.Store(output):
+                    return await self._store(job, output.video)
+        except JobError as error:
+            return Problem.of(error)
+        except Exception as error:
+            log.exception("Job %r met a fault in the gateway.", record.job_id)
+            problem = Problem("failed", f"The gateway failed: {type(error).__name__}.", None)
+            job.abort(problem, time.monotonic())
+        return None
 
-    async def cancel(self, stop: Stop) -> bool:
+    def _changed(self, task: _Task) -> None:
+        job = task.job
+        if task.doing and task.doing[0] is not job.action:
+            task.doing[1].reschedule(0)
+            task.doing = None
+        if not job.is_placed or job.worker:
+            if task.waiting:
+                task.waiting.end()
+                task.waiting = None
+        elif not task.waiting:
+            task.waiting = tracer.start_span("wait", task.parent)
+        if self._recorder and job.is_admitted and not job.record.background:
+            self._recorder.note(job.record)
+        task.on_change()
+
+    def stop(self, job: Job, reason: JobError) -> None:
+        job.stop(Problem.of(reason), time.monotonic())
+        if task := self._tasks.get(job.name):
+            self._changed(task)
+
+    def named(self, name: Stop) -> list[Job]:
+        wanted = (name.caller, name.job_id)
+        return [job for job in self.held if (job.record.caller, job.record.job_id) == wanted]
+
+    async def cancel(self, name: Stop) -> bool:
         """Every gateway is asked. One that has the job says so before any can say no."""
         until_s = time.monotonic() + CANCEL_SEARCH_S
         # The request itself may be only a moment behind.
-        while not (found := self.named(stop.caller, stop.job_id)) and time.monotonic() < until_s:
+        while not (found := self.named(name)) and time.monotonic() < until_s:
             await asyncio.sleep(0.02)
         for job in found:
-            job.stop(JobError.cancelled())
+            self.stop(job, JobError.cancelled())
         return bool(found)
 
     async def wind_down(self, grace_s: float) -> None:
         """Lets quick jobs finish, and tells the others to come again."""
         await self._until_empty(grace_s)
-        for job in self.held.values():
-            job.stop(JobError("overloaded", "The gateway is shutting down. Send again.", 1.0))
+        for job in self.held:
+            self.stop(job, JobError("overloaded", "The gateway is shutting down. Send again.", 1.0))
         await self._until_empty(0.7)
 
-    def recent(self) -> Recent:
-        now_s, recent = time.monotonic(), self._recent
-        while recent and recent[0][0] < now_s - RECENT_S:
-            recent.popleft()
-        since_s = recent[0][0] if len(recent) == RECENT_JOBS else self._started_s
-        served = sorted(took_s for _, outcome, took_s in recent if outcome == "succeeded")
-        return Recent(
-            window_s=min(now_s - since_s, RECENT_S),
-            served=len(served),
-            refused=sum(outcome == "overloaded" for _, outcome, _ in recent),
-            failed=sum(outcome in ("failed", "timeout") for _, outcome, _ in recent),
-            p50_s=served[len(served) // 2] if served else None,
-            p95_s=served[len(served) * 95 // 100] if served else None,
-        )
+    async def video_of(self, result: AnimateResult) -> bytes:
+        if result.video:
+            return result.video
+        try:
+            async with self._fetching:
+                return await self._files.get(result.video_ref or "")
+        except NatsError as error:
+            raise JobError("overloaded", "The video's object store is away.", 2.0) from error
 
-    def _count(self, outcome: str, job: Job | None) -> None:
-        # Only a model that workers serve is a label, so that callers cannot make new series.
-        model = job.placement.attempts.model if job and job.placement else ""
-        kind = "background" if job and job.entry.record.background else "interactive"
-        labels = {"region": self._region, "model": model}
-        ENDINGS.add(1, labels | {"kind": kind, "outcome": outcome})
-        if job and kind == "interactive":
-            self._recent.append((time.monotonic(), outcome, job.entry.elapsed_s))
-            if outcome == "succeeded":
-                LATENCY.record(job.entry.elapsed_s, labels)
+    async def _on_start(self, start: Start) -> JobInput | None:
+        if not (task := self._tasks.get(start.attempt.job)):
+            return None
+        granted = task.job.on_start(start, time.monotonic())
+        self._changed(task)
+        return granted
+
+    async def _on_advance(self, advance: Advance) -> None:
+        if task := self._tasks.get(advance.attempt.job):
+            task.job.on_advance(advance)
+            task.on_change()
+
+    async def _on_outcome(self, outcome: Outcome) -> bool:
+        if not (task := self._tasks.get(outcome.attempt.job)):
+            return False
+        counted = task.job.on_outcome(outcome, time.monotonic())
+        self._changed(task)
+        return counted
+
+    async def _on_probe(self, attempt: Attempt) -> bool:
+        return bool((task := self._tasks.get(attempt.job)) and task.job.holds(attempt))
+
+    async def _on_owns(self, name: str) -> bool:
+        return name in self._tasks
+
+    async def _on_peek(self, entry: str) -> Progress | None:
+        return next((job.progress for job in self.held if job.record.entry == entry), None)
+
+    async def _send(self, send: machine.Send) -> object:
+        try:
+            timeout_s = machine.OFFER_TIMEOUT_S
+            return await self.link.ask(subjects.OFFER, send.region, send.offer, timeout_s)
+        except NatsError as error:
+            return Probed.GONE if isinstance(error, NoRespondersError) else Probed.SILENT
+
+    async def _store(self, job: Job, video: bytes) -> str | None:
+        is_for_the_bus = job.record.caller == BUS_CALLER or job.request.job_id  # or for its bucket
+        if not is_for_the_bus or fits_as_json(self.link.nats, len(video)):
+            return None
+        try:
+            return await self._files.put(video)
+        except NatsError as error:
+            raise JobError(
+                "too_large",
+                f"The video has {len(video):,} bytes, too many for one message, and JetStream is "
+                "unavailable. Ask for a smaller `size` or fewer `frames`.",
+            ) from error
+
+    async def _decode_if_waiting(self, job: Job) -> None:
+        """A worker finds a damaged picture at once. If none is free, the caller should not wait."""
+        while isinstance(job.action, machine.Inspect):
+            await asyncio.sleep(DECODE_AFTER_S)
+        if job.worker is None and not isinstance(job.action, machine.Reply | machine.Join):
+            try:
+                await self.admission.decode(job.request)
+            except JobError as error:
+                self.stop(job, error)
 
     async def _until_empty(self, timeout_s: float) -> None:
         until_s = time.monotonic() + timeout_s
-        while self.held and time.monotonic() < until_s:
+        while self._tasks and time.monotonic() < until_s:
             await asyncio.sleep(0.02)

@@ -11,7 +11,7 @@ from mutoscope.ledger.database import LedgerDown
 from mutoscope.ledger.jobs import Recorder, close_overdue
 from mutoscope.protocol import subjects
 from mutoscope.protocol.public import LedgerStatus
-from mutoscope_gateway.backlog import Backlog
+from mutoscope_gateway.background import BackgroundJobs
 from mutoscope_gateway.jobs import Jobs
 
 log = logging.getLogger(__name__)
@@ -25,7 +25,7 @@ class Ledger:
         self.database = database = recorder.database
         self.recorder = recorder
         table = Background(database, link.address, settings.region, settings.keep_s)
-        self.backlog = Backlog(jobs, table)
+        self.background = BackgroundJobs(jobs, table)
         self._link, self._settings = link, settings
         self._unfinished = 0
 
@@ -34,7 +34,7 @@ class Ledger:
         link.spawn(self.recorder.keep_writing())
         link.spawn(self._keep_up())
         self._vacancies = await link.serve(
-            subjects.VACANCY, self._settings.region, self.backlog.fill, "gateways"
+            subjects.VACANCY, self._settings.region, self.background.fill, "gateways"
         )
 
     async def take_no_more(self) -> None:
@@ -44,7 +44,7 @@ class Ledger:
         with suppress(TimeoutError, LedgerDown):
             async with asyncio.timeout(LAST_WRITE_S):
                 await self.recorder.flush()
-                while not self.backlog.is_idle:
+                while not self.background.is_idle:
                     await asyncio.sleep(0.01)
         if lost := len(self.recorder.unwritten):
             log.error("Lost %d records, as the ledger is unavailable.", lost)
@@ -57,9 +57,9 @@ class Ledger:
         complaint = None
         while True:
             try:
-                await self.backlog.renew()
+                await self.background.renew()
                 await close_overdue(self.database, self._settings.keep_s)
-                self._unfinished = await self.backlog.table.tidy()
+                self._unfinished = await self.background.table.tidy()
                 if complaint:
                     log.info("The ledger is back.")
                 complaint = None

@@ -28,7 +28,7 @@ from mutoscope.protocol.public import ServiceStatus
 from mutoscope.traffic.matchmaker import Action, Assign, Matchmaker, Recall, Refuse
 
 TICK_S = 0.05
-ROLL_CALL_S = 0.1
+DISCOVERY_S = 0.1
 NO_BACKLOG_S = 0.25  # how long gateways are left alone once they have no background job
 VACANCY_TIMEOUT_S = 5.0
 OFFERS = meter.create_counter("mutoscope.offers", "", "Offers, by their result.")
@@ -54,9 +54,9 @@ class Router(Service):
         await link.serve(subjects.DRAIN, link.address, self._on_drain)
         # Take no offers until the workers have claimed again, or the first would be refused.
         await link.tell(subjects.HELLO, self.region, Hello())
-        await asyncio.sleep(ROLL_CALL_S / 2)
+        await asyncio.sleep(DISCOVERY_S / 2)
         await self._load_reporter.start()
-        await asyncio.sleep(ROLL_CALL_S / 2)
+        await asyncio.sleep(DISCOVERY_S / 2)
         await link.serve(subjects.OFFER, self.region, self._on_offer, queue="routers")
         link.spawn(self._tick())
 
@@ -71,7 +71,7 @@ class Router(Service):
 
     async def _on_report(self, report: Report) -> None:
         self._carry_out(self._matchmaker.report(report, time.monotonic()))
-        if report.token and report.model not in self._filling:
+        if report.claim_id and report.model not in self._filling:
             await self._fill(report.model)
 
     async def _fill(self, model: str) -> None:
@@ -143,7 +143,9 @@ class Router(Service):
 
     async def _assign(self, assign: Assign) -> None:
         offer, alone = assign.offer, self._matchmaker.routers == 1
-        assignment = Assignment(offer.attempt, assign.token, offer.shape, offer.background, alone)
+        assignment = Assignment(
+            offer.attempt, assign.claim_id, offer.shape, offer.background, alone
+        )
         try:
             taken, gone = await self.link.ask(subjects.ASSIGN, assign.worker, assignment), False
         except NatsError:

@@ -43,7 +43,7 @@ FROZEN_S = 30.0
 WORK = seconds("work.duration", "A worker's time on each job.")
 
 
-class Held:
+class Work:
     """An attempt in hand. `tell` is called from the model's thread."""
 
     def __init__(self, attempt: Attempt, tell: Callable[[Advance], None]) -> None:
@@ -67,7 +67,7 @@ class Worker(Service):
     def __init__(self, link: Link, settings: Settings) -> None:
         super().__init__(link, settings)
         self._engine = Engine(settings)
-        self._claims = Claims[Held](link.address, settings.name, lambda: secrets.token_hex(8))
+        self._claims = Claims[Work](link.address, settings.name, lambda: secrets.token_hex(8))
         self._held = self._claims.held
 
     @property
@@ -106,14 +106,14 @@ class Worker(Service):
         await self._report()
         with suppress(TimeoutError):
             async with asyncio.timeout(self.settings.grace_s):
-                for held in list(self._held.values()):
-                    await held.done.wait()
-        for attempt, held in list(self._held.items()):
+                for work in list(self._held.values()):
+                    await work.done.wait()
+        for attempt, work in list(self._held.items()):
             log.info("Handing a job back, as %g s have passed.", self.settings.grace_s)
             with suppress(NatsError):
                 outcome = Outcome(attempt, self.link.address, handed_back=True)
                 await self.link.ask(subjects.OUTCOME, attempt.gateway, outcome)
-            held.reporter.cancelled.set()
+            work.reporter.cancelled.set()
         if self._engine.running or self._engine.group:
             os._exit(0)  # a thread cannot be stopped, and a normal exit would wait for it
 
@@ -158,10 +158,10 @@ class Worker(Service):
         def tell(advance: Advance) -> None:
             loop.call_soon_threadsafe(self.link.spawn, self._advance(advance))
 
-        held = Held(attempt, tell)
-        if not self._claims.accept(assignment, held, time.monotonic()):
+        work = Work(attempt, tell)
+        if not self._claims.accept(assignment, work, time.monotonic()):
             return False
-        is_new = self._held[attempt] is held
+        is_new = self._held[attempt] is work
         if not (is_new and assignment.alone):  # so that other routers know that the claim is spent
             self.link.spawn(self._report())
         if is_new:
@@ -172,20 +172,20 @@ class Worker(Service):
         await self.link.tell(subjects.ADVANCE, advance.attempt.gateway, advance)
 
     async def _on_probe(self, attempt: Attempt) -> bool:
-        if (held := self._held.get(attempt)) and (advance := held.latest):
+        if (work := self._held.get(attempt)) and (advance := work.latest):
             await self._advance(advance)
-        return held is not None
+        return work is not None
 
     async def _on_drop(self, attempt: Attempt) -> bool:
-        if held := self._held.get(attempt):
-            held.reporter.cancelled.set()
-            await held.done.wait()
+        if work := self._held.get(attempt):
+            work.reporter.cancelled.set()
+            await work.done.wait()
         return True
 
     async def _on_recall(self, _: None) -> None:
-        if held := self._claims.recall():
-            held.is_recalled = True
-            held.reporter.cancelled.set()
+        if work := self._claims.recall():
+            work.is_recalled = True
+            work.reporter.cancelled.set()
 
     async def _on_reload(self, _: None) -> bool:
         self._start_afresh("A rollout has reached this worker.")
@@ -216,8 +216,8 @@ class Worker(Service):
         return on
 
     async def _work(self, attempt: Attempt) -> None:
-        held, outcome = self._held[attempt], None
-        watching = self.link.spawn(self._cancel_if_unwanted(attempt, held.reporter))
+        work, outcome = self._held[attempt], None
+        watching = self.link.spawn(self._cancel_if_unwanted(attempt, work.reporter))
 
         async def free(succeeded: bool = True) -> None:
             if fault := self._engine.fault:
@@ -229,20 +229,20 @@ class Worker(Service):
         try:
             with tracer.start_as_current_span("run", attributes={"worker": self.link.address}):
                 try:
-                    outcome = await self._run(attempt, held, free)
+                    outcome = await self._run(attempt, work, free)
                 finally:
                     # Claim first: the caller's next job must not find this worker still busy.
                     await free(bool(outcome and outcome.output))
-                if outcome and held.is_recalled and not outcome.output:
+                if outcome and work.is_recalled and not outcome.output:
                     outcome = Outcome(attempt, self.link.address, handed_back=True)
-                if outcome and (held.is_recalled or not held.reporter.cancelled.is_set()):
+                if outcome and (work.is_recalled or not work.reporter.cancelled.is_set()):
                     await self._deliver(outcome, watching)
         finally:
             end_task(watching)
             self._held.pop(attempt).done.set()
 
     async def _run(
-        self, attempt: Attempt, held: Held, on_free: Callable[[], Awaitable[None]]
+        self, attempt: Attempt, work: Work, on_free: Callable[[], Awaitable[None]]
     ) -> Outcome | None:
         """None if the gateway did not grant the start."""
         me = self.link.address
@@ -254,9 +254,9 @@ class Worker(Service):
             job = None
         if job is None:
             return None
-        held.is_watched = job.watched
+        work.is_watched = job.watched
         try:
-            output = await self._engine.run(job, held.reporter, on_free)
+            output = await self._engine.run(job, work.reporter, on_free)
         except JobError as error:
             log.info("Job %r ended as %s.", job.job_id, error.code)
             return Outcome(attempt, me, problem=Problem.of(error))

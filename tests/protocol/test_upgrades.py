@@ -7,9 +7,8 @@ from msgspec import inspect
 
 from mutoscope.bus.link import Link
 from mutoscope.protocol import subjects
-from mutoscope.protocol.internal import Attempt, Offer, Shape
+from mutoscope.protocol.internal import Attempt, IdRecord, Offer, Shape
 from mutoscope.protocol.public import AnimateFailure, AnimateResult, Progress, ServiceStatus
-from mutoscope.traffic.repeats import Record
 
 LATER = {"from_a_later_release": {"a": [1]}}
 BETWEEN_SERVICES = {
@@ -17,7 +16,8 @@ BETWEEN_SERVICES = {
     for channel in subjects.CHANNELS
     for way, kind in (("sent", channel.sent), ("answer", channel.answer))
 } | {
-    kind.__name__: kind for kind in (Record, ServiceStatus, AnimateResult, AnimateFailure, Progress)
+    kind.__name__: kind
+    for kind in (IdRecord, ServiceStatus, AnimateResult, AnimateFailure, Progress)
 }
 
 

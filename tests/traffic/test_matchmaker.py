@@ -2,14 +2,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mutoscope.errors import JobError
 from mutoscope.protocol.internal import Attempt, Offer, Report, Shape
-from mutoscope.traffic.attempts import MAX_RUNS, Attempts
 from mutoscope.traffic.costs import Costs
 from mutoscope.traffic.liveness import SILENCE_S, Liveness, Probed
 from mutoscope.traffic.matchmaker import WORKER_SILENCE_S, Assign, Matchmaker, Recall, Refuse
-from mutoscope.traffic.pool import Held, Pool
-from mutoscope.traffic.steering import Step
+from mutoscope.traffic.pool import Pool, Queued
 
 PRIORITIES = ("high", "normal", "low")
 
@@ -116,7 +113,7 @@ def test_any_traffic_keeps_the_promises(max_wait_s, events):
     def settle(actions, decline=False):
         for action in actions:
             if isinstance(action, Assign):
-                claims.remove((action.worker, action.token))  # a claim is spent once
+                claims.remove((action.worker, action.claim_id))  # a claim is spent once
                 if decline:
                     settle(matchmaker.declined(action, now_s, gone=False))
                     continue
@@ -135,26 +132,6 @@ def test_any_traffic_keeps_the_promises(max_wait_s, events):
         (load,) = matchmaker.load()
         assert load.waiting == len(waiting) and not (load.idle and load.waiting)
         assert all(now_s < since_s + max_wait_s for since_s in waiting.values())
-
-
-def test_only_the_current_attempt_may_start_and_only_once():
-    attempts = Attempts(Attempt("g", "job", 0), "m", 0)
-    stale, current = (attempts.next_offer(Step("r"), now_s).attempt for now_s in (0, 1))
-    grants = [attempts.grant(*asked) for asked in ((stale, "a"), (current, "b"), (current, "c"))]
-    assert grants == [False, True, False]
-    assert attempts.may_end(current, "b")
-    assert not attempts.may_end(current, "router") and not attempts.may_end(stale, "b")
-
-
-def test_a_job_runs_a_bounded_number_of_times():
-    attempts = Attempts(Attempt("g", "job", 0), "m", 0)
-    for run in range(MAX_RUNS + 1):
-        offered = attempts.next_offer(Step("r"), run)
-        assert offered.rerun == (run > 0) and attempts.grant(offered.attempt, "w")
-        if run == 0:
-            attempts.hand_back()  # which does not count
-    with pytest.raises(JobError, match="died or froze"):
-        attempts.next_offer(Step("r"), 9)
 
 
 def test_death_shows_at_once_and_a_freeze_only_after_a_silence():
@@ -219,7 +196,7 @@ def test_a_start_behind_any_number_of_equal_jobs_is_predicted_exactly(workers, j
         pool.busy.put(str(worker), 5.0)
         pool.busy.put(str(worker), at_s)
     for job in range(jobs):
-        pool.add(Held(offer(job), 2, 1.0, 9, 9))
+        pool.add(Queued(offer(job), 2, 1.0, 9, 9))
         free_s[free_s.index(min(free_s))] += 1
     assert pool.start_s(2, 0, 1) == pytest.approx(min(free_s))
     assert pool.latest_start_s(0, 1) >= min(free_s) - 1e-9

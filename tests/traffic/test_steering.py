@@ -17,9 +17,9 @@ def steered(route, **config):
 
 
 def steps(steering, refusal, pin=False, priority="normal", now_s=0):
-    itinerary = steering.admit("m", priority, pin)
-    taken = [itinerary.begin(now_s)]
-    while step := itinerary.after_refusal(taken[-1].region, refusal, now_s):
+    spillover = steering.admit("m", priority, pin)
+    taken = [spillover.begin(now_s)]
+    while step := spillover.after_refusal(taken[-1].region, refusal, now_s):
         taken.append(step)
     return taken
 

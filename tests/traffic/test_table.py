@@ -6,10 +6,10 @@ from hypothesis import strategies as st
 
 from mutoscope.errors import MutoscopeError
 from mutoscope.protocol.internal import Demand, Drain, Load, Supply
+from mutoscope.traffic.aggregation import Aggregation
 from mutoscope.traffic.balance import balance
 from mutoscope.traffic.config import Config, Ring, parse_config
 from mutoscope.traffic.rates import Rate
-from mutoscope.traffic.survey import Survey
 
 LINE = Config(round_trip_ms={"a": {"near": 20, "far": 100}, "near": {"far": 90}})
 
@@ -56,12 +56,12 @@ def test_the_table_is_close_to_a_linear_programs_optimum():
 
 
 def test_regions_appear_drain_and_vanish():
-    survey = Survey(LINE)
+    aggregation = Aggregation(LINE)
 
     def shares(now_s, *loads):
         for each in loads:
-            survey.hear(each, now_s)
-        return survey.table(now_s)["a"]["m"].shares
+            aggregation.hear(each, now_s)
+        return aggregation.table(now_s)["a"]["m"].shares
 
     assert shares(0, load("a", 18, 10)) == {"a": 1}
     assert shares(1, load("a", 18, 10), load("near", 0, 10)) == {"a": 0.5, "near": 0.5}

@@ -5,15 +5,16 @@ from typer.testing import CliRunner
 
 from mutoscope.cli import app
 from mutoscope.errors import MutoscopeError
+from mutoscope.protocol.internal import Start
 from mutoscope.tools.faults.checkers import PROMISES
 from mutoscope.tools.faults.run import Run, play_all
-from mutoscope.traffic import repeats, steering
-from mutoscope.traffic.attempts import Attempts
+from mutoscope.traffic import steering
 from mutoscope.traffic.claims import Claims
+from mutoscope.traffic.job import Job, Reply
 from mutoscope.traffic.liveness import Liveness, Probed
 from mutoscope.traffic.matchmaker import Matchmaker
 
-ACCEPT, DECLINED = Claims.accept, Matchmaker.declined
+ON_START, ACCEPT, DECLINED = Job.on_start, Claims.accept, Matchmaker.declined
 
 
 def test_every_promise_holds_for_three_hundred_seeds():
@@ -23,18 +24,21 @@ def test_every_promise_holds_for_three_hundred_seeds():
     assert verdict.outcomes["served"] > verdict.outcomes.total() / 2
 
 
-def grant_to_anyone(attempts, attempt, worker):
-    attempts.worker = worker
-    return True
+def grant_to_anyone(job, start, now_s):
+    job.worker = None
+    return ON_START(job, Start(job.attempt, start.worker), now_s)
 
 
-def accept_any_token(claims, assignment, work, now_s):
-    claims._token = assignment.token
+def accept_any_claim(claims, assignment, work, now_s):
+    claims._claim_id = assignment.claim_id
     return ACCEPT(claims, assignment, work, now_s)
 
 
-async def run_without_a_record(slot, mine, run, join):
-    return await run(mine.seed)
+def run_without_a_record(job):
+    if job._ending:
+        job.action = Reply(job._ending)
+    else:
+        job._admit()
 
 
 def never_forget(matchmaker, assign, now_s, *, gone):
@@ -42,9 +46,9 @@ def never_forget(matchmaker, assign, now_s, *, gone):
 
 
 SABOTAGE = {
-    "no start grant": ("start", Attempts, "grant", grant_to_anyone),
-    "no token": ("device", Claims, "accept", accept_any_token),
-    "no record of ids": ("outcome", repeats, "run_once", run_without_a_record),
+    "no start grant": ("start", Job, "on_start", grant_to_anyone),
+    "no claim id": ("device", Claims, "accept", accept_any_claim),
+    "no record of ids": ("outcome", Job, "_swap", run_without_a_record),
     "deaths go unseen": ("bounds", Liveness, "is_lost", lambda _, got, now_s: got is Probed.SILENT),
     "a lost assignment keeps its claim": ("claims", Matchmaker, "declined", never_forget),
     "a region is shunned for good": ("recovery", steering, "SHUN_S", 1e9),
@@ -61,7 +65,7 @@ def test_each_checker_can_fail(sabotage, monkeypatch):
 
 
 def test_a_failure_replays_from_its_seed(monkeypatch):
-    monkeypatch.setattr(Attempts, "grant", grant_to_anyone)
+    monkeypatch.setattr(Job, "on_start", grant_to_anyone)
     many = CliRunner().invoke(app, ["simulate", "--faults", "10", "--json"])
     seed, (first, *_) = next(iter(json.loads(many.stdout)["broken"].items()))
     assert isinstance(many.exception, MutoscopeError)

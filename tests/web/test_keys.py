@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import mutoscope
 from collector import Collector
 from fleet import command, wait_for
-from mutoscope.traffic.bucket import Bucket
+from mutoscope.traffic.rate_limiter import RateLimiter
 from samples import TINY
 from stacks import JOBS, Http, Stack
 
@@ -45,10 +45,10 @@ def test_a_key_is_held_to_its_rate_and_its_priority(stack):
 
 @given(st.floats(0.1, 50), st.lists(st.floats(0, 1), max_size=100))
 def test_a_bucket_never_gives_more_than_its_rate_and_its_size(per_s, pauses_s):
-    bucket, now_s, taken = Bucket(), 100.0, 0
+    limiter, now_s, taken = RateLimiter(), 100.0, 0
     for pause_s in pauses_s:
         now_s += pause_s
-        taken += bucket.take(1000, per_s, 3, now_s)
+        taken += limiter.take(1000, per_s, 3, now_s)
         assert 3 <= taken <= 3 + per_s * (now_s - 100) + 1e-6
 
 

@@ -14,7 +14,7 @@ from mutoscope.ledger.keys import Key
 from mutoscope.protocol.http import Caller
 from mutoscope.protocol.jobs import OPERATOR
 from mutoscope.protocol.public import PRIORITIES, AnimateRequest
-from mutoscope.traffic.bucket import Bucket
+from mutoscope.traffic.rate_limiter import RateLimiter
 from mutoscope_gateway.web.responses import HttpError, as_json
 
 READ_EVERY_S, SOONEST_S = 1.0, 0.05
@@ -28,7 +28,7 @@ class Callers:
         self._stored: dict[str, Key] | None = None
         self._reading = asyncio.Lock()
         self._read_s = -math.inf
-        self._buckets: defaultdict[str, Bucket] = defaultdict(Bucket)
+        self._limiters: defaultdict[str, RateLimiter] = defaultdict(RateLimiter)
 
     async def keep_reading(self) -> None:
         while self._database:
@@ -58,9 +58,9 @@ class Callers:
 
     def count_job(self, key: Key) -> None:
         """A key may send a second's worth at once."""
-        bucket, per_s = self._buckets[key.name], key.rate_per_s
-        if per_s < math.inf and not bucket.take(1, per_s, max(per_s, 1), time.monotonic()):
-            wait_s = max(round((1 - bucket.tokens) / per_s, 3), 0.001)
+        limiter, per_s = self._limiters[key.name], key.rate_per_s
+        if per_s < math.inf and not limiter.take(1, per_s, max(per_s, 1), time.monotonic()):
+            wait_s = max(round((1 - limiter.allowance) / per_s, 3), 0.001)
             raise HttpError(
                 429, f"This key may send {per_s:g} jobs a second.", "overloaded", wait_s
             )

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from mutoscope.bus.link import Link
 from mutoscope.protocol import subjects
 from mutoscope.protocol.internal import Drain, Load
-from mutoscope.traffic.survey import SILENT_INTERVALS
+from mutoscope.traffic.aggregation import SILENT_INTERVALS
 
 
 class LoadReporter:

@@ -1,17 +1,18 @@
-"""The client itself."""
+"""The asynchronous client, on which the blocking one is built."""
 
 import asyncio
 import base64
 import os
 import time
 import uuid
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager, suppress
 from random import Random
 from typing import Any, TypedDict, Unpack
 
 import msgspec
 from nats.aio.client import Client as Nats
+from nats.aio.msg import Msg
 from nats.errors import Error as NatsError
 from nats.errors import NoRespondersError
 from opentelemetry.trace import SpanKind
@@ -19,20 +20,30 @@ from opentelemetry.trace import SpanKind
 from mutoscope.bus.connection import default_url, fits_as_json, open_connection
 from mutoscope.bus.discovery import discover
 from mutoscope.bus.object_store import ObjectStore
-from mutoscope.bus.tracing import tracer
+from mutoscope.bus.tracing import trace_headers, tracer
 from mutoscope.client.animation import Animation, Picture, picture_bytes
 from mutoscope.client.events import Event, call, send_events
-from mutoscope.client.exchange import OnProgress, SustainedOverload, exchange
 from mutoscope.errors import JobError
 from mutoscope.protocol import public, subjects
 from mutoscope.protocol.events import Labelled, LabelRequest
 from mutoscope.protocol.limits import MAX_PARAMS_BYTES
 from mutoscope.protocol.params import REF
-from mutoscope.traffic.backoff import RetryBudget, backoff_s
+from mutoscope.traffic.retries import RETRY_S, ResendTimer, RetryBudget, backoff_s
 
 RETRIES = 3
 RETRY_SHARE, RETRY_RESERVE = 0.1, 10
 FIRST_BACKOFF_S = 0.25
+
+
+OnProgress = Callable[[public.Progress], object]
+
+
+class _SustainedOverload(JobError):
+    """The gateway refused at once, and left the backing off to its caller."""
+
+
+class _Failure(msgspec.Struct):
+    error: public.Problem | None = None
 
 
 class Options(TypedDict, total=False):
@@ -183,7 +194,7 @@ class Client:
                 "store: that needs a gateway, and JetStream.",
             ) from error
         try:
-            result = await self._persist(request, region, on_progress, retries)
+            result = await self._with_backoff(request, region, on_progress, retries)
             video = await files.get(result.video_ref) if result.video_ref else result.video
         except NoRespondersError as error:
             raise _no_gateway(region) from error
@@ -193,15 +204,15 @@ class Client:
         del fields["video_ref"]
         return Animation(**fields)
 
-    async def _persist(
+    async def _with_backoff(
         self, request: public.AnimateRequest, region: str, on_progress: OnProgress | None, most: int
     ) -> public.AnimateResult:
         self._budget.earn()
         deadline_s, retries = time.monotonic() + request.timeout_s, 0
         while True:
             try:
-                return await exchange(self._nats, region, request, on_progress)
-            except SustainedOverload as error:
+                return await self._exchange(request, region, on_progress)
+            except _SustainedOverload as error:
                 first_s = max(error.retry_after_s or 0, FIRST_BACKOFF_S)
                 delay_s = backoff_s(first_s, retries, 0, Random())
                 request.timeout_s = deadline_s - time.monotonic() - delay_s
@@ -211,6 +222,46 @@ class Client:
                 on_progress(public.Progress(request.job_id or "", "back off", 0.0))
             await asyncio.sleep(delay_s)
             retries += 1
+
+    async def _exchange(
+        self, request: public.AnimateRequest, region: str, on_progress: OnProgress | None
+    ) -> public.AnimateResult:
+        """Sends again if the gateway goes silent. Raises NoRespondersError if there is none."""
+        inbox = self._nats.new_inbox()
+        reply_to, progress_to = f"{inbox}.reply", f"{inbox}.progress"
+        messages: asyncio.Queue[Msg] = asyncio.Queue()
+        subscription = await self._nats.subscribe(f"{inbox}.*", cb=messages.put)
+        timer = ResendTimer(request.timeout_s, time.monotonic())
+        try:
+            while True:
+                timer.check(now_s := time.monotonic())
+                # Never while the bus is away: the request would wait in a buffer, and run too late.
+                if self._nats.is_connected and (timeout_s := timer.send(now_s)):
+                    body = msgspec.json.encode(
+                        msgspec.structs.replace(request, timeout_s=timeout_s)
+                    )
+                    headers = trace_headers() | {public.PROGRESS_HEADER: progress_to}
+                    await self._nats.publish(subjects.animate(region), body, reply_to, headers)
+                try:
+                    async with asyncio.timeout(RETRY_S):
+                        message = await messages.get()
+                except TimeoutError:
+                    continue
+                if message.subject == progress_to:
+                    timer.on_progress(time.monotonic())
+                    if on_progress:
+                        on_progress(msgspec.json.decode(message.data, type=public.Progress))
+                elif message.data:
+                    if problem := msgspec.json.decode(message.data, type=_Failure).error:
+                        is_ours = public.BACK_OFF_HEADER in (message.headers or {})
+                        kind = _SustainedOverload if is_ours else JobError
+                        raise kind(problem.code, problem.message, problem.retry_after_s)
+                    return msgspec.json.decode(message.data, type=public.AnimateResult)
+                elif not timer.outwaits_absence(time.monotonic()):
+                    raise NoRespondersError  # the server's word that nobody listens
+        finally:
+            with suppress(NatsError):
+                await subscription.unsubscribe()
 
     async def _abandon(self, job_id: str, region: str) -> None:
         with suppress(NatsError):

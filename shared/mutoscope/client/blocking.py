@@ -6,9 +6,8 @@ from typing import Unpack
 
 from mutoscope.bus.loop_thread import LoopThread
 from mutoscope.client.animation import Animation, Picture
-from mutoscope.client.asynchronous import RETRIES, Client, Options, connect
+from mutoscope.client.asynchronous import RETRIES, Client, OnProgress, Options, connect
 from mutoscope.client.events import Event
-from mutoscope.client.exchange import OnProgress
 from mutoscope.protocol.events import Labelled
 from mutoscope.protocol.public import ServiceStatus
 

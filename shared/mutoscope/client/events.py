@@ -20,7 +20,7 @@ from mutoscope.protocol import subjects
 from mutoscope.protocol.events import EVENT_ID, Accepted
 from mutoscope.protocol.ids import check_table, folded
 from mutoscope.protocol.public import Problem
-from mutoscope.traffic.backoff import backoff_s
+from mutoscope.traffic.retries import backoff_s
 
 Event = Mapping[str, Any]
 T = TypeVar("T")

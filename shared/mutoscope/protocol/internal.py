@@ -7,10 +7,10 @@ spans, never instants, as two machines' clocks need not agree.
 from math import isqrt
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from mutoscope.protocol.geometry import Framing, Geometry, Size
-from mutoscope.protocol.public import AnimateRequest, Priority, Problem, VideoFormat
+from mutoscope.protocol.public import AnimateRequest, AnimateResult, Priority, Problem, VideoFormat
 
 MAX_SETTINGS, MAX_CHOICE_CHARACTERS, MAX_NUMBER = 16, 64, 1e12
 USUAL = Geometry().native
@@ -22,6 +22,18 @@ class Attempt(Struct, frozen=True):
     gateway: str
     job: str
     number: int
+
+
+class IdRecord(Struct):
+    """What a region's bucket holds under a `job_id`: who has the job, and then how it ended."""
+
+    format: int
+    fingerprint: str
+    seed: int
+    gateway: str
+    job: str
+    result: AnimateResult | None = None
+    problem: Problem | None = None
 
 
 class Hello(Struct):
@@ -62,7 +74,7 @@ class Shape(Struct, frozen=True):
 
 
 class Report(Struct):
-    """A worker's heartbeat. With a `token` it is a claim, good for one job.
+    """A worker's heartbeat. With a `claim_id` it is a claim, good for one job.
 
     `shape` is that of its job, or of its last. A worker that is `leaving` will claim no more.
     `background`: its job may be recalled. `number` counts its reports, so that a late one shows.
@@ -70,7 +82,7 @@ class Report(Struct):
 
     worker: str
     model: str
-    token: str | None
+    claim_id: str | None = field(name="token")
     expected_s: float
     busy_s: float = 0.0
     last_job_s: float | None = None
@@ -135,7 +147,7 @@ class Assignment(Struct):
     """A router spends a worker's claim on an attempt. If it is `alone`, no other need hear so."""
 
     attempt: Attempt
-    token: str
+    claim_id: str = field(name="token")
     shape: Shape | None = None
     background: bool = False
     alone: bool = False

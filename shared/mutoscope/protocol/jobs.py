@@ -1,11 +1,12 @@
 """What is known of a job: a row of the ledger, as HTTP and `mutoscope jobs` give it."""
 
-from datetime import datetime
+import uuid
+from datetime import datetime, timedelta
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from mutoscope.protocol.public import AnimateResult, Name, Priority, Problem, VideoFormat
+from mutoscope.protocol.public import AnimateRequest, Ending, Name, Priority, Problem, VideoFormat
 
 Status = Literal["waiting", "running", "succeeded", "failed", "cancelled"]
 OPEN_STATUSES: tuple[Status, ...] = ("waiting", "running")
@@ -69,11 +70,44 @@ class JobRecord(Struct, kw_only=True):
     deadline_at: datetime
     finished_at: datetime | None = None
 
+    @classmethod
+    def of(
+        cls,
+        request: AnimateRequest,
+        entry: str,
+        caller: str,
+        home: str,
+        gateway: str,
+        trace_id: str,
+        now: datetime,
+    ) -> "JobRecord":
+        long = {name: f"({len(text):,} characters)" for name, text in request.long_params.items()}
+        return cls(
+            entry=entry,
+            job_id=request.job_id or uuid.uuid4().hex,
+            caller=caller,
+            prompt=request.prompt,
+            model=request.model,
+            size=request.size,
+            frames=request.frames,
+            aspect_ratio=request.aspect_ratio,
+            seconds=request.seconds,
+            format=request.format,
+            params=request.params | long,
+            priority=request.priority,
+            user=None if request.user is None else str(request.user),
+            home=home,
+            gateway=gateway,
+            trace_id=trace_id,
+            created_at=now,
+            deadline_at=now + timedelta(seconds=request.timeout_s),
+        )
+
     @property
     def is_open(self) -> bool:
         return self.status in OPEN_STATUSES
 
-    def close(self, ending: AnimateResult | Problem, now: datetime) -> None:
+    def close(self, ending: Ending, now: datetime) -> None:
         self.finished_at = now
         if isinstance(ending, Problem):
             self.status = "cancelled" if ending.code == "cancelled" else "failed"

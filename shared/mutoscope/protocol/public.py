@@ -238,6 +238,9 @@ class Problem(Struct):
         return JobError(self.code, self.message, self.retry_after_s)
 
 
+Ending = AnimateResult | Problem
+
+
 class AnimateFailure(Struct):
     """A job that ended without a video."""
 

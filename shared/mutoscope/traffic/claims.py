@@ -19,12 +19,12 @@ class Claims(Generic[Work]):
     The device is free sooner, so a worker may hold several attempts while it runs only one.
     """
 
-    def __init__(self, worker: str, model: str, new_token: Callable[[], str]) -> None:
+    def __init__(self, worker: str, model: str, new_id: Callable[[], str]) -> None:
         self.held: dict[Attempt, Work] = {}
         self.is_drained = self.is_leaving = False
-        self._worker, self._model, self._new_token = worker, model, new_token
+        self._worker, self._model, self._new_id = worker, model, new_id
         self._numbers = count(1)
-        self._token: str | None = None
+        self._claim_id: str | None = None
         self._running: Assignment | None = None
         self._running_since_s = 0.0
         self._is_recallable = False
@@ -36,26 +36,26 @@ class Claims(Generic[Work]):
         return self._running is not None
 
     def claim(self) -> None:
-        """Voids the last token, and makes another if the device is free."""
+        """Voids the last claim, and makes another if the device is free."""
         is_free = not (self.is_busy or self.is_drained or self.is_leaving)
-        self._token = self._new_token() if is_free else None
+        self._claim_id = self._new_id() if is_free else None
 
     def drain(self, on: bool) -> None:
         self.is_drained, self._last_job_s = on, None
         self.claim()
 
     def leave(self) -> None:
-        self.is_leaving, self._token = True, None
+        self.is_leaving, self._claim_id = True, None
 
     def accept(self, assignment: Assignment, work: Work, now_s: float) -> bool:
-        """A token is good once. `work` is to begin only if it is then in `held`."""
-        if assignment.token != self._token:
+        """A claim is good once. `work` is to begin only if it is then in `held`."""
+        if assignment.claim_id != self._claim_id:
             return False
         if assignment.attempt in self.held:  # its router missed the first answer
             self.claim()
             return True
         self.held[assignment.attempt] = work
-        self._token, self._shape = None, assignment.shape
+        self._claim_id, self._shape = None, assignment.shape
         self._running, self._running_since_s = assignment, now_s
         self._is_recallable = assignment.background
         return True
@@ -81,7 +81,7 @@ class Claims(Generic[Work]):
         return Report(
             worker=self._worker,
             model=self._model,
-            token=self._token,
+            claim_id=self._claim_id,
             expected_s=expected_s,
             busy_s=now_s - self._running_since_s if self._running else 0.0,
             last_job_s=self._last_job_s,

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from mutoscope.protocol.internal import Attempt, Offer, Receipt, Refusal, Report, Supply, Vacancy
 from mutoscope.protocol.public import ModelStatus, Problem
 from mutoscope.traffic.config import Config
-from mutoscope.traffic.pool import LANES, RERUN_LANE, Held, Pool
+from mutoscope.traffic.pool import LANES, RERUN_LANE, Pool, Queued
 
 WAIT_JOB_TIMES = 2
 CUT_SHARE = 0.2  # of the wait, what is left under sustained overload
@@ -25,7 +25,7 @@ BACKGROUND_PACE, BACKGROUND_BURST_S = 2, 0.05
 class Assign(NamedTuple):
     offer: Offer
     worker: str
-    token: str
+    claim_id: str
 
 
 class Refuse(NamedTuple):
@@ -59,8 +59,8 @@ class Matchmaker:
         self._overload = (config or Config()).overload
         self._pools: dict[str, Pool] = {}
         self._heard: OrderedDict[str, _Heard] = OrderedDict()
-        self._tokens: dict[str, str] = {}
-        self._assigning: dict[Attempt, Held] = {}
+        self._claim_ids: dict[str, str] = {}
+        self._assigning: dict[Attempt, Queued] = {}
         self._regathered_s = -math.inf
 
     @property
@@ -92,13 +92,13 @@ class Matchmaker:
         self._heard.move_to_end(worker)
         if report.background:
             pool.background[worker] = None
-        elif report.token is None or report.token != self._tokens.get(worker):
+        elif report.claim_id is None or report.claim_id != self._claim_ids.get(worker):
             pool.background.pop(worker, None)
-        if report.token is None:
+        if report.claim_id is None:
             pool.idle.pop(worker, None)
             pool.busy.put(worker, now_s - report.busy_s + pool.costs.estimate_s(report.shape))
-        elif report.token != self._tokens.get(worker):
-            self._tokens[worker] = pool.idle[worker] = report.token
+        elif report.claim_id != self._claim_ids.get(worker):
+            self._claim_ids[worker] = pool.idle[worker] = report.claim_id
             pool.busy.remove(worker)
             if report.last_job_s is not None:
                 pool.costs.measure(report.shape, report.last_job_s)
@@ -115,23 +115,25 @@ class Matchmaker:
             return [Refuse(offer, Refusal(Problem("overloaded", message, NO_WORKER_RETRY_S)))]
         cost_s = pool.costs.estimate_s(offer.shape)
         if offer.background:
-            return self._offer_background(Held(offer, LANES["low"], cost_s, 0, now_s), pool, now_s)
+            return self._offer_background(
+                Queued(offer, LANES["low"], cost_s, 0, now_s), pool, now_s
+            )
         limit_s = usual_limit_s = self._limit_s(pool, cost_s)
         lane = LANES[offer.priority]
         if offer.rerun and limit_s and (pool.busy or not offer.can_spill):
             # A job that lost its worker was promised a turn, so it goes first and may wait longer.
             limit_s, lane = max(limit_s, RERUN_WAIT_S), RERUN_LANE
-        held = Held(offer, lane, cost_s, usual_limit_s, now_s + limit_s - offer.waited_s)
+        queued = Queued(offer, lane, cost_s, usual_limit_s, now_s + limit_s - offer.waited_s)
         pool.pressure.advance(pool.costs.running_s, pool.workers, now_s)
-        refuse = None if pool.idle or lane == RERUN_LANE else self._admit(held, pool, now_s)
+        refuse = None if pool.idle or lane == RERUN_LANE else self._admit(queued, pool, now_s)
         actions: list[Action] = []
         if refuse and pool.background:
-            refuse, actions = None, [self._recall(held, pool, now_s)]
+            refuse, actions = None, [self._recall(queued, pool, now_s)]
         if not (refuse and offer.repeat):  # or a burst's echoes would pass for an overload
             pool.pressure.add(self.routers * cost_s)
         if refuse:
             return [refuse]
-        pool.add(held)
+        pool.add(queued)
         actions += self._match(pool, now_s)
         if pool.busy and pool.has_jobs_behind(lane):
             actions += self._hurry(pool, pool.crowded_out(lane, now_s, self.routers), now_s)
@@ -158,13 +160,13 @@ class Matchmaker:
     def declined(self, assign: Assign, now_s: float, *, gone: bool) -> list[Action]:
         """The worker had spent its claim elsewhere or, if `gone`, did not answer."""
         pool, actions = self._pool(assign.offer.model), []
-        if held := self._assigning.pop(assign.offer.attempt, None):
-            pool.add(held, first=True)
-        if gone and self._tokens.get(assign.worker) == assign.token:
+        if queued := self._assigning.pop(assign.offer.attempt, None):
+            pool.add(queued, first=True)
+        if gone and self._claim_ids.get(assign.worker) == assign.claim_id:
             actions += self._forget(assign.worker)
         # A late job may try other claims, but not for ever: a worker that cannot hear claims on.
-        if held and held.until_s + (WORKER_SILENCE_S if pool.idle else 0) <= now_s:
-            actions += self._hurry(pool, [held], now_s)
+        if queued and queued.until_s + (WORKER_SILENCE_S if pool.idle else 0) <= now_s:
+            actions += self._hurry(pool, [queued], now_s)
         return actions + self._match(pool, now_s)
 
     def withdraw(self, attempt: Attempt) -> None:
@@ -185,7 +187,7 @@ class Matchmaker:
         """Refuses the offers that have waited their limit."""
         actions: list[Action] = []
         for pool in self._pools.values():
-            late = [held for held in pool.waiting.values() if held.until_s <= now_s]
+            late = [queued for queued in pool.waiting.values() if queued.until_s <= now_s]
             actions += self._hurry(pool, late, now_s)
         return actions
 
@@ -194,8 +196,8 @@ class Matchmaker:
 
     def due_s(self, offer: Offer) -> float | None:
         """When a waiting offer expires."""
-        held = self._pool(offer.model).waiting.get(offer.attempt)
-        return held.until_s if held else None
+        queued = self._pool(offer.model).waiting.get(offer.attempt)
+        return queued.until_s if queued else None
 
     def load(self) -> list[ModelStatus]:
         return [
@@ -214,77 +216,79 @@ class Matchmaker:
             pool.worked_s = 0.0
         return supply
 
-    def _offer_background(self, held: Held, pool: Pool, now_s: float) -> list[Action]:
+    def _offer_background(self, queued: Queued, pool: Pool, now_s: float) -> list[Action]:
         if not pool.idle:
-            return [self._refuse(held, pool)]
-        pool.add(held)
+            return [self._refuse(queued, pool)]
+        pool.add(queued)
         return self._match(pool, now_s)
 
-    def _recall(self, held: Held, pool: Pool, now_s: float) -> Recall:
+    def _recall(self, queued: Queued, pool: Pool, now_s: float) -> Recall:
         """Takes the worker that has done the least."""
         worker, _ = pool.background.popitem()
         pool.busy.put(worker, now_s)
-        held.until_s = max(held.until_s, now_s + RECALL_WAIT_S)
-        return Recall(held.offer, worker)
+        queued.until_s = max(queued.until_s, now_s + RECALL_WAIT_S)
+        return Recall(queued.offer, worker)
 
-    def _hurry(self, pool: Pool, late: list[Held], now_s: float) -> list[Action]:
+    def _hurry(self, pool: Pool, late: list[Queued], now_s: float) -> list[Action]:
         """No interactive job is refused while a background job has a worker."""
         actions: list[Action] = []
-        for held in late:
-            if pool.background and not held.offer.background:
-                actions.append(self._recall(held, pool, now_s))
+        for queued in late:
+            if pool.background and not queued.offer.background:
+                actions.append(self._recall(queued, pool, now_s))
             else:
-                actions += self._evict(pool, [held])
+                actions += self._evict(pool, [queued])
         return actions
 
-    def _admit(self, held: Held, pool: Pool, now_s: float) -> Refuse | None:
+    def _admit(self, queued: Queued, pool: Pool, now_s: float) -> Refuse | None:
         """Decides whether a job may wait, when no worker is idle."""
         if not pool.busy:
-            return self._refuse(held, pool)
-        limit_s = held.limit_s
-        is_cut = _is_sustained(held, pool) and held.offer.priority != "high"
-        by_s = held.until_s - (1 - CUT_SHARE) * limit_s if is_cut else held.until_s
-        if held.offer.can_spill:
-            by_s = min(by_s, held.until_s - SPILL_MARGIN * limit_s)
+            return self._refuse(queued, pool)
+        limit_s = queued.limit_s
+        is_cut = _is_sustained(queued, pool) and queued.offer.priority != "high"
+        by_s = queued.until_s - (1 - CUT_SHARE) * limit_s if is_cut else queued.until_s
+        if queued.offer.can_spill:
+            by_s = min(by_s, queued.until_s - SPILL_MARGIN * limit_s)
         has_room = by_s > now_s and len(pool.waiting) < MAX_WAITING
         if has_room and pool.latest_start_s(now_s, self.routers) <= by_s:
             return None
-        late_s = pool.start_s(held.lane, now_s, self.routers) - by_s
+        late_s = pool.start_s(queued.lane, now_s, self.routers) - by_s
         if has_room and late_s <= 0:
             return None
-        return self._refuse(held, pool, max(late_s, 0), 0 if is_cut else BACKOFF_SHARE * limit_s)
+        return self._refuse(queued, pool, max(late_s, 0), 0 if is_cut else BACKOFF_SHARE * limit_s)
 
     def _match(self, pool: Pool, now_s: float) -> list[Action]:
         assignments: list[Action] = []
         while pool.idle and pool.waiting:
-            worker, token = pool.idle.popitem(last=False)
-            held = pool.take_next()
-            pool.busy.put(worker, now_s + held.cost_s)
-            if held.offer.background:
+            worker, claim_id = pool.idle.popitem(last=False)
+            queued = pool.take_next()
+            pool.busy.put(worker, now_s + queued.cost_s)
+            if queued.offer.background:
                 pool.background[worker] = None
-            self._assigning[held.offer.attempt] = held
-            assignments.append(Assign(held.offer, worker, token))
+            self._assigning[queued.offer.attempt] = queued
+            assignments.append(Assign(queued.offer, worker, claim_id))
         return assignments
 
-    def _evict(self, pool: Pool, jobs: list[Held]) -> list[Action]:
-        return [self._refuse(held, pool) for held in jobs if pool.remove(held.offer.attempt)]
+    def _evict(self, pool: Pool, jobs: list[Queued]) -> list[Action]:
+        return [self._refuse(queued, pool) for queued in jobs if pool.remove(queued.offer.attempt)]
 
-    def _refuse(self, held: Held, pool: Pool, late_s: float = 0, patience_s: float = 0) -> Refuse:
-        model = held.offer.model
+    def _refuse(
+        self, queued: Queued, pool: Pool, late_s: float = 0, patience_s: float = 0
+    ) -> Refuse:
+        model = queued.offer.model
         if not pool.busy:
             message = (
                 f"No worker is ready for the model {model!r}. Wait for one to warm up, or start "
                 "one with `mutoscope run worker`."
             )
-            return Refuse(held.offer, Refusal(Problem("overloaded", message, NO_WORKER_RETRY_S)))
-        limit_s = held.limit_s
-        sustained = _is_sustained(held, pool) and limit_s > 0
+            return Refuse(queued.offer, Refusal(Problem("overloaded", message, NO_WORKER_RETRY_S)))
+        limit_s = queued.limit_s
+        sustained = _is_sustained(queued, pool) and limit_s > 0
         cause = "more jobs arrive than they can do"
         cause = cause if sustained else f"a job may wait only {limit_s:.3g} s"
         message = f"Every worker of the model {model!r} is busy, and {cause}."
         between_finishes_s = pool.costs.job_s / len(pool.busy)
         problem = Problem("overloaded", message, round(max(late_s, between_finishes_s, 0.001), 3))
-        return Refuse(held.offer, Refusal(problem, late_s, patience_s, sustained))
+        return Refuse(queued.offer, Refusal(problem, late_s, patience_s, sustained))
 
     def _limit_s(self, pool: Pool, cost_s: float) -> float:
         if self._max_wait_s is None:
@@ -301,7 +305,7 @@ class Matchmaker:
         if worker not in self._heard:
             return []
         pool = self._heard.pop(worker).pool
-        self._tokens.pop(worker, None)
+        self._claim_ids.pop(worker, None)
         pool.idle.pop(worker, None)
         pool.busy.remove(worker)
         pool.background.pop(worker, None)
@@ -309,6 +313,6 @@ class Matchmaker:
         return self._evict(pool, stranded)
 
 
-def _is_sustained(held: Held, pool: Pool) -> bool:
+def _is_sustained(queued: Queued, pool: Pool) -> bool:
     """While the fleet has room, one region's overload lasts only until the table moves it."""
-    return pool.pressure.is_overloaded and not held.offer.fleet_has_room
+    return pool.pressure.is_overloaded and not queued.offer.fleet_has_room

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from heapq import heapreplace
 
 from mutoscope.protocol.internal import Attempt, Offer
-from mutoscope.traffic.bucket import Bucket
 from mutoscope.traffic.costs import Costs
 from mutoscope.traffic.pressure import Pressure
+from mutoscope.traffic.rate_limiter import RateLimiter
 
 RERUN_LANE = 0
 LANES = {"high": 1, "normal": 2, "low": 3}
@@ -16,7 +16,7 @@ MOST_REPLAYED = 100  # jobs ahead: behind more than these, a start is worked out
 
 
 @dataclass(slots=True)
-class Held:
+class Queued:
     offer: Offer
     lane: int
     cost_s: float
@@ -48,37 +48,37 @@ class Pool:
     def __init__(self, overload: float) -> None:
         self.costs = Costs()
         self.pressure = Pressure(overload)
-        # Worker -> token, longest idle first: otherwise one that fails at once would get every job.
+        # Worker -> claim id, longest idle first, or one that fails at once would get every job.
         self.idle: OrderedDict[str, str] = OrderedDict()
         self.busy = Busy()
         self.background: dict[str, None] = {}  # the busy ones that may be recalled, oldest first
-        self.waiting: dict[Attempt, Held] = {}
+        self.waiting: dict[Attempt, Queued] = {}
         self.worked_s = 0.0
-        self.vacancies = Bucket()
-        self._lanes: list[OrderedDict[Attempt, Held]] = [OrderedDict() for _ in range(4)]
+        self.vacancies = RateLimiter()
+        self._lanes: list[OrderedDict[Attempt, Queued]] = [OrderedDict() for _ in range(4)]
         self._work_s = [0.0] * 4  # that waits in each lane
 
     @property
     def workers(self) -> int:
         return len(self.idle) + len(self.busy)
 
-    def add(self, held: Held, *, first: bool = False) -> None:
-        attempt, lane = held.offer.attempt, self._lanes[held.lane]
-        self.waiting[attempt] = lane[attempt] = held
-        self._work_s[held.lane] += held.cost_s
+    def add(self, queued: Queued, *, first: bool = False) -> None:
+        attempt, lane = queued.offer.attempt, self._lanes[queued.lane]
+        self.waiting[attempt] = lane[attempt] = queued
+        self._work_s[queued.lane] += queued.cost_s
         if first:
             lane.move_to_end(attempt, last=False)
 
-    def remove(self, attempt: Attempt) -> Held | None:
-        if held := self.waiting.pop(attempt, None):
-            del (lane := self._lanes[held.lane])[attempt]
-            self._work_s[held.lane] = self._work_s[held.lane] - held.cost_s if lane else 0.0
-        return held
+    def remove(self, attempt: Attempt) -> Queued | None:
+        if queued := self.waiting.pop(attempt, None):
+            del (lane := self._lanes[queued.lane])[attempt]
+            self._work_s[queued.lane] = self._work_s[queued.lane] - queued.cost_s if lane else 0.0
+        return queued
 
-    def take_next(self) -> Held:
-        held = next(iter(next(filter(None, self._lanes)).values()))
-        self.remove(held.offer.attempt)
-        return held
+    def take_next(self) -> Queued:
+        queued = next(iter(next(filter(None, self._lanes)).values()))
+        self.remove(queued.offer.attempt)
+        return queued
 
     def has_jobs_behind(self, lane: int) -> bool:
         return any(self._lanes[lane + 1 :])
@@ -95,19 +95,19 @@ class Pool:
             return max(self.busy.free_s[worker], now_s) + turns * mean_s
         free_s = self._free_s(now_s, count + 1)
         for ahead in self._lanes[: lane + 1]:
-            for held in ahead.values():
-                heapreplace(free_s, free_s[0] + routers * held.cost_s)
+            for queued in ahead.values():
+                heapreplace(free_s, free_s[0] + routers * queued.cost_s)
         return free_s[0]
 
-    def crowded_out(self, lane: int, now_s: float, routers: int) -> list[Held]:
+    def crowded_out(self, lane: int, now_s: float, routers: int) -> list[Queued]:
         """The jobs behind this lane that can no longer start in time."""
         free_s, late = self._free_s(now_s, len(self.waiting)), []
         for each in self._lanes:
-            for held in each.values():
-                if held.lane > lane and free_s[0] > held.until_s:
-                    late.append(held)
+            for queued in each.values():
+                if queued.lane > lane and free_s[0] > queued.until_s:
+                    late.append(queued)
                 else:
-                    heapreplace(free_s, free_s[0] + routers * held.cost_s)
+                    heapreplace(free_s, free_s[0] + routers * queued.cost_s)
         return late
 
     def _free_s(self, now_s: float, jobs: int) -> list[float]:

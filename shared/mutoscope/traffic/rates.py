@@ -8,7 +8,7 @@ CHANGE_DEVIATIONS = 4.5
 HOLD_DEVIATIONS, HOLD_SHARE = 2.5, 0.03
 
 
-def held(old: float, new: float, samples: float) -> float:
+def with_hysteresis(old: float, new: float, samples: float) -> float:
     """`old`, unless `new`, from so many random samples, differs by more than chance explains."""
     allowed = max(HOLD_DEVIATIONS / math.sqrt(max(samples, 1)), HOLD_SHARE)
     return old if old and abs(new - old) <= allowed * min(old, new) else new
@@ -40,4 +40,4 @@ class Rate:
                 windows[i:] = [windows[i]] * (WINDOWS - i)
                 break
         count, seconds = windows[-1]
-        self.per_s = held(self.per_s, count / seconds, count)
+        self.per_s = with_hysteresis(self.per_s, count / seconds, count)

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from mutoscope.protocol.internal import Demand, Receipt, Refusal, Route, Routes
 from mutoscope.protocol.public import Priority
-from mutoscope.traffic.backoff import RetryBudget, backoff_s
 from mutoscope.traffic.config import Config
 from mutoscope.traffic.liveness import PROBE_EVERY_S
 from mutoscope.traffic.rates import Rate
+from mutoscope.traffic.retries import RetryBudget, backoff_s
 
 ROUTER_PATIENCE_S = 10.0  # for a job that had been taken on
 RESTART_S = 5.0  # for any other, counted from when its router was first missed
@@ -52,14 +52,14 @@ class Steering:
     def routes(self, now_s: float) -> dict[str, Route]:
         return self._routes.models if now_s - self._learned_s <= self.config.stale_s else {}
 
-    def admit(self, model: str, priority: Priority, pin: bool) -> "Itinerary":
+    def admit(self, model: str, priority: Priority, pin: bool) -> "Spillover":
         self._arrived[model] += 1
         self.budget.earn()
-        return Itinerary(self, model, priority, pin)
+        return Spillover(self, model, priority, pin)
 
-    def fill_vacancy(self, model: str) -> "Itinerary":
+    def fill_vacancy(self, model: str) -> "Spillover":
         """A background job is no demand. It goes to this region alone, and is never delayed."""
-        return Itinerary(self, model, "high", pin=True)
+        return Spillover(self, model, "high", pin=True)
 
     def choose(self, route: Route, now_s: float) -> list[str]:
         """The region that the table draws, then home, then the others, nearest first.
@@ -102,7 +102,7 @@ class Steering:
         return demand
 
 
-class Itinerary:
+class Spillover:
     """One job's way through the regions. `refusal` is what its caller gets if it finds none."""
 
     def __init__(self, steering: Steering, model: str, priority: Priority, pin: bool) -> None:

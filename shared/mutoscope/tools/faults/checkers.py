@@ -6,11 +6,11 @@ from typing import Literal
 from msgspec import Struct
 
 from mutoscope.protocol.internal import Attempt, Offer, Start
-from mutoscope.protocol.public import ModelStatus, Problem
+from mutoscope.protocol.public import Ending, ModelStatus, Problem
 from mutoscope.tools.faults.scenario import Call, Scenario
 from mutoscope.tools.faults.world import Process, World
+from mutoscope.traffic.job import Job
 from mutoscope.traffic.matchmaker import Matchmaker
-from mutoscope.traffic.repeats import Ending
 
 Promise = Literal["device", "start", "outcome", "bounds", "claims", "recovery"]
 PROMISES: dict[Promise, str] = {
@@ -77,28 +77,28 @@ class Checkers:
     def gateway_takes(self, gateway: Process, name: str) -> None:
         self._tended[name] = gateway, self._world.now_s
 
-    def gateway_moves(self, attempt: Attempt) -> None:
-        self._latest[attempt.job] = attempt
-        self._tend(attempt)
+    def gateway_advances(self, job: Job) -> None:
+        if job.is_placed and self._latest.get(job.name) != job.attempt:
+            self._latest[job.name] = job.attempt
+            self._tend(job.attempt)
+        for each in job.record.attempts[-2:]:
+            if each.result == "refused" and each.worker:
+                self.fail("outcome", f"{job.attempt} counts as refused, though it has started.")
 
     def gateway_grants(self, start: Start) -> None:
         if start.attempt in self._started or self._latest.get(start.attempt.job) != start.attempt:
             self.fail("start", f"{start.worker} may start {start.attempt}, which is spent.")
         self._started.add(start.attempt)
 
-    def gateway_is_refused(self, attempt: Attempt) -> None:
-        if attempt in self._started:
-            self.fail("outcome", f"{attempt} counts as refused, though it has started.")
-
-    def gateway_answers(self, job_id: str, ending: Ending) -> None:
-        """For a gateway that could reach the bucket. A refusal is no outcome: it invites a try."""
+    def gateway_replies(self, job: Job, ending: Ending) -> None:
+        """A refusal is no outcome, and nor is the timeout of a repeat that waited for another."""
+        del self._tended[job.name]
+        self._latest.pop(job.name, None)
         is_refusal = isinstance(ending, Problem) and ending.retry_after_s is not None
-        if not is_refusal and (first := self._endings.setdefault(job_id, ending)) != ending:
-            self.fail("outcome", f"{job_id} ended as {first}, and again as {ending}.")
-
-    def gateway_lets_go(self, name: str) -> None:
-        del self._tended[name]
-        self._latest.pop(name, None)
+        if is_refusal or job.lost_bucket or job.is_aborted:
+            return
+        if (first := self._endings.setdefault(job.record.job_id, ending)) != ending:
+            self.fail("outcome", f"{job.record.job_id} ended as {first}, and again as {ending}.")
 
     def caller_sends(self, call: Call) -> None:
         self._sent_s[call] = self._world.now_s

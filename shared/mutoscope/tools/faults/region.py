@@ -17,10 +17,10 @@ from mutoscope.protocol.internal import (
 from mutoscope.tools.faults.checkers import Checkers
 from mutoscope.tools.faults.scenario import MODEL, Scenario
 from mutoscope.tools.faults.world import Process, Signal, World, spawn
+from mutoscope.traffic.aggregation import Aggregation
 from mutoscope.traffic.claims import REPORT_EVERY_S, START_TIMEOUT_S, Claims, delivery_timeout_s
 from mutoscope.traffic.liveness import PROBE_EVERY_S
 from mutoscope.traffic.matchmaker import Action, Assign, Matchmaker, Refuse
-from mutoscope.traffic.survey import Survey
 
 TICK_S = 0.25
 CANCEL_S = 0.1  # a model sees a cancellation between its steps
@@ -157,7 +157,7 @@ class Router(Service):
                 self.ask("outcome", attempt.gateway, outcome)
 
     async def _assign(self, assign: Assign) -> None:
-        assignment = Assignment(assign.offer.attempt, assign.token, assign.offer.shape)
+        assignment = Assignment(assign.offer.attempt, assign.claim_id, assign.offer.shape)
         if (taken := await self.ask("assign", assign.worker, assignment)) is True:
             self.matchmaker.accepted(assign)
         else:
@@ -166,12 +166,12 @@ class Router(Service):
 
 class Aggregator(Service):
     def start(self) -> None:
-        self._survey = Survey(self.scenario.config)
-        self.serve("load", "", lambda load: self._survey.hear(load, self.now_s))
+        self._aggregation = Aggregation(self.scenario.config)
+        self.serve("load", "", lambda load: self._aggregation.hear(load, self.now_s))
         spawn(self._keep_publishing())
 
     async def _keep_publishing(self) -> None:
         while True:
             await self.sleep(self.scenario.config.interval_s)
-            for home, routes in self._survey.table(self.now_s).items():
+            for home, routes in self._aggregation.table(self.now_s).items():
                 self.tell("table", home, Routes(self.address, routes))

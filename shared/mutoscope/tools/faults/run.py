@@ -7,8 +7,9 @@ from typing import TypeVar
 
 from msgspec import Struct
 
+from mutoscope.tools.faults.caller import Caller
 from mutoscope.tools.faults.checkers import Checkers, Violation
-from mutoscope.tools.faults.gateway import Bucket, Caller, Gateway
+from mutoscope.tools.faults.gateway import Bucket, Gateway
 from mutoscope.tools.faults.region import Aggregator, Router, Service, Worker
 from mutoscope.tools.faults.scenario import CALM_S, LONGEST_JOB_S, Call, Fault, Scenario
 from mutoscope.tools.faults.world import Cut, World
@@ -18,7 +19,7 @@ SERVICES = {
 }
 PATROL_S = 0.5
 ANSWERED_S = 150.0
-SETTLED_S = 7.0  # for the last of a storm to be forgotten: a shunned region, a dead worker
+FORGOTTEN_S = 7.0  # for the last of a storm to be forgotten: a shunned region, a dead worker
 FLOOD_JOBS = 13  # for each worker: more than can wait for one, or none need spill
 FLOODED_S = 1.0
 
@@ -75,7 +76,7 @@ class Run:
             self._pass(PATROL_S)
         checkers.expect_answers()
         outcomes = checkers.outcomes.copy()
-        self._pass(SETTLED_S)
+        self._pass(FORGOTTEN_S)
         self._look_for_leaks()
         self._flood()
         faults = Counter[str](fault.kind for fault in scenario.faults)

@@ -51,6 +51,10 @@ def spawn(work: Coroutine[Signal, None, None]) -> None:
         pass
 
 
+def probed(answer: object) -> Probed:
+    return Probed.HOLDS if answer is True else Probed.SILENT if answer is NO_ANSWER else Probed.GONE
+
+
 @dataclass(frozen=True)
 class Noise:
     """The chances that a message is lost, is late by up to `late_s`, or arrives twice."""
@@ -192,9 +196,6 @@ class Process:
         liveness = Liveness(self.now_s)
         await self.sleep(PROBE_EVERY_S)
         while not lost.is_set:
-            answer = await self.ask(channel, address, about)
-            silent = answer is NO_ANSWER
-            probed = Probed.HOLDS if answer is True else Probed.SILENT if silent else Probed.GONE
-            if liveness.is_lost(probed, self.now_s):
+            if liveness.is_lost(probed(await self.ask(channel, address, about)), self.now_s):
                 lost.set()
             await self.sleep(PROBE_EVERY_S)

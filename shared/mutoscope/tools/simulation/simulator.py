@@ -1,11 +1,12 @@
 """Runs the services' own decisions under a seeded clock, with events in place of messages.
 
 A message between regions takes half their round trip, and one within a region no time. No
-process fails here: that is the subject of `traffic.faults`.
+process fails here: that is the subject of `tools.faults`.
 """
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from heapq import heappop, heappush
 from itertools import count
 from random import Random
@@ -13,27 +14,39 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from mutoscope.protocol.internal import Attempt, Load, Offer, Refusal, Report, Routes, Shape
+from mutoscope.protocol.internal import (
+    USUAL,
+    Load,
+    Offer,
+    Outcome,
+    Refusal,
+    Report,
+    Routes,
+    Shape,
+)
+from mutoscope.protocol.jobs import JobRecord
+from mutoscope.protocol.public import PRIORITIES, AnimateRequest
 from mutoscope.tools.simulation.fleet import OFF_BY_CONFIG, Fleet
 from mutoscope.tools.simulation.summary import SERVED, Fate
 from mutoscope.tools.simulation.workload import Arrival
-from mutoscope.traffic.attempts import Attempts
+from mutoscope.traffic.aggregation import Aggregation, RoutingTable
+from mutoscope.traffic.job import Job, Send, Wait
 from mutoscope.traffic.matchmaker import Action, Assign, Matchmaker, Refuse
-from mutoscope.traffic.steering import Itinerary, Steering, Step
-from mutoscope.traffic.survey import RoutingTable, Survey
+from mutoscope.traffic.steering import Steering
 
 MODEL = "model"
 TABLES_A_JOB = 5
+REQUESTS = {each: AnimateRequest(prompt="", priority=each) for each in PRIORITIES}
+RECORD = JobRecord.of(REQUESTS["normal"], "", "", "", "", "", datetime.fromtimestamp(0, UTC))
 
 
 @dataclass(slots=True)
-class _Job:
+class _Flight:
+    """A job under way, with what only the simulation knows of it."""
+
     arrival: Arrival
-    attempts: Attempts
-    itinerary: Itinerary
-    region: str = ""
+    job: Job
     round_trip_s: float = 0.0
-    offers: int = 0
 
 
 class Simulator:
@@ -55,11 +68,11 @@ class Simulator:
         self._fleet, self._config = fleet, config
         self._routers = {region: Matchmaker(max_wait_s, config) for region in fleet.workers}
         self._gateways = {region: Steering(region, config, rng, 0.0) for region in fleet.workers}
-        self._survey = Survey(config)
+        self._aggregation = Aggregation(config)
         self._events: list[tuple[float, int, Callable[..., None], tuple[Any, ...]]] = []
         self._numbers = count()
         self._now_s = self._arrived_s = 0.0
-        self._jobs: dict[str, _Job] = {}
+        self._jobs: dict[str, _Flight] = {}
         self._fates: list[Fate] = []
 
     def run(self, arrivals: Iterable[Arrival], *, foreseeable: bool = False) -> list[Fate]:
@@ -89,8 +102,10 @@ class Simulator:
         now_s, interval_s = self._now_s, self._config.interval_s
         for region, gateway in self._gateways.items():
             supply = self._routers[region].take_supply()
-            self._survey.hear(Load(region, region, gateway.take_demand(now_s), supply, 1), now_s)
-        table = self._survey.table(now_s)
+            self._aggregation.hear(
+                Load(region, region, gateway.take_demand(now_s), supply, 1), now_s
+            )
+        table = self._aggregation.table(now_s)
         for region, routes in table.items():
             self._gateways[region].learn(Routes("aggregator", routes), now_s)
         self.on_table(now_s, table)
@@ -101,19 +116,26 @@ class Simulator:
     def _admit(self, arrival: Arrival, shape: Shape | None) -> None:
         now_s, name = self._now_s, str(next(self._numbers))
         priority = "normal" if "priority" in self._fleet.without else arrival.priority
-        itinerary = self._gateways[arrival.region].admit(MODEL, priority, False)
-        attempts = Attempts(Attempt(arrival.region, name, 0), MODEL, now_s, priority, shape)
-        job = self._jobs[name] = _Job(arrival, attempts, itinerary)
-        self._take(job, itinerary.begin(now_s))
+        steering = self._gateways[arrival.region]
+        job = Job(REQUESTS[priority], replace(RECORD), steering, name, 0, now_s)
+        job.advance(job.action, (USUAL[:2], ""), now_s)
+        job.advance(job.action, (MODEL, USUAL, shape), now_s)
+        flight = self._jobs[name] = _Flight(arrival, job)
+        self._send(flight)
 
-    def _take(self, job: _Job, step: Step) -> None:
-        offer = job.attempts.next_offer(step, self._now_s + step.delay_s)
-        job.region, job.offers = step.region, job.offers + 1
-        job.round_trip_s = self._config.distance_ms(job.arrival.region, step.region) / 1000
-        if delay_s := step.delay_s + job.round_trip_s / 2:
-            self._after(delay_s, self._offer, step.region, offer)
+    def _send(self, flight: _Flight) -> None:
+        job, delay_s = flight.job, 0.0
+        if isinstance(job.action, Wait):
+            delay_s = job.action.step.delay_s
+            job.advance(job.action, None, self._now_s + delay_s)
+        if not isinstance(send := job.action, Send):
+            self.refused += 1
+            return self._end(flight, "overloaded", self._now_s, "", 0.0)
+        flight.round_trip_s = self._config.distance_ms(flight.arrival.region, send.region) / 1000
+        if delay_s := delay_s + flight.round_trip_s / 2:
+            self._after(delay_s, self._offer, send.region, send.offer)
         else:
-            self._offer(step.region, offer)
+            self._offer(send.region, send.offer)
 
     def _offer(self, region: str, offer: Offer) -> None:
         router = self._routers[region]
@@ -127,34 +149,35 @@ class Simulator:
 
     def _carry_out(self, router: Matchmaker, actions: list[Action]) -> None:
         for action in actions:
-            job = self._jobs[action.offer.attempt.job]
+            flight = self._jobs[action.offer.attempt.job]
             if isinstance(action, Assign):
                 router.accepted(action)
-                job.attempts.grant(action.offer.attempt, action.worker)
                 # The worker is held while it asks the gateway for the input.
-                self._after(job.round_trip_s + job.arrival.seconds, self._finish, job, action)
+                held_s = flight.round_trip_s + flight.arrival.seconds
+                self._after(held_s, self._finish, flight, action)
             elif isinstance(action, Refuse):
-                self._after(job.round_trip_s / 2, self._refused, job, action.refusal)
+                self._after(flight.round_trip_s / 2, self._refused, flight, action.refusal)
 
-    def _refused(self, job: _Job, refusal: Refusal) -> None:
-        if step := job.itinerary.after_refusal(job.region, refusal, self._now_s):
-            self._take(job, step)
-        else:
-            self.refused += 1
-            self._end(job, "overloaded", self._now_s, "", 0.0)
+    def _refused(self, flight: _Flight, refusal: Refusal) -> None:
+        flight.job.on_outcome(Outcome(flight.job.attempt, "router", refusal=refusal), self._now_s)
+        self._send(flight)
 
-    def _finish(self, job: _Job, assign: Assign) -> None:
-        seconds = job.arrival.seconds
-        self._gateways[job.arrival.region].count_served(MODEL, job.region)
-        self._end(job, SERVED, self._now_s + job.round_trip_s / 2, job.region, seconds)
-        self._claim(job.region, assign.worker, job.round_trip_s + seconds, assign.offer.shape)
+    def _finish(self, flight: _Flight, assign: Assign) -> None:
+        seconds, region, round_trip_s = (
+            flight.arrival.seconds,
+            flight.job.region,
+            flight.round_trip_s,
+        )
+        self._gateways[flight.arrival.region].count_served(MODEL, region)
+        self._end(flight, SERVED, self._now_s + round_trip_s / 2, region, seconds)
+        self._claim(region, assign.worker, round_trip_s + seconds, assign.offer.shape)
 
-    def _end(self, job: _Job, outcome: str, at_s: float, region: str, work_s: float) -> None:
-        del self._jobs[job.attempts.current.job]
-        arrival = job.arrival
-        self._fates.append(Fate(arrival, outcome, at_s - arrival.at_s, region, work_s, job.offers))
+    def _end(self, flight: _Flight, outcome: str, at_s: float, region: str, work_s: float) -> None:
+        del self._jobs[flight.job.name]
+        arrival, offers = flight.arrival, flight.job.attempt.number
+        self._fates.append(Fate(arrival, outcome, at_s - arrival.at_s, region, work_s, offers))
 
     def _claim(self, region: str, worker: str, took_s: float | None, shape: Shape | None) -> None:
-        token, router = str(next(self._numbers)), self._routers[region]
-        report = Report(worker, MODEL, token, self._fleet.job_s, 0.0, took_s, shape)
+        claim_id, router = str(next(self._numbers)), self._routers[region]
+        report = Report(worker, MODEL, claim_id, self._fleet.job_s, 0.0, took_s, shape)
         self._carry_out(router, router.report(report, self._now_s))

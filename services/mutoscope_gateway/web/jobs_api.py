@@ -25,10 +25,10 @@ RUNNING_POLL_S, WAITING_POLL_S = 0.25, 1.0
 NO_SUCH_JOB = "This key has no job with this id."
 
 
-class Following:
+class JobsApi:
     def __init__(self, jobs: Jobs, ledger: Ledger | None, callers: Callers) -> None:
         self._jobs, self._ledger, self._callers = jobs, ledger, callers
-        self._link = jobs.desk.link
+        self._link = jobs.link
 
     async def search(self, request: web.Request) -> web.Response:
         key = await self._callers.identify(request)
@@ -57,15 +57,15 @@ class Following:
         return stream
 
     async def video(self, request: web.Request) -> web.Response:
-        name, desk = await self._name(request), self._jobs.desk
+        name = await self._name(request)
         record = await self._find(name) if self._ledger else None
         if record and record.status != "succeeded":
             raise HttpError(409, f"The job has no video, as its status is {record.status}.")
         if record and record.background and self._ledger:
-            if video := await self._ledger.backlog.table.video(record.entry):
+            if video := await self._ledger.background.table.video(record.entry):
                 return responses.as_video(video, record.format)
-        elif result := await desk.records.result(name.caller, name.job_id):
-            return responses.as_video(await desk.video_of(result), result.format)
+        elif result := await self._jobs.ids.result(name.caller, name.job_id):
+            return responses.as_video(await self._jobs.video_of(result), result.format)
         if record is None:
             raise HttpError(404, NO_SUCH_JOB)
         raise HttpError(410, "The video is no longer kept.")
@@ -86,7 +86,7 @@ class Following:
             return await self._stop(name)
         was_running = record.status == "running"
         record.close(Problem.of(JobError.cancelled()), datetime.now(UTC))
-        if (is_first := await self._ledger.backlog.table.finish(record, None)) and was_running:
+        if (is_first := await self._ledger.background.table.finish(record, None)) and was_running:
             await self._stop(name)
         return is_first
 
@@ -104,8 +104,8 @@ class Following:
             raise HttpError(404, NO_SUCH_JOB) from None
 
     async def _find(self, name: Stop) -> JobRecord:
-        for job in self._jobs.named(name.caller, name.job_id):
-            if (held := job.entry.record).seed is not None and not held.background:
+        for job in self._jobs.named(name):
+            if (held := job.record).seed is not None and not held.background:
                 return held
         if self._ledger is None:
             raise HttpError(404, "No such job runs here, and there is no ledger of past ones.")

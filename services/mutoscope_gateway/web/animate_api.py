@@ -1,6 +1,7 @@
 """POST /v1/animations, and the models that it can name."""
 
 import asyncio
+from collections.abc import Callable
 from contextlib import suppress
 from urllib.parse import quote
 
@@ -14,11 +15,10 @@ from mutoscope.errors import JobError
 from mutoscope.ledger.background import ShareIsFull
 from mutoscope.protocol import http, limits
 from mutoscope.protocol.params import fields_of
-from mutoscope.protocol.public import AnimateRequest, Problem, Progress
-from mutoscope.traffic.repeats import Ending
-from mutoscope_gateway.bus import HEARTBEAT_S
-from mutoscope_gateway.job import Job
-from mutoscope_gateway.jobs import Jobs
+from mutoscope.protocol.public import AnimateRequest, Ending, Problem, Progress
+from mutoscope.traffic.job import Job
+from mutoscope_gateway.bus_api import HEARTBEAT_S
+from mutoscope_gateway.jobs import Jobs, watch
 from mutoscope_gateway.ledger import Ledger
 from mutoscope_gateway.web import requests, responses
 from mutoscope_gateway.web.callers import Callers, hold_to_priority
@@ -26,7 +26,7 @@ from mutoscope_gateway.web.callers import Callers, hold_to_priority
 FORMATS = {media_type: format for format, media_type in http.MEDIA_TYPES.items()}
 
 
-class Sending:
+class AnimateApi:
     def __init__(self, service: Service, jobs: Jobs, ledger: Ledger | None, callers: Callers):
         self._service, self._jobs, self._ledger, self._callers = service, jobs, ledger, callers
 
@@ -46,23 +46,22 @@ class Sending:
                 if not self._service.is_serving:
                     raise JobError("overloaded", "This gateway is not ready. Send again.", 1.0)
             except JobError as error:
-                self._jobs.refuse(None, Problem.of(error))
+                self._jobs.stats.failed(None, Problem.of(error))
                 raise
             if wanted == http.EVENT_STREAM:
                 return await self._stream(request, asked, key.name)
             asked.format = FORMATS.get(wanted, asked.format)
-            ending = await self._see_through(job := self._jobs.new(asked, key.name, None))
+            ending = await self._run(job := self._jobs.new(asked, key.name))
             if isinstance(ending, Problem):
-                return responses.as_failure(job.id, ending)
+                return responses.as_failure(job.record.job_id, ending)
             if wanted == http.JSON:
                 return responses.as_json(ending)
             return responses.as_video(ending.video or b"", ending.format, ending)
 
     async def models(self, request: web.Request) -> web.Response:
         await self._callers.identify(request)
-        desk = self._jobs.desk
-        default, models = desk.default_model, []
-        for name, info in sorted(desk.catalogue.models.items()):
+        default, models = self._jobs.admission.default_model, []
+        for name, info in sorted(self._jobs.catalogue.models.items()):
             params, made = fields_of(info.params_schema), info.geometry
             models.append(http.ServedModel(name, name == default, params, *made.native, made.fps))
         return responses.as_json(http.ModelList(models))
@@ -75,24 +74,24 @@ class Sending:
         if "timeout_s" not in given:
             asked.timeout_s = limits.MAX_TIMEOUT_S
         try:
-            record = await self._ledger.backlog.add(asked, caller)
+            record = await self._ledger.background.add(asked, caller)
         except ShareIsFull as full:
             raise responses.HttpError(429, full.message, full.code, full.retry_after_s) from None
         location = f"{http.ANIMATIONS}/{quote(record.job_id, safe='')}"
         headers = {"Location": location, "Preference-Applied": "respond-async"}
         return responses.as_json(record, 202, headers)
 
-    async def _see_through(self, job: Job) -> Ending:
+    async def _run(self, job: Job, on_change: Callable[[], None] | None = None) -> Ending:
         try:
-            ending = await asyncio.shield(self._service.link.spawn(self._jobs.see_through(job)))
+            ending = await asyncio.shield(self._service.link.spawn(self._jobs.run(job, on_change)))
         except asyncio.CancelledError:
             # The caller hung up. Its id stays free, as it may be about to send again.
-            job.stop(JobError.cancelled(retry_after_s=0))
+            self._jobs.stop(job, JobError.cancelled(retry_after_s=0))
             raise
         if isinstance(ending, Problem) or ending.video_ref is None:
             return ending
         try:
-            video = await self._jobs.desk.video_of(ending)
+            video = await self._jobs.video_of(ending)
         except JobError as error:
             return Problem.of(error)
         return msgspec.structs.replace(ending, video=video, video_ref=None)
@@ -101,16 +100,16 @@ class Sending:
         self, request: web.Request, asked: AnimateRequest, caller: str
     ) -> web.StreamResponse:
         news: asyncio.Queue[Progress | None] = asyncio.Queue()
-        stream, job = responses.EventStream(), self._jobs.new(asked, caller, news.put_nowait)
+        stream, job = responses.EventStream(), self._jobs.new(asked, caller)
         await stream.prepare(request)
-        running = asyncio.create_task(self._see_through(job))
+        running = asyncio.create_task(self._run(job, watch(job, news.put_nowait)))
         running.add_done_callback(lambda _: news.put_nowait(None))
         try:
             with suppress(ConnectionError):
                 while progress := await _next(news, job):
                     await stream.send("progress", progress)
                 if isinstance(ending := running.result(), Problem):
-                    await stream.send("error", http.HttpFailure(job.id, ending))
+                    await stream.send("error", http.HttpFailure(job.record.job_id, ending))
                 else:
                     await stream.send("result", ending)
         finally:

@@ -10,11 +10,11 @@ from mutoscope.protocol.openapi import openapi
 from mutoscope_gateway.events_api import EventsApi
 from mutoscope_gateway.jobs import Jobs
 from mutoscope_gateway.ledger import Ledger
+from mutoscope_gateway.web.animate_api import AnimateApi
 from mutoscope_gateway.web.callers import Callers
-from mutoscope_gateway.web.following import Following
-from mutoscope_gateway.web.overview import Overview
+from mutoscope_gateway.web.fleet_api import FleetApi
+from mutoscope_gateway.web.jobs_api import JobsApi
 from mutoscope_gateway.web.responses import as_json, errors_as_json
-from mutoscope_gateway.web.sending import Sending
 
 CONSOLE = Path(__file__).with_name("console")
 CONSOLE_HEADERS = {
@@ -28,24 +28,24 @@ CONSOLE_HEADERS = {
 def add_routes(
     service: Service, jobs: Jobs, ledger: Ledger | None, callers: Callers, events_api: EventsApi
 ) -> None:
-    following, overview = Following(jobs, ledger, callers), Overview(service, callers)
-    sending = Sending(service, jobs, ledger, callers)
+    jobs_api, fleet_api = JobsApi(jobs, ledger, callers), FleetApi(service, callers)
+    animate_api = AnimateApi(service, jobs, ledger, callers)
     job = ANIMATIONS + "/{job_id:[^/]+}"
     service.app.middlewares.append(errors_as_json)
     service.app.add_routes(
         [
-            web.post(ANIMATIONS, sending.post),
-            web.get("/v1/models", sending.models),
-            web.get(ANIMATIONS, following.search),
-            web.get(job, following.get),
-            web.delete(job, following.cancel),
-            web.get(f"{job}/video", following.video),
+            web.post(ANIMATIONS, animate_api.post),
+            web.get("/v1/models", animate_api.models),
+            web.get(ANIMATIONS, jobs_api.search),
+            web.get(job, jobs_api.get),
+            web.delete(job, jobs_api.cancel),
+            web.get(f"{job}/video", jobs_api.video),
             web.post(f"{job}/labels", events_api.post_labels),
             web.post("/v1/tables/{table}/events", events_api.post_events),
             web.get("/v1/caller", callers.describe),
-            web.get("/v1/fleet", overview.fleet),
-            web.get("/v1/tables", overview.tables),
-            web.get("/v1/tables/{table}/events", overview.timeline),
+            web.get("/v1/fleet", fleet_api.fleet),
+            web.get("/v1/tables", fleet_api.tables),
+            web.get("/v1/tables/{table}/events", fleet_api.timeline),
             web.get("/openapi.json", _openapi),
             _file("/", CONSOLE / "index.html"),
             *(_file(f"/console/{path.name}", path) for path in CONSOLE.iterdir()),

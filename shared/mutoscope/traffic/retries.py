@@ -1,4 +1,6 @@
-"""A client's decisions about one request: when to send it again, and when to give up."""
+"""When to send again: backoff with jitter, a budget for retries, and a client's timer."""
+
+from random import Random
 
 from mutoscope.errors import JobError
 
@@ -6,9 +8,33 @@ SILENCE_S = 3.0  # a gateway sends progress every second
 PATIENCE_S = 30.0
 RETRY_S = 0.25
 LATE_REPLY_S = 1.0
+RESERVE_JOBS = 200  # how many quiet jobs' earnings a burst may spend
 
 
-class Resending:
+class RetryBudget:
+    """Each new job earns `share` of a retry, so retries add at most that share to any load."""
+
+    def __init__(self, share: float, reserve: float = 0.0) -> None:
+        self._share = share
+        self._retries = reserve
+
+    def earn(self) -> None:
+        self._retries = min(self._retries + self._share, RESERVE_JOBS * self._share)
+
+    def spend(self) -> bool:
+        if self._retries < 1:
+            return False
+        self._retries -= 1
+        return True
+
+
+def backoff_s(first_s: float, retries_so_far: int, at_least_s: float, rng: Random) -> float:
+    return max(first_s * 2**retries_so_far, at_least_s) * rng.uniform(1, 1.5)
+
+
+class ResendTimer:
+    """Tells a client when to send its request again, and when to give up."""
+
     def __init__(self, timeout_s: float, now_s: float) -> None:
         self._timeout_s, self._deadline_s = timeout_s, now_s + timeout_s
         self._heard_s = self._send_at_s = now_s

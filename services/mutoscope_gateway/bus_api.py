@@ -1,4 +1,4 @@
-"""Callers on the bus."""
+"""Takes jobs and cancellations from callers on the bus."""
 
 import asyncio
 import logging
@@ -15,14 +15,14 @@ from mutoscope.errors import JobError
 from mutoscope.protocol import public, subjects
 from mutoscope.protocol.internal import Stop
 from mutoscope.protocol.jobs import BUS_CALLER
-from mutoscope_gateway.jobs import Jobs
+from mutoscope_gateway.jobs import Jobs, watch
 
 log = logging.getLogger(__name__)
 
 HEARTBEAT_S = 1.0
 
 
-class BusCallers:
+class BusApi:
     def __init__(self, service: Service, jobs: Jobs) -> None:
         self._link, self._region, self._answer = service.link, service.region, service.answer
         self._jobs = jobs
@@ -45,12 +45,12 @@ class BusCallers:
                 request = public.parse_request(message.data)
             except JobError as error:
                 job_id = public.job_id_in(message.data) or uuid.uuid4().hex
-                self._jobs.refuse(job_id, problem := public.Problem.of(error))
+                self._jobs.stats.failed(job_id, problem := public.Problem.of(error))
                 await self._answer(message.reply, public.AnimateFailure(job_id, problem))
             else:
-                await self._see_through(request, message.reply, _progress_inbox(message))
+                await self._run(request, message.reply, _progress_inbox(message))
 
-    async def _see_through(self, request: public.AnimateRequest, reply: str, inbox: str) -> None:
+    async def _run(self, request: public.AnimateRequest, reply: str, inbox: str) -> None:
         def on_progress(progress: public.Progress) -> None:
             self._link.spawn(self._answer(inbox, progress))
 
@@ -59,15 +59,16 @@ class BusCallers:
                 await asyncio.sleep(HEARTBEAT_S)
                 await self._answer(inbox, job.progress)
 
-        job = self._jobs.new(request, BUS_CALLER, on_progress if inbox else None)
+        job = self._jobs.new(request, BUS_CALLER)
         beating = self._link.spawn(beat())
         try:
-            ending = await self._jobs.see_through(job)
+            ending = await self._jobs.run(job, watch(job, on_progress) if inbox else None)
         finally:
             beating.cancel()
         if isinstance(ending, public.Problem):
-            headers = {public.BACK_OFF_HEADER: "1"} if job.met_sustained_overload else None
-            await self._answer(reply, public.AnimateFailure(job.id, ending), headers)
+            is_sustained = job.refusal and job.refusal.sustained
+            headers = {public.BACK_OFF_HEADER: "1"} if is_sustained else None
+            await self._answer(reply, public.AnimateFailure(job.record.job_id, ending), headers)
         else:
             await self._answer(reply, ending)
 

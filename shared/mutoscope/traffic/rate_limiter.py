@@ -3,16 +3,16 @@
 import math
 
 
-class Bucket:
+class RateLimiter:
     """It starts full. The rate and the size come with each call, as both may change."""
 
     def __init__(self) -> None:
-        self.tokens = math.inf
+        self.allowance = math.inf
         self._filled_s = 0.0
 
     def take(self, wanted: int, per_s: float, size: float, now_s: float) -> int:
-        self.tokens = min(self.tokens + (now_s - self._filled_s) * per_s, size)
+        self.allowance = min(self.allowance + (now_s - self._filled_s) * per_s, size)
         self._filled_s = now_s
-        taken = min(wanted, int(self.tokens))
-        self.tokens -= taken
+        taken = min(wanted, int(self.allowance))
+        self.allowance -= taken
         return taken

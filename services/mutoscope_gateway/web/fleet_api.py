@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
-class Overview:
+class FleetApi:
     def __init__(self, service: Service, callers: Callers) -> None:
         self._service, self._callers = service, callers
         self._thread = ThreadPoolExecutor(1, "sequences")

@@ -8,7 +8,7 @@ from mutoscope.protocol.internal import Load, Route, Supply
 from mutoscope.protocol.public import RegionStatus
 from mutoscope.traffic.balance import balance, nearest
 from mutoscope.traffic.config import Config
-from mutoscope.traffic.rates import held
+from mutoscope.traffic.rates import with_hysteresis
 
 SILENT_INTERVALS = 3
 DELAY_JOB_TIMES = 0.05
@@ -27,18 +27,20 @@ class _Cost:
     tables: int = 0
     job_s: float = 0.0
 
-    def settle(self, guess_s: float) -> float:
+    def update(self, guess_s: float) -> float:
         # Time and jobs come in separate reports, so their ratio needs a while to mean anything.
         self.tables += self.jobs > 0
         is_known = self.tables >= COST_TABLES / 2 and self.jobs >= 20 and self.worked_s > 0
-        self.job_s = held(self.job_s, self.worked_s / self.jobs if is_known else guess_s, self.jobs)
+        self.job_s = with_hysteresis(
+            self.job_s, self.worked_s / self.jobs if is_known else guess_s, self.jobs
+        )
         if self.jobs > COST_JOBS:
             self.worked_s *= 1 - 1 / COST_TABLES
             self.jobs *= 1 - 1 / COST_TABLES
         return max(self.job_s, 1e-3)
 
 
-class Survey:
+class Aggregation:
     """All that it knows comes from reports, so a new one can take over within an interval."""
 
     def __init__(self, config: Config) -> None:
@@ -90,7 +92,7 @@ class Survey:
         drained: set[str],
     ) -> None:
         config = self._config
-        job_s = {r: self._costs[model, r].settle(each.job_s) for r, each in supply.items()}
+        job_s = {r: self._costs[model, r].update(each.job_s) for r, each in supply.items()}
         capacity = {r: supply[r].workers / job_s[r] for r in sorted(supply.keys() - drained)}
         flows = balance(demand, capacity, config)
         sent: Counter[str] = Counter()

@@ -1,0 +1,102 @@
+"""Checks a request's pictures and parameters, and chooses its model and its video's shape."""
+
+import asyncio
+import base64
+import hashlib
+import secrets
+import time
+from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime
+
+import msgspec
+from nats.errors import Error as NatsError
+from nats.js.errors import NotFoundError
+
+from mutoscope.bus.object_store import ObjectStore
+from mutoscope.bus.tracing import trace_id
+from mutoscope.errors import JobError
+from mutoscope.media.picture import check_header, check_pixels
+from mutoscope.protocol.geometry import Sides, Size
+from mutoscope.protocol.internal import Shape
+from mutoscope.protocol.jobs import BUS_CALLER, JobRecord
+from mutoscope.protocol.params import REF
+from mutoscope.protocol.public import AnimateRequest, check_picture_bytes, picture_from_text
+from mutoscope.traffic.steering import Steering
+from mutoscope_gateway.catalogue import Catalogue
+
+DECODER = ThreadPoolExecutor(1, "decoder")  # one, as a decoded picture can take 300 MB
+
+
+class Admission:
+    """Every check raises JobError."""
+
+    def __init__(self, catalogue: Catalogue, steering: Steering, files: ObjectStore) -> None:
+        self._catalogue, self._steering, self._files = catalogue, steering, files
+
+    @property
+    def default_model(self) -> str | None:
+        return self._catalogue.default(self._steering.routes(time.monotonic()))
+
+    async def inspect(self, request: AnimateRequest, caller: str) -> tuple[Sides, str]:
+        """Puts stored pictures into the request. Gives the photo's sides, and a fingerprint."""
+        if request.image_ref:
+            request.image = await self._fetch(request, request.image_ref, "image_ref")
+        if request.params and caller == BUS_CALLER:
+            for name in self._catalogue.pictures(request.model or self.default_model or ""):
+                if isinstance(value := request.params.get(name), str) and value.startswith(REF):
+                    picture = await self._fetch(request, value.removeprefix(REF) or "-", name)
+                    request.params[name] = base64.b64encode(picture).decode()
+        return await asyncio.to_thread(_inspect, request)
+
+    async def plan(self, request: AnimateRequest, photo: Sides) -> tuple[str, Size, Shape]:
+        catalogue, routed = self._catalogue, self._steering.routes(time.monotonic())
+        model = catalogue.choose(request.model, request.params, routed)
+        for name in catalogue.pictures(model) if request.params else ():
+            if text := request.params.get(name):
+                await asyncio.to_thread(_check_picture_param, name, text)
+        video = catalogue.info(model).geometry.choose(photo, request.framing)
+        return model, video, Shape.of(request, video)
+
+    async def decode(self, request: AnimateRequest) -> None:
+        """Finds damage that the header does not show."""
+        await asyncio.wrap_future(DECODER.submit(check_pixels, request.image or b""))
+
+    async def _fetch(self, request: AnimateRequest, ref: str, name: str) -> bytes:
+        """A job's pictures share one limit, which is checked before each is fetched."""
+        held = len(request.image or b"") + sum(map(len, request.long_params.values())) * 3 // 4
+        try:
+            return await self._files.get(ref, lambda size: check_picture_bytes(held + size))
+        except NotFoundError as error:
+            raise JobError("invalid", f"`{name}` names no file in the object store.") from error
+        except NatsError as error:
+            raise JobError(
+                "failed",
+                f"`{name}` needs JetStream, which is unavailable. Send a smaller picture.",
+            ) from error
+
+
+def new_record(request: AnimateRequest, caller: str, home: str, gateway: str) -> JobRecord:
+    entry, now = secrets.token_hex(12), datetime.now(UTC)
+    return JobRecord.of(request, entry, caller, home, gateway, trace_id(), now)
+
+
+def choose_seed(request: AnimateRequest) -> int:
+    return secrets.randbits(31) if request.seed is None else request.seed
+
+
+def _inspect(request: AnimateRequest) -> tuple[Sides, str]:
+    """The fingerprint covers what decides the video, and not a repeat's timeout or priority."""
+    photo = check_header(image := request.image or b"")
+    if request.job_id is None:
+        return photo, ""
+    digest = hashlib.sha256(msgspec.json.encode([*request.identity, request.user], order="sorted"))
+    digest.update(image)
+    return photo, digest.hexdigest()
+
+
+def _check_picture_param(name: str, text: str) -> None:
+    picture = picture_from_text(text, f"params.{name}")
+    try:
+        check_header(picture)
+    except JobError as error:
+        raise JobError(error.code, f"The parameter `{name}`: {error.message}") from error

@@ -1,0 +1,488 @@
+"""One job in a gateway, from its arrival to its reply, as a state machine that does no I/O.
+
+The job's state is its `action`: the one thing that it waits for. A shell does that, and gives the
+result to `advance`. Messages from workers and routers come in through the `on_` methods, and may
+replace the action while it is under way.
+
+    Inspect ─► Swap ─► Plan ─► Wait ─► Send ─► Probe ─► Drop or Store ─► Swap ─► Reply
+                │ ▲              ▲       │       │
+                ▼ │              └───────┴───────┘  refused, lost or handed back
+               Read ◄─► Join
+
+Swap, Read and Join are only for a request with a `job_id`. They keep the promise that an id has
+one outcome, however often it is sent and to whichever gateway.
+"""
+
+from datetime import timedelta
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from mutoscope.protocol.geometry import Sides, Size
+from mutoscope.protocol.internal import (
+    Advance,
+    Attempt,
+    IdRecord,
+    JobInput,
+    JobOutput,
+    Offer,
+    Outcome,
+    Receipt,
+    Refusal,
+    Shape,
+    Start,
+)
+from mutoscope.protocol.jobs import AttemptRecord, JobRecord
+from mutoscope.protocol.public import (
+    ID_IS_TAKEN,
+    AnimateRequest,
+    AnimateResult,
+    Ending,
+    Problem,
+    Progress,
+)
+from mutoscope.traffic.liveness import Liveness, Probed
+from mutoscope.traffic.steering import Spillover, Steering, Step
+
+MAX_RUNS = 3  # so that one poisonous job cannot take down the fleet
+MAX_ATTEMPTS = 100  # that a record lists
+OFFER_TIMEOUT_S, DROP_TIMEOUT_S = 1.0, 0.5
+LOST = "lost"
+NO_REPEATS = "JetStream is unavailable, so a repeat of this job_id would run as a new job."
+BUCKET_AWAY = object()
+
+
+class Inspect(Struct):
+    """Fetch and check the picture. Gives its sides and the request's fingerprint, or a Problem."""
+
+
+class Swap(Struct):
+    """Write the id's record if it is still at `revision`. Gives the new revision, or None.
+
+    This and `Read` may also give BUCKET_AWAY, and the write may then still have happened.
+    """
+
+    record: IdRecord | None
+    revision: int
+
+
+class Read(Struct):
+    """Read the id's record. Gives its revision, which is 0 if there is none, and the record."""
+
+
+class Join(Struct):
+    """After a pause, ask the gateway that has the id whether it still does. Gives a Probed."""
+
+    owner: IdRecord
+
+
+class Plan(Struct):
+    """Choose the model and the video's shape. Gives (name, Size, Shape), or a Problem."""
+
+    photo: Sides
+
+
+class Wait(Struct):
+    """Sleep for the step's delay."""
+
+    step: Step
+
+
+class Send(Struct):
+    """Offer the job to a router. Gives a Receipt, or Probed.GONE or SILENT if none answers."""
+
+    region: str
+    offer: Offer
+
+
+class Probe(Struct):
+    """After a pause, ask a router or worker whether it still holds the attempt. Gives a Probed."""
+
+    process: str
+
+
+class Drop(Struct):
+    """Tell the holder to let go. Waiting for that means that the caller's next job finds room."""
+
+    process: str
+    problem: Problem
+
+
+class Store(Struct):
+    """Put the video aside if the reply cannot hold it. Gives its name, None, or a Problem."""
+
+    output: JobOutput
+
+
+class Reply(Struct):
+    """The final state."""
+
+    ending: Ending
+
+
+Action = Inspect | Swap | Read | Join | Plan | Wait | Send | Probe | Drop | Store | Reply
+
+
+class Job:
+    """`name` is for this run alone, as a background job may come by one gateway several times.
+
+    `age_s` is how long the job waited before it reached this gateway.
+    """
+
+    def __init__(
+        self,
+        request: AnimateRequest,
+        record: JobRecord,
+        steering: Steering,
+        name: str,
+        seed: int,
+        now_s: float,
+        age_s: float = 0.0,
+    ) -> None:
+        self.request, self.record, self.name = request, record, name
+        self.action: Action = Inspect()
+        self.progress = Progress(record.job_id, "wait", 0.0)
+        self.is_watched = False
+        self.arrived_s = now_s - age_s
+        self._steering, self._seed, self._asked_model = steering, seed, record.model
+        self._stopped: Problem | None = None
+        self._ending: Ending | None = None
+        # The id's record.
+        self._mine: IdRecord | None = None
+        self._revision = 0
+        self._abandoned_revision: int | None = None
+        self._overruled: Problem | None = None  # why it can wait for the id's owner no longer
+        self.lost_bucket = self.is_aborted = False
+        # The attempts. `refusal` is the one that ended the job.
+        self.attempt = Attempt(record.gateway, name, 0)
+        self.model = self.region = ""
+        self.worker: str | None = None
+        self.refusal: Refusal | None = None
+        self._router: str | None = None
+        self._open: AttemptRecord | None = None
+        self._has_run = False
+        self._workers_lost = sum(a.result == LOST and bool(a.worker) for a in record.attempts)
+        self._waited_s = age_s
+
+    @property
+    def is_placed(self) -> bool:
+        """Whether it has an attempt that may start, or has."""
+        return isinstance(self.action, Wait | Send | Probe)
+
+    @property
+    def is_admitted(self) -> bool:
+        """A repeat that gets an earlier job's ending never is, and leaves no record of its own."""
+        return self.record.seed is not None or not self.record.is_open
+
+    def holds(self, attempt: Attempt) -> bool:
+        return attempt == self.attempt and self.is_placed
+
+    def elapsed_s(self, now_s: float) -> float:
+        return round(now_s - self.arrived_s, 6)
+
+    # Events
+
+    def advance(self, action: Action, result: Any, now_s: float) -> None:
+        """Takes the result of an action, unless another has replaced it."""
+        if action is not self.action:
+            return
+        match action:
+            case Probe(process):
+                self._on_probed(process, result, now_s)
+            case Send():
+                self._on_receipt(result, now_s)
+            case Wait(step):
+                self._send(step, now_s)
+            case Inspect():
+                self._on_inspected(result, now_s)
+            case Plan():
+                self._on_planned(result, now_s)
+            case Drop(_, problem):
+                self._finish(problem, now_s)
+            case Store(output):
+                self._on_stored(output, result, now_s)
+            case Swap() | Read() if result is BUCKET_AWAY:
+                self._go_on_without_bucket()
+            case Swap():
+                self._on_swapped(result)
+            case Read():
+                self._on_read(result[0], result[1], now_s)
+            case Join(owner) if not self._liveness.is_lost(result, now_s):
+                self.action = Join(owner)
+            case Join():
+                self._abandoned_revision, self.action = self._revision, Read()
+
+    def on_start(self, start: Start, now_s: float) -> JobInput | None:
+        """Only the current attempt may start, and only once. Getting the input is the grant."""
+        if not (self.holds(start.attempt) and self._open and self.worker is None):
+            return None
+        record, self.worker, self._has_run = self.record, start.worker, True
+        self._open.worker, self._open.started_s = start.worker, self.elapsed_s(now_s)
+        record.status, record.region, record.worker = "running", self.region, start.worker
+        self._waited_s += now_s - self._idle_since_s
+        image = self.request.image or b""
+        job = JobInput.of(self.request, record.job_id, image, self._seed, self._video)
+        job.watched = self.is_watched
+        return job
+
+    def on_advance(self, advance: Advance) -> None:
+        if self.holds(advance.attempt):
+            self.progress = Progress(self.record.job_id, advance.stage, advance.fraction)
+
+    def on_outcome(self, outcome: Outcome, now_s: float) -> bool:
+        """True if it counted. Once a worker has started, a router's refusal does not."""
+        if not (self.holds(outcome.attempt) and self.worker in (None, outcome.sender)):
+            return False
+        if outcome.problem:
+            self._finish(outcome.problem, now_s)
+        elif outcome.output:
+            self._steering.count_served(self.model, self.region)
+            self.action = Store(outcome.output)
+        elif outcome.refusal:
+            self._on_refused(outcome.refusal, now_s)
+        else:
+            self._try_again("handed back", now_s)
+        return True
+
+    def stop(self, reason: Problem, now_s: float) -> None:
+        """For a cancellation, a deadline or a shutdown. An ending that came first stands."""
+        if not self.is_placed:
+            self._stopped = self._stopped or reason
+            # A cancellation reaches the id's owner too, and the owner says how the job ended.
+            if reason.code != "cancelled" or reason.retry_after_s is not None:
+                self._overruled = reason
+                if isinstance(self.action, Join):
+                    self.abort(reason, now_s)
+        elif holder := self.worker or self._router:
+            self.action = Drop(holder, reason)
+        else:
+            self._finish(reason, now_s)
+
+    def abort(self, problem: Problem, now_s: float) -> None:
+        """Replies at once, and records nothing under the id, which this job may not own."""
+        self._close(problem, now_s)
+        self.is_aborted, self.action = True, Reply(problem)
+
+    # Admission, and one outcome for each id
+
+    def _on_inspected(self, found: tuple[Sides, str] | Problem, now_s: float) -> None:
+        if isinstance(found, Problem):
+            return self.abort(found, now_s)
+        self._photo, fingerprint = found
+        if self.request.job_id is None:
+            return self._admit()
+        self._mine = IdRecord(1, fingerprint, self._seed, self.record.gateway, self.name)
+        self._swap()
+
+    def _swap(self) -> None:
+        """Takes the id or, once the job has ended, records the ending under it."""
+        assert self._mine
+        record, ending = replace(self._mine, seed=self._seed), self._ending
+        if isinstance(ending, AnimateResult):
+            record.result = ending
+        else:
+            record.problem = ending
+        # An ending that invites another try must not stand as the outcome.
+        is_free = record.problem and record.problem.retry_after_s is not None
+        self.action = Swap(None if is_free else record, self._revision)
+
+    def _on_swapped(self, revision: int | None) -> None:
+        if revision is None:  # another gateway got there first, or the record expired
+            self.action = Read()
+        elif self._ending:
+            self.action = Reply(self._ending)
+        else:
+            self._revision = revision
+            self._admit()
+
+    def _on_read(self, revision: int, theirs: IdRecord | None, now_s: float) -> None:
+        assert self._mine
+        self._revision = revision
+        if theirs is None:
+            return self._swap()
+        if theirs.fingerprint != self._mine.fingerprint:
+            return self.abort(Problem("invalid", ID_IS_TAKEN, None), now_s)
+        self._seed = theirs.seed
+        is_mine = (theirs.gateway, theirs.job) == (self.record.gateway, self.name)
+        if ending := theirs.result or theirs.problem:
+            self.action = Reply(ending)
+        elif is_mine or revision == self._abandoned_revision:  # a write may clash with its own echo
+            self._swap()
+        elif self._overruled:
+            self.abort(self._overruled, now_s)
+        else:
+            self.progress = Progress(self.record.job_id, "join", 0.0)
+            self._liveness, self.action = Liveness(now_s), Join(theirs)
+
+    def _go_on_without_bucket(self) -> None:
+        self.lost_bucket = True
+        if self._ending:
+            self._reply(self._ending)
+        else:
+            self._admit()
+
+    def _admit(self) -> None:
+        self.record.seed, self.action = self._seed, Plan(self._photo)
+
+    def _on_planned(self, plan: tuple[str, Size, Shape | None] | Problem, now_s: float) -> None:
+        if isinstance(plan, Problem):
+            return self._finish(plan, now_s)
+        self.record.model = plan[0]
+        if self._stopped:
+            return self._finish(self._stopped, now_s)
+        self.model, self._video, self._shape = plan
+        self._spillover: Spillover = (
+            self._steering.fill_vacancy(self.model)
+            if self.record.background
+            else self._steering.admit(self.model, self.request.priority, self.request.pin)
+        )
+        self._begin_waiting(now_s)
+        self._take(self._spillover.begin(now_s), now_s)
+
+    # Attempts
+
+    def _begin_waiting(self, now_s: float) -> None:
+        """Routers go by the time since `_queued_s`, which leaves out faults and backoff."""
+        self._idle_since_s = self._queued_s = now_s
+        self.progress = Progress(self.record.job_id, "wait", 0.0)
+
+    def _take(self, step: Step, now_s: float) -> None:
+        """Begins an attempt, which voids the one before."""
+        if self._workers_lost >= MAX_RUNS:
+            message = f"{MAX_RUNS} workers in turn died or froze while running this job."
+            return self._finish(Problem("failed", message, None), now_s)
+        self.attempt = Attempt(self.attempt.gateway, self.name, self.attempt.number + 1)
+        self.region, self._router, self.worker = step.region, None, None
+        self._queued_s += step.delay_s * step.repeat  # or backing off could never gain a place
+        if step.delay_s:
+            self.action = Wait(step)
+        else:
+            self._send(step, now_s)
+
+    def _send(self, step: Step, now_s: float) -> None:
+        self._open = AttemptRecord(region=step.region, offered_s=self.elapsed_s(now_s))
+        self.record.attempts = [*self.record.attempts[1 - MAX_ATTEMPTS :], self._open]
+        offer = Offer(
+            self.attempt,
+            self.model,
+            max(now_s - self._queued_s, 0.0),
+            self._has_run,
+            self.request.priority,
+            self._shape,
+            step.can_spill,
+            step.repeat,
+            step.fleet_has_room,
+            self.record.background,
+        )
+        self.action = Send(step.region, offer)
+
+    def _on_receipt(self, receipt: Receipt | Probed, now_s: float) -> None:
+        """A worker's start may overtake the receipt, and then outranks it."""
+        if isinstance(receipt, Receipt):
+            self._steering.reach(self.region, receipt)
+        if self.worker:
+            self._follow(self.worker, now_s)
+        elif isinstance(receipt, Probed):
+            self._on_no_router(receipt, now_s)
+        elif receipt.refusal:
+            self._on_refused(receipt.refusal, now_s)
+        else:
+            self._router = receipt.router
+            self._follow(receipt.router, now_s)
+
+    def _on_no_router(self, answer: Probed, now_s: float) -> None:
+        if answer is Probed.SILENT:
+            self._steering.shun(self.region, now_s)
+            self._queued_s += OFFER_TIMEOUT_S  # or it would be too late for a place elsewhere
+        message = (
+            f"No router answers in the region {self.region}. Start one with `mutoscope run router`."
+        )
+        self._on_refused(Refusal(Problem("overloaded", message, 1.0), unreachable=True), now_s)
+
+    def _on_refused(self, refusal: Refusal, now_s: float) -> None:
+        self._close_attempt("refused", now_s)
+        if step := self._spillover.after_refusal(self.region, refusal, now_s):
+            return self._take(step, now_s)
+        self.refusal = self._spillover.refusal
+        assert self.refusal
+        self._finish(self.refusal.problem, now_s)
+
+    def _follow(self, process: str, now_s: float) -> None:
+        self._liveness, self.action = Liveness(now_s), Probe(process)
+
+    def _on_probed(self, process: str, answer: Probed, now_s: float) -> None:
+        if self.worker and process != self.worker:  # a router lets go of each job that it assigns
+            self._follow(self.worker, now_s)
+        elif self._liveness.is_lost(answer, now_s):
+            self._workers_lost += self.worker is not None
+            self._try_again(LOST, now_s)
+        else:
+            self.action = Probe(process)
+
+    def _try_again(self, result: str, now_s: float) -> None:
+        self._close_attempt(result, now_s)
+        if self.worker:
+            self._begin_waiting(now_s)
+        self._take(self._spillover.after_loss(now_s), now_s)
+
+    def _close_attempt(self, result: str, now_s: float, work_s: float | None = None) -> None:
+        """Without the worker's own figure, its time runs from the grant until now."""
+        if (attempt := self._open) is None:
+            return
+        self._open, attempt.ended_s, attempt.result = None, self.elapsed_s(now_s), result
+        if attempt.started_s is not None:
+            used_s = attempt.ended_s - attempt.started_s if work_s is None else work_s
+            self.record.gpu_s = round(self.record.gpu_s + used_s, 6)
+        self.record.status = "waiting"
+
+    # Endings
+
+    def _on_stored(self, output: JobOutput, ref: str | Problem | None, now_s: float) -> None:
+        if isinstance(ref, Problem):
+            return self._finish(ref, now_s)
+        timings = {"wait_s": self._waited_s, **output.timings, "total_s": self.elapsed_s(now_s)}
+        result = AnimateResult(
+            job_id=self.record.job_id,
+            region=self.region,
+            worker=self.worker or "",
+            video=None if ref else output.video,
+            video_ref=ref,
+            format=self.request.format,
+            seed=self._seed,
+            warnings=output.warnings,
+            timings={name: round(seconds, 6) for name, seconds in timings.items()},
+            model=self.model,
+            width=output.width,
+            height=output.height,
+            frames=output.frames,
+            fps=output.fps,
+        )
+        self._finish(result, now_s)
+
+    def _finish(self, ending: Ending, now_s: float) -> None:
+        self._ending = ending
+        self._close(ending, now_s)
+        if self._mine and not self.lost_bucket:
+            self._swap()
+        else:
+            self._reply(ending)
+
+    def _close(self, ending: Ending, now_s: float) -> None:
+        record = self.record
+        if isinstance(ending, Problem):
+            self._close_attempt(ending.code, now_s)
+        else:
+            self._close_attempt("succeeded", now_s, ending.timings.get("work_s"))
+        if record.background and isinstance(ending, Problem) and ending.retry_after_s is not None:
+            # It goes back to the ledger, to wait in its old place.
+            record.status, record.region, record.worker = "waiting", None, None
+            record.model = self._asked_model
+            record.attempts = [attempt for attempt in record.attempts if attempt.worker]
+        else:
+            record.close(ending, record.created_at + timedelta(seconds=self.elapsed_s(now_s)))
+
+    def _reply(self, ending: Ending) -> None:
+        if self.lost_bucket and isinstance(ending, AnimateResult):
+            ending = replace(ending, warnings=[*ending.warnings, NO_REPEATS])
+        self.action = Reply(ending)
