@@ -129,15 +129,15 @@ def _in_step(reporter: Reporter) -> Iterator[None]:
     import torch
     from torch import distributed
 
-    def is_cancelled() -> bool:
-        distributed.broadcast(flag := torch.tensor([int(reporter.cancelled.is_set())]), src=0)
+    def agree(must_stop: bool) -> bool:
+        distributed.broadcast(flag := torch.tensor([int(must_stop)]), src=0)
         return bool(flag)
 
-    reporter.is_cancelled = is_cancelled
+    reporter.agree = agree
     try:
         yield
     finally:
-        reporter.is_cancelled = reporter.cancelled.is_set
+        reporter.agree = None
 
 
 def follow() -> None:

@@ -46,7 +46,8 @@ WORK = seconds("work.duration", "A worker's time on each job.")
 class Work:
     """An attempt in hand. `tell` is called from the model's thread."""
 
-    def __init__(self, attempt: Attempt, tell: Callable[[Advance], None]) -> None:
+    def __init__(self, assignment: Assignment, tell: Callable[[Advance], None]) -> None:
+        self.assignment, attempt = assignment, assignment.attempt
         self.reporter = Reporter(self._on_progress)
         self.is_recalled = self.is_watched = False
         self.done = asyncio.Event()
@@ -96,6 +97,7 @@ class Worker(Service):
         await link.serve(subjects.RECALL, link.address, self._on_recall)
         await link.serve(subjects.RELOAD, link.address, self._on_reload)
         await link.serve(subjects.HELLO, self.region, self._announce)
+        self._claims.has_quick_tier = bool(model.setup.quick)
         self._claims.claim()
         await self._announce(Hello())
         link.spawn(self._keep_reporting())
@@ -158,7 +160,7 @@ class Worker(Service):
         def tell(advance: Advance) -> None:
             loop.call_soon_threadsafe(self.link.spawn, self._advance(advance))
 
-        work = Work(attempt, tell)
+        work = Work(assignment, tell)
         if not self._claims.accept(assignment, work, time.monotonic()):
             return False
         is_new = self._held[attempt] is work
@@ -245,11 +247,11 @@ class Worker(Service):
         self, attempt: Attempt, work: Work, on_free: Callable[[], Awaitable[None]]
     ) -> Outcome | None:
         """None if the gateway did not grant the start."""
-        me = self.link.address
+        me, model, assignment = self.link.address, self._engine.model, work.assignment
+        quick = assignment.quick and self._claims.has_quick_tier
+        start = Start(attempt, me, model.version, quick, assignment.expected_s)
         try:
-            job = await self.link.ask(
-                subjects.START, attempt.gateway, Start(attempt, me), START_TIMEOUT_S
-            )
+            job = await self.link.ask(subjects.START, attempt.gateway, start, START_TIMEOUT_S)
         except NatsError:
             job = None
         if job is None:

@@ -7,7 +7,7 @@ from typing import get_args
 
 from mutoscope.errors import JobError, MutoscopeError
 from mutoscope.protocol.limits import MAX_PICTURE_BYTES
-from mutoscope.protocol.public import VideoFormat, check_picture_bytes
+from mutoscope.protocol.public import Quality, VideoFormat, check_picture_bytes
 
 Picture = str | os.PathLike[str] | bytes
 FORMATS: dict[str, VideoFormat] = {f".{name}": name for name in get_args(VideoFormat)}
@@ -37,6 +37,8 @@ class Animation:
     warnings: list[str]
     timings: dict[str, float]
     model: str | None = None
+    model_version: str | None = None
+    quality: Quality | None = None
     width: int | None = None
     height: int | None = None
     frames: int | None = None

@@ -8,7 +8,7 @@ import uuid
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager, suppress
 from random import Random
-from typing import Any, TypedDict, Unpack
+from typing import Any, Literal, TypedDict, Unpack
 
 import msgspec
 from nats.aio.client import Client as Nats
@@ -59,6 +59,7 @@ class Options(TypedDict, total=False):
     params: dict[str, Any]
     priority: public.Priority
     pin: bool
+    quality: Literal["best", "any"]
     user: str | int | None
     job_id: str | None
     timeout_s: float

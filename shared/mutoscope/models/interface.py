@@ -31,6 +31,8 @@ class Task:
     height: int
     frames: int
     params: Any
+    checkpoint: bytes | None = None
+    """What an earlier attempt at this job last gave `reporter.checkpoint`."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,9 @@ class Model:
     """Whether it shares a job among the ranks of torch.distributed, when there are several."""
     expected_s: float = 1.0
     """About how long a job takes. Routers go by it until they have measured one."""
+
+    version: str | None = None
+    """A short digest of all that decides its videos. The worker reads it once the model is warm."""
 
     def load(self, device: str | None) -> None:
         """`device` is a torch device's name, or None for the best at hand."""

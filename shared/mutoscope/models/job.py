@@ -112,7 +112,8 @@ def decode(model: Model, job: JobInput, reporter: Reporter) -> Decoded:
         picture = read_picture(job.image, sides_for)
         shape = geometry.choose(photo, job.asked)
         params = read_params(model, job.params, shape[:2])
-        task = Task(_cropped(picture, shape), job.prompt, job.seed, *shape, params)
+        state = job.checkpoint.state if job.checkpoint else None
+        task = Task(_cropped(picture, shape), job.prompt, job.seed, *shape, params, state)
     return Decoded(task, photo)
 
 

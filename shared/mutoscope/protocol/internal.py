@@ -5,7 +5,7 @@ spans, never instants, as two machines' clocks need not agree.
 """
 
 from math import isqrt
-from typing import Any
+from typing import Any, Literal
 
 from msgspec import Struct, field
 
@@ -77,7 +77,9 @@ class Report(Struct):
     """A worker's heartbeat. With a `claim_id` it is a claim, good for one job.
 
     `shape` is that of its job, or of its last. A worker that is `leaving` will claim no more.
-    `background`: its job may be recalled. `number` counts its reports, so that a late one shows.
+    `background`: its job may be recalled, and loses at most a step by that if it is `resumable`.
+    `number` counts its reports, so that a late one shows. A resumed job's `busy_s` and `last_job_s`
+    include the work of earlier attempts. `load_s` is how long the worker took to get warm.
     """
 
     worker: str
@@ -90,6 +92,9 @@ class Report(Struct):
     leaving: bool = False
     background: bool = False
     number: int = 0
+    resumable: bool = False
+    has_quick_tier: bool = False
+    load_s: float = 0.0
 
 
 class Offer(Struct):
@@ -97,6 +102,7 @@ class Offer(Struct):
 
     `rerun`: it lost a worker. `can_spill`: it has other regions to try. `repeat`: it was offered
     before, here or elsewhere. `fleet_has_room` is its route's. A `background` job never waits.
+    `done_s` is the work that its checkpoint holds, and that fixes its `quality`.
     """
 
     attempt: Attempt
@@ -109,6 +115,8 @@ class Offer(Struct):
     repeat: bool = False
     fleet_has_room: bool = False
     background: bool = False
+    quality: Literal["best", "any", "quick"] = "best"
+    done_s: float = 0.0
 
 
 class Vacancy(Struct):
@@ -144,13 +152,18 @@ class Receipt(Struct):
 
 
 class Assignment(Struct):
-    """A router spends a worker's claim on an attempt. If it is `alone`, no other need hear so."""
+    """A router spends a worker's claim on an attempt. If it is `alone`, no other need hear so.
+
+    `shape` and `expected_s` are for the whole job, at the tier that `quick` names.
+    """
 
     attempt: Attempt
     claim_id: str = field(name="token")
     shape: Shape | None = None
     background: bool = False
     alone: bool = False
+    quick: bool = False
+    expected_s: float = 0.0
 
 
 class Start(Struct):
@@ -158,6 +171,18 @@ class Start(Struct):
 
     attempt: Attempt
     worker: str
+    model_version: str | None = None
+    quick: bool = False
+    expected_s: float = 0.0
+
+
+class Checkpoint(Struct):
+    """A model's saved state, which is good only for the same version and tier."""
+
+    state: bytes
+    model_version: str | None
+    quick: bool
+    done_s: float
 
 
 class JobInput(Struct):
@@ -177,6 +202,8 @@ class JobInput(Struct):
     params: dict[str, Any]
     watched: bool = True
     framing: Framing | None = None
+    quick: bool = False
+    checkpoint: Checkpoint | None = None
 
     @classmethod
     def of(
@@ -199,6 +226,7 @@ class Advance(Struct):
     attempt: Attempt
     stage: str
     fraction: float
+    remaining_s: float | None = None
 
 
 class JobOutput(Struct):

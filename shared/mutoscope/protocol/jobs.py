@@ -6,7 +6,15 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from mutoscope.protocol.public import AnimateRequest, Ending, Name, Priority, Problem, VideoFormat
+from mutoscope.protocol.public import (
+    AnimateRequest,
+    Ending,
+    Name,
+    Priority,
+    Problem,
+    Quality,
+    VideoFormat,
+)
 
 Status = Literal["waiting", "running", "succeeded", "failed", "cancelled"]
 OPEN_STATUSES: tuple[Status, ...] = ("waiting", "running")
@@ -25,8 +33,10 @@ class AttemptRecord(Struct, kw_only=True):
     worker: str | None = None
     started_s: float | None = None
     ended_s: float | None = None
+    checkpoints: Annotated[int, Meta(description="How many new ones it saved.")] = 0
     result: Annotated[
-        str | None, Meta(description="succeeded, refused, lost, handed back or an error's code.")
+        str | None,
+        Meta(description="succeeded, refused, lost, handed back, handed on or an error's code."),
     ] = None
 
 
@@ -44,6 +54,8 @@ class JobRecord(Struct, kw_only=True):
     status: Status = "waiting"
     prompt: str
     model: str | None
+    model_version: str | None = None
+    quality: Annotated[Quality | None, Meta(description="The tier that it ran at.")] = None
     seed: Annotated[int | None, Meta(description="Null if the job was never admitted.")] = None
     size: int | None
     frames: int | None

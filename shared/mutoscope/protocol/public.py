@@ -14,6 +14,7 @@ from mutoscope.protocol import limits
 from mutoscope.protocol.geometry import USUAL_FRAMES, USUAL_SIZE, Framing
 
 VideoFormat = Literal["mp4", "webm", "webp", "gif"]
+Quality = Literal["best", "quick"]
 Priority = Literal["high", "normal", "low"]
 PRIORITIES: tuple[Priority, ...] = get_args(Priority)  # the highest first
 Name = Annotated[str, Meta(pattern=r"^[^\x00]*$")]  # PostgreSQL cannot look a NUL up
@@ -62,6 +63,10 @@ class AnimateRequest(Struct, kw_only=True, forbid_unknown_fields=True, omit_defa
     params: dict[str, Any] = {}
     priority: Priority = "normal"
     pin: Annotated[bool, Meta(description="Run it in the region that it is sent to alone.")] = False
+    quality: Annotated[
+        Literal["best", "any"],
+        Meta(description="With any, a busy fleet may use the model's quick tier."),
+    ] = "best"
     user: Annotated[str, Meta(max_length=256)] | int | None = None
     job_id: JobId | None = None
     timeout_s: Annotated[float, Meta(gt=0, le=limits.MAX_TIMEOUT_S)] = limits.DEFAULT_TIMEOUT_S
@@ -116,7 +121,8 @@ class AnimateRequest(Struct, kw_only=True, forbid_unknown_fields=True, omit_defa
             self.aspect_ratio,
             self.seconds,
         )
-        return [*facts, more] if any(more) else facts
+        facts = [*facts, more] if any(more) else facts
+        return facts if self.quality == "best" else [*facts, self.quality]
 
     @property
     def long_params(self) -> dict[str, str]:
@@ -217,6 +223,8 @@ class AnimateResult(Struct, kw_only=True, omit_defaults=True):
     warnings: list[str]
     timings: dict[str, float]
     model: str | None = None
+    model_version: str | None = None
+    quality: Quality | None = None
     width: int | None = None
     height: int | None = None
     frames: int | None = None
@@ -254,6 +262,9 @@ class Progress(Struct):
     job_id: str
     stage: str
     fraction: Annotated[float, Meta(description="How much of this stage is done, from 0 to 1.")]
+    remaining_s: Annotated[
+        float | None, Meta(description="An estimate of the time left, once the job runs.")
+    ] = None
 
 
 class CancelRequest(Struct):

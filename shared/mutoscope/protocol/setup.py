@@ -22,7 +22,10 @@ class Lora(NamedTuple):
 
 
 class Setup(Struct, frozen=True, kw_only=True):
-    """Jobs get the nearest of `shapes`, and `defaults` fill in what their `params` leave out."""
+    """Jobs get the nearest of `shapes`, and `defaults` fill in what their `params` leave out.
+
+    `quick` overrides `defaults` for a job that runs at the quick tier.
+    """
 
     compile: bool = True
     precision: Precision = "auto"
@@ -31,5 +34,6 @@ class Setup(Struct, frozen=True, kw_only=True):
     shapes: tuple[Size, ...] = ()
     loras: tuple[Lora, ...] = ()
     defaults: dict[str, Any] = {}
+    quick: dict[str, Any] = {}
     ranks: int = 1
     parallel: Parallel = "context"

@@ -23,6 +23,8 @@ class Claims(Generic[Work]):
         self.held: dict[Attempt, Work] = {}
         self.is_drained = self.is_leaving = False
         self._worker, self._model, self._new_id = worker, model, new_id
+        self.has_quick_tier = self.is_resumable = False
+        self.load_s = 0.0
         self._numbers = count(1)
         self._claim_id: str | None = None
         self._running: Assignment | None = None
@@ -89,6 +91,9 @@ class Claims(Generic[Work]):
             leaving=self.is_drained or self.is_leaving,
             background=self._is_recallable,
             number=next(self._numbers),
+            resumable=self.is_resumable,
+            has_quick_tier=self.has_quick_tier,
+            load_s=self.load_s,
         )
 
 

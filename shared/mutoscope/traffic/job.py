@@ -220,15 +220,21 @@ class Job:
         record, self.worker, self._has_run = self.record, start.worker, True
         self._open.worker, self._open.started_s = start.worker, self.elapsed_s(now_s)
         record.status, record.region, record.worker = "running", self.region, start.worker
+        record.model_version, record.quality = (
+            start.model_version,
+            "quick" if start.quick else "best",
+        )
         self._waited_s += now_s - self._idle_since_s
         image = self.request.image or b""
         job = JobInput.of(self.request, record.job_id, image, self._seed, self._video)
-        job.watched = self.is_watched
+        job.watched, job.quick = self.is_watched, start.quick
         return job
 
     def on_advance(self, advance: Advance) -> None:
         if self.holds(advance.attempt):
-            self.progress = Progress(self.record.job_id, advance.stage, advance.fraction)
+            self.progress = Progress(
+                self.record.job_id, advance.stage, advance.fraction, advance.remaining_s
+            )
 
     def on_outcome(self, outcome: Outcome, now_s: float) -> bool:
         """True if it counted. Once a worker has started, a router's refusal does not."""
@@ -374,6 +380,7 @@ class Job:
             step.repeat,
             step.fleet_has_room,
             self.record.background,
+            self.request.quality,
         )
         self.action = Send(step.region, offer)
 
@@ -453,6 +460,8 @@ class Job:
             warnings=output.warnings,
             timings={name: round(seconds, 6) for name, seconds in timings.items()},
             model=self.model,
+            model_version=self.record.model_version,
+            quality=self.record.quality,
             width=output.width,
             height=output.height,
             frames=output.frames,
