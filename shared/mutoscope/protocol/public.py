@@ -114,7 +114,8 @@ class AnimateRequest(Struct, kw_only=True, forbid_unknown_fields=True, omit_defa
         Ledgers and folders' journals store its hash, so a request must keep the list that it has.
         """
         size, frames = self.size or USUAL_SIZE, self.frames or USUAL_FRAMES
-        facts = [self.prompt, self.seed, size, frames, self.format, self.model, self.params]
+        facts: list[Any] = [self.prompt, self.seed, size, frames, self.format, self.model]
+        facts.append(self.params)
         more = (
             self.size == USUAL_SIZE,
             self.frames == USUAL_FRAMES,
