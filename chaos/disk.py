@@ -1,6 +1,7 @@
 """A disk that fills, and bits that flip."""
 
 import asyncio
+import io
 import os
 import subprocess
 import tempfile
@@ -10,11 +11,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from random import Random
+from typing import Any
 
 import numpy as np
+from PIL import Image
 
 import mutoscope
 from chaos import events
+from chaos.model import SPEC
 from chaos.promise import Promise, Promises
 from chaos.stack import running, time_until
 from chaos.traffic import tally
@@ -119,6 +123,67 @@ async def events_on_a_full_disk(disk: Path, part: str) -> Promise:
         )
 
 
+async def videos_on_a_full_disk(disk: Path) -> Promises:
+    def prepare(folder: Path) -> None:
+        (disk / "jetstream").mkdir()
+        (folder / "jetstream").symlink_to(disk / "jetstream")
+
+    picture = io.BytesIO()
+    Image.new("RGB", (512, 512)).save(picture, "PNG")
+    image = picture.getvalue()
+    large = {"params": {"video": "noise"}, "format": "gif", "size": 512, "frames": 24}
+    async with (
+        running("--model", SPEC, "--no-ledger", "--max-wait", "60", prepare=prepare) as stack,
+        mutoscope.connect(stack.facts.nats_url) as client,
+    ):
+
+        def runs(job_id: str) -> int:
+            return stack.log.count(f"Job {job_id!r} took")
+
+        async def outcome(job_id: str, image: bytes = image, **fields: Any) -> str:
+            try:
+                return (
+                    f"{len((await client.animate(image, '', job_id=job_id, **fields)).video):,} B"
+                )
+            except mutoscope.JobError as error:
+                return f"{error.code}: {error.message}"
+
+        with filled(disk, 2_000_000):
+            refused = asyncio.create_task(outcome("refused", **large))
+            status, reply = await stack.post(image, job_id="http", **large)
+            yield Promise(
+                "With the bus's disk full, a large video reaches its HTTP caller, with a warning",
+                status == 200 and "would run as a new job" in str(reply["warnings"]),
+                f"{status}, {reply.get('warnings') or reply.get('error')}",
+            )
+            told = await refused
+            yield Promise(
+                "A caller on the bus is told the cause, and each job runs once",
+                told.startswith("overloaded: The video") and runs("refused") == runs("http") == 1,
+                f"{runs('refused')} and {runs('http')} runs. It said: {told}",
+            )
+            told, small = await outcome("picture", image + bytes(8_000_000)), await outcome("small")
+            yield Promise(
+                "A large picture is refused with the cause, and its client's next job runs",
+                told.startswith("overloaded: The picture") and small.endswith(" B"),
+                f"{small}, after {told}",
+            )
+            kept = asyncio.create_task(outcome("kept", **large))
+
+            async def has_run() -> bool:
+                return runs("kept") > 0
+
+            await time_until(has_run, 60)
+            await asyncio.sleep(2)
+        stack.kill("nats")  # 2.9.10 never lets go of the stream's lock
+        told = await kept
+        yield Promise(
+            "A video that waits for JetStream arrives once that is back, and has run once",
+            told.endswith(" B") and runs("kept") == 1,
+            f"{runs('kept')} runs, {told}",
+        )
+
+
 def flips(store: Path) -> Iterator[Promise]:
     load_events(events.loadable(0, LOAD), store, "t", user="user", time="time")
     first = {path for path in store.rglob("*") if path.is_file()}
@@ -171,6 +236,9 @@ async def trial() -> Promises:
     for part in ("store", "jetstream"):
         with small_disk() as disk:
             yield await events_on_a_full_disk(disk, part)
+    with small_disk() as disk:
+        async for promise in videos_on_a_full_disk(disk):
+            yield promise
     with tempfile.TemporaryDirectory() as folder:
         for promise in flips(Path(folder)):
             yield promise

@@ -88,7 +88,7 @@ async def past_the_limits(stack: Stack) -> AsyncIterator[tuple[str, str, Send]]:
             reply = await nats.request(subjects.animate(subjects.DEFAULT_REGION), body, JOB_S)
             return msgspec.json.decode(reply.data)
 
-        files = ObjectStore(nats, subjects.DEFAULT_REGION)
+        files = ObjectStore(stack.facts.nats_url, subjects.DEFAULT_REGION)
         large, third = [await files.put(PICTURE + bytes(mb * 1_000_000)) for mb in (65, 22)]
         refs = {"first": f"ref:{third}", "last": f"ref:{third}"}
         values = {"notes": [[]] * 2_600_000}

@@ -4,8 +4,10 @@ import asyncio
 import time
 from contextlib import suppress
 
+from nats.aio.client import Client as Nats
 from nats.errors import Error as NatsError
 
+from mutoscope.bus.connection import close_connection, open_connection
 from mutoscope.bus.link import Link
 from mutoscope.bus.load_reporter import LoadReporter
 from mutoscope.bus.service import Service
@@ -44,11 +46,13 @@ class Gateway(Service):
         )
         database = Database(settings.postgres_url) if settings.postgres_url else None
         recorder = Recorder(database) if database else None
-        self._publisher = publisher = Publisher(link, settings.backlog_bytes)
+        # A stream that hangs blocks each connection that touches it, so jobs have one apart.
+        self._jetstream = jetstream = Link(Nats(), f"{link.address}-jetstream")
+        self._publisher = publisher = Publisher(jetstream, settings.backlog_bytes)
         self._history = (
             JobHistory(link, settings.record, publisher, database) if settings.record else None
         )
-        self._jobs = jobs = Jobs(link, settings, recorder, self._history)
+        self._jobs = jobs = Jobs(link, jetstream, settings, recorder, self._history)
         self._ledger = Ledger(link, settings, recorder, jobs) if recorder else None
         self._ask_again_s: dict[str, float] = {}
         self._bus = BusApi(self, jobs)
@@ -57,7 +61,9 @@ class Gateway(Service):
         add_routes(self, jobs, self._ledger, self._callers, self._events_api)
 
     async def start(self) -> None:
-        link = self.link
+        link, jetstream = self.link, self._jetstream
+        await open_connection(self.settings.nats_url, jetstream.address, self.inbox, jetstream.nats)
+        await jetstream.open()
         await link.serve(subjects.MODELS, self.region, self._on_model)
         await self._jobs.open()
         await link.serve(subjects.TABLE, self.region, self._on_routes)
@@ -87,6 +93,7 @@ class Gateway(Service):
             await self._history.close()
         if self._ledger:
             await self._ledger.close()
+        await close_connection(self._jetstream.nats)
 
     def status(self) -> public.ServiceStatus:
         status = super().status()

@@ -8,14 +8,15 @@ import asyncio
 import hashlib
 import logging
 import time
+from contextlib import suppress
 
 import msgspec
+from nats.aio.client import Client as Nats
 from nats.errors import Error as NatsError
 from nats.js.api import KeyValueConfig
 from nats.js.errors import KeyNotFoundError, KeyWrongLastSequenceError
 from nats.js.kv import KeyValue
 
-from mutoscope.bus.link import Link
 from mutoscope.bus.object_store import ObjectStore
 from mutoscope.protocol import subjects
 from mutoscope.protocol.internal import IdRecord
@@ -30,24 +31,34 @@ RETRY_S = 5.0
 
 
 class JobIds:
-    """`read` and `swap` give what the job's actions of those names expect."""
+    """`read` and `swap` give what the job's actions of those names expect.
 
-    def __init__(self, link: Link, region: str, files: ObjectStore) -> None:
-        self._link = link
+    `nats` must carry no jobs, as JetStream can block it.
+    """
+
+    def __init__(self, nats: Nats, region: str, files: ObjectStore) -> None:
+        self._nats = nats
         self._region = region
         self._files = files
         self._bucket: KeyValue | None = None
         self._retry_at_s = 0.0
         self._has_warned = False
+        self._may_lack_files = True
 
-    async def open(self) -> KeyValue | None:
+    async def open(self) -> None:
+        """Makes both of the region's buckets, if JetStream is there. No job waits for this."""
+        if await self._open_bucket() and self._may_lack_files:
+            with suppress(NatsError):
+                await self._files.create()
+                self._may_lack_files = False
+
+    async def _open_bucket(self) -> KeyValue | None:
         """The bucket, or None while JetStream is away. After a failure it is left alone a while."""
         if self._bucket is None and time.monotonic() >= self._retry_at_s:
             self._retry_at_s = time.monotonic() + RETRY_S
             config = KeyValueConfig(subjects.jobs_bucket(self._region), ttl=KEEP_S)
             try:
-                await self._files.create()
-                jetstream = self._link.nats.jetstream(timeout=TIMEOUT_S)
+                jetstream = self._nats.jetstream(timeout=TIMEOUT_S)
                 self._bucket = await jetstream.create_key_value(config)
             except NatsError as error:
                 self._lose(error)
@@ -61,7 +72,7 @@ class JobIds:
 
     async def read(self, caller: str, job_id: str) -> tuple[int, IdRecord | None] | object:
         try:
-            if bucket := await self.open():
+            if bucket := await self._open_bucket():
                 entry = await bucket.get(_key(caller, job_id))
                 record = msgspec.msgpack.decode(entry.value, type=IdRecord) if entry.value else None
                 return entry.revision or 0, record
@@ -74,7 +85,7 @@ class JobIds:
     async def swap(self, caller: str, job_id: str, swap: Swap) -> int | object | None:
         value = msgspec.msgpack.encode(swap.record) if swap.record else b""
         try:
-            if bucket := await self.open():
+            if bucket := await self._open_bucket():
                 return await bucket.update(_key(caller, job_id), value, swap.revision)
         except KeyWrongLastSequenceError:
             return None
@@ -91,7 +102,7 @@ class JobIds:
     def _lose(self, error: NatsError) -> None:
         if self._bucket or not self._has_warned:
             log.warning("JetStream is unavailable (%r), so repeated job ids go unnoticed.", error)
-        self._has_warned = True
+        self._has_warned = self._may_lack_files = True
         self._bucket, self._retry_at_s = None, time.monotonic() + RETRY_S
 
 

@@ -22,7 +22,7 @@ from mutoscope.errors import JobError
 from mutoscope.ledger.jobs import Recorder
 from mutoscope.protocol import subjects
 from mutoscope.protocol.ids import is_user
-from mutoscope.protocol.internal import Advance, Attempt, JobInput, Outcome, Start, Stop
+from mutoscope.protocol.internal import Advance, Attempt, JobInput, JobOutput, Outcome, Start, Stop
 from mutoscope.protocol.jobs import BUS_CALLER, JobRecord
 from mutoscope.protocol.public import AnimateRequest, AnimateResult, Ending, Problem, Progress
 from mutoscope.traffic import job as machine
@@ -39,6 +39,7 @@ log = logging.getLogger(__name__)
 
 CANCEL_SEARCH_S = 0.3
 DECODE_AFTER_S = 0.1
+STORE_AGAIN_S, LEAST_STORE_S = 1.0, 10.0
 
 
 @dataclass
@@ -66,14 +67,19 @@ def watch(job: Job, on_progress: Callable[[Progress], None]) -> Callable[[], Non
 
 class Jobs:
     def __init__(
-        self, link: Link, settings: Settings, recorder: Recorder | None, history: JobHistory | None
+        self,
+        link: Link,
+        jetstream: Link,
+        settings: Settings,
+        recorder: Recorder | None,
+        history: JobHistory | None,
     ) -> None:
         self.link, self._region = link, settings.region
         self.steering = Steering(self._region, settings.config, Random(), time.monotonic())
         self.catalogue = Catalogue(settings.default_model)
-        self._files = ObjectStore(link.nats, self._region)
+        self._files = ObjectStore(settings.nats_url, self._region, subjects.SERVICE_INBOX)
         self.admission = Admission(self.catalogue, self.steering, self._files)
-        self.ids = JobIds(link, self._region, self._files)
+        self.ids = JobIds(jetstream.nats, self._region, self._files)
         self.stats = Stats(self._region)
         self._recorder, self._history = recorder, history
         self._tasks: dict[str, _Task] = {}
@@ -166,7 +172,7 @@ class Jobs:
                     with suppress(NatsError):
                         await link.ask(subjects.DROP, process, job.attempt, machine.DROP_TIMEOUT_S)
                 case machine.Store(output):
-                    return await self._store(job, output.video)
+                    return await self._store(job, output)
         except JobError as error:
             return Problem.of(error)
         except Exception as error:
@@ -260,18 +266,32 @@ class Jobs:
         except NatsError as error:
             return Probed.GONE if isinstance(error, NoRespondersError) else Probed.SILENT
 
-    async def _store(self, job: Job, video: bytes) -> str | None:
-        is_for_the_bus = job.record.caller == BUS_CALLER or job.request.job_id  # or for its bucket
-        if not is_for_the_bus or fits_as_json(self.link.nats, len(video)):
+    async def _store(self, job: Job, output: JobOutput) -> object:
+        """A caller on the bus has no other way to its video, so for that one it tries again, for
+        as long as it would take to make the video anew."""
+        is_for_the_bus, video = job.record.caller == BUS_CALLER, output.video
+        if not (is_for_the_bus or job.request.job_id) or fits_as_json(self.link.nats, len(video)):
             return None
-        try:
-            return await self._files.put(video)
-        except NatsError as error:
-            raise JobError(
-                "too_large",
-                f"The video has {len(video):,} bytes, too many for one message, and JetStream is "
-                "unavailable. Ask for a smaller `size` or fewer `frames`.",
-            ) from error
+        until_s = time.monotonic() + max(output.timings.get("work_s", 0.0), LEAST_STORE_S)
+        too_many = f"The video has {len(video):,} bytes, too many for one message"
+        while True:
+            try:
+                return await self._files.put(video)
+            except NatsError as error:
+                log.warning("Cannot store the video of job %r: %s", job.record.job_id, error)
+            if not is_for_the_bus:
+                return machine.BUCKET_AWAY
+            if not self._files.was_created:
+                advice = "Ask for a smaller `size` or fewer `frames`."
+                raise JobError("too_large", f"{too_many}, and the bus has no JetStream. {advice}")
+            if job.stopped:
+                return job.stopped
+            if time.monotonic() >= until_s:
+                cause = (
+                    "JetStream cannot store it now. Its disk may be full. HTTP does not need it."
+                )
+                raise JobError("overloaded", f"{too_many}, and {cause}", LEAST_STORE_S)
+            await asyncio.sleep(STORE_AGAIN_S)
 
     async def _decode_if_waiting(self, job: Job) -> None:
         """A worker finds a damaged picture at once. If none is free, the caller should not wait."""

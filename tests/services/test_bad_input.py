@@ -1,7 +1,6 @@
 import asyncio
 import json
 
-import nats
 import pytest
 
 from fleet import Diary, error_of
@@ -78,9 +77,8 @@ async def test_a_picture_and_a_video_larger_than_a_message_travel_whole(client):
 
 async def test_pictures_that_are_sent_by_reference_share_one_limit(fleet):
     fleet.start("gateway", "router", "worker --model stand_ins:Collage")
-    async with await nats.connect(fleet.url) as bus:
-        files = ObjectStore(bus, "local")
-        small, large = [await files.put(TINY + bytes(size)) for size in (1_000_000, 63_500_000)]
+    files = ObjectStore(fleet.url, "local")
+    small, large = [await files.put(TINY + bytes(size)) for size in (1_000_000, 63_500_000)]
     refs = {"first": f"ref:{small}", "last": f"ref:{small}"}
     assert "video" in await fleet.send(params=refs)
     for request in (

@@ -1,10 +1,14 @@
 import asyncio
+from base64 import b64encode
 
+import aiohttp
 import pytest
 
+import mutoscope
 from fleet import Diary, Fleet
 from samples import noise, saved
 
+KEY = "a-key-for-the-operator-in-this-test"
 WORKER = "worker --model stand_ins:Scripted"
 
 
@@ -60,3 +64,20 @@ async def test_without_jetstream_jobs_run_and_the_reply_says_what_is_lost(tmp_pa
         assert (await fleet.send(image=several_chunks))["warnings"] == []
         (warning,) = (await fleet.send(job_id="mine"))["warnings"]
         assert "repeat" in warning
+
+
+async def test_without_jetstream_a_large_video_reaches_only_an_http_caller(tmp_path):
+    picture, diary = saved(noise(768, 768)), Diary(tmp_path)
+    large = {"size": 768, "frames": 12, "format": "gif", "params": diary.params(noise=True)}
+    with Fleet(tmp_path, jetstream=False) as fleet:
+        fleet.start("gateway", "router --max-wait 3600", WORKER, MUTOSCOPE_OPERATOR_KEY=KEY)
+        assert (await fleet.send(image=picture, **large))["error"]["code"] == "too_large"
+        async with mutoscope.connect(fleet.url) as client:
+            (url,) = [each.http_url for each in await client.status() if each.service == "gateway"]
+        body = {"image": b64encode(picture).decode(), "prompt": "", "job_id": "mine", **large}
+        async with aiohttp.request(
+            "POST", f"{url}/v1/animations", json=body, headers={"Authorization": f"Bearer {KEY}"}
+        ) as response:
+            reply = await response.json()
+    assert len(reply["video"]) > 8 << 20 and "repeat" in reply["warnings"][0]
+    assert len(diary.runs) == 2

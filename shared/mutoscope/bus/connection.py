@@ -4,6 +4,7 @@ import asyncio
 import logging
 import os
 import ssl
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qsl
@@ -21,6 +22,7 @@ DEFAULT_URL = f"nats://127.0.0.1:{DEFAULT_PORT}"
 FILES = ("creds", "ca", "cert", "key")
 CREDS_MARKS = (b"BEGIN NATS USER JWT", b"BEGIN USER NKEY SEED")
 DENIED = "permissions violation"
+CLOSE_S = 0.5
 HEADER_ROOM_BYTES = 4096
 OTHER_FIELDS_BYTES = 80_000  # a prompt and parameters at their limits
 
@@ -29,9 +31,12 @@ def default_url() -> str:
     return os.environ.get("MUTOSCOPE_NATS_URL") or DEFAULT_URL
 
 
-async def open_connection(url: str, name: str, inbox_prefix: str = "_INBOX") -> Nats:
+async def open_connection(
+    url: str, name: str, inbox_prefix: str = "_INBOX", nats: Nats | None = None
+) -> Nats:
+    """`nats` is a new client to connect, for an owner that had to hand it out beforehand."""
     server, _, query = url.partition("?")
-    nats, options = Nats(), _file_options(query)
+    nats, options = nats or Nats(), _file_options(query)
     first_error: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()
     complained_of = None
 
@@ -69,6 +74,12 @@ async def open_connection(url: str, name: str, inbox_prefix: str = "_INBOX") -> 
         connecting.cancel()
         first_error.cancel()
     return nats
+
+
+async def close_connection(nats: Nats) -> None:
+    """For one that JetStream may have blocked. `close` waits until the server has read it all."""
+    with suppress(TimeoutError, OSError):
+        await asyncio.wait_for(nats.close(), CLOSE_S)
 
 
 async def check_role(nats: Nats, deed: str, url_name: str) -> None:

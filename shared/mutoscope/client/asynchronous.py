@@ -15,6 +15,7 @@ from nats.aio.client import Client as Nats
 from nats.aio.msg import Msg
 from nats.errors import Error as NatsError
 from nats.errors import NoRespondersError
+from nats.js.errors import NotFoundError, ServiceUnavailableError
 from opentelemetry.trace import SpanKind
 
 from mutoscope.bus.connection import default_url, fits_as_json, open_connection
@@ -88,8 +89,8 @@ def _as_param(value: object) -> object:
 class Client:
     """Made by `connect`. One client can run any number of jobs at once."""
 
-    def __init__(self, nats: Nats, region: str | None) -> None:
-        self._nats = nats
+    def __init__(self, nats: Nats, url: str, region: str | None) -> None:
+        self._nats, self._url = nats, url
         self._region = region
         self._budget = RetryBudget(RETRY_SHARE, RETRY_RESERVE)
 
@@ -177,7 +178,7 @@ class Client:
         on_progress: OnProgress | None,
         retries: int,
     ) -> Animation:
-        files = ObjectStore(self._nats, region)
+        files = ObjectStore(self._url, region)
         try:
             pictures = {k: v for k, v in request.long_params.items() if len(v) > MAX_PARAMS_BYTES}
             size_bytes = len(request.image or b"") + sum(map(len, pictures.values()))
@@ -189,11 +190,7 @@ class Client:
                 request.image_ref = await files.put(request.image)
                 request.image = None
         except NatsError as error:
-            raise JobError(
-                "too_large",
-                f"The picture is too big for one message, and the region {region} has no object "
-                "store: that needs a gateway, and JetStream.",
-            ) from error
+            raise _picture_not_stored(region, error) from error
         try:
             result = await self._with_backoff(request, region, on_progress, retries)
             video = await files.get(result.video_ref) if result.video_ref else result.video
@@ -271,6 +268,15 @@ class Client:
             await self._nats.flush(timeout=1)
 
 
+def _picture_not_stored(region: str, error: NatsError) -> JobError:
+    too_big = "The picture is too big for one message"
+    nobody_answers = isinstance(error, ServiceUnavailableError) and error.err_code is None
+    if nobody_answers or isinstance(error, NotFoundError):
+        cause = f"the region {region} has no object store: that needs a gateway, and JetStream"
+        return JobError("too_large", f"{too_big}, and {cause}.")
+    return JobError("overloaded", f"{too_big}, and JetStream cannot store it now ({error}).", 5.0)
+
+
 def _no_gateway(region: str) -> JobError:
     return JobError(
         "overloaded",
@@ -285,8 +291,8 @@ async def connect(
     nats_url: str | None = None, *, region: str | None = None
 ) -> AsyncIterator[Client]:
     """Connects to `nats_url`, or else to MUTOSCOPE_NATS_URL, or else to 127.0.0.1:4222."""
-    nats = await open_connection(nats_url or default_url(), "mutoscope-client")
+    nats = await open_connection(url := nats_url or default_url(), "mutoscope-client")
     try:
-        yield Client(nats, region)
+        yield Client(nats, url, region)
     finally:
         await nats.close()

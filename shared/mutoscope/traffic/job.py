@@ -33,7 +33,7 @@ from mutoscope.protocol.internal import (
     Shape,
     Start,
 )
-from mutoscope.protocol.jobs import AttemptRecord, JobRecord
+from mutoscope.protocol.jobs import BUS_CALLER, AttemptRecord, JobRecord
 from mutoscope.protocol.public import (
     ID_IS_TAKEN,
     AnimateRequest,
@@ -110,7 +110,10 @@ class Drop(Struct):
 
 
 class Store(Struct):
-    """Put the video aside if the reply cannot hold it. Gives its name, None, or a Problem."""
+    """Put the video aside if a message cannot hold it. Gives its name, None, or a Problem.
+
+    It gives BUCKET_AWAY if that failed and the caller can have the video all the same.
+    """
 
     output: JobOutput
 
@@ -174,6 +177,11 @@ class Job:
     def is_admitted(self) -> bool:
         """A repeat that gets an earlier job's ending never is, and leaves no record of its own."""
         return self.record.seed is not None or not self.record.is_open
+
+    @property
+    def stopped(self) -> Problem | None:
+        """Why it was told to stop, if that came while it had no attempt to drop."""
+        return self._stopped
 
     def holds(self, attempt: Attempt) -> bool:
         return attempt == self.attempt and self.is_placed
@@ -286,7 +294,7 @@ class Job:
         assert self._mine
         record, ending = replace(self._mine, seed=self._seed), self._ending
         if isinstance(ending, AnimateResult):
-            record.result = ending
+            record.result = replace(ending, video=None) if ending.video_ref else ending
         else:
             record.problem = ending
         # An ending that invites another try must not stand as the outcome.
@@ -445,15 +453,17 @@ class Job:
 
     # Endings
 
-    def _on_stored(self, output: JobOutput, ref: str | Problem | None, now_s: float) -> None:
+    def _on_stored(self, output: JobOutput, ref: Any, now_s: float) -> None:
         if isinstance(ref, Problem):
             return self._finish(ref, now_s)
+        if ref is BUCKET_AWAY:  # the id's record could not hold the video either
+            ref, self.lost_bucket = None, True
         timings = {"wait_s": self._waited_s, **output.timings, "total_s": self.elapsed_s(now_s)}
         result = AnimateResult(
             job_id=self.record.job_id,
             region=self.region,
             worker=self.worker or "",
-            video=None if ref else output.video,
+            video=None if ref and self.record.caller == BUS_CALLER else output.video,
             video_ref=ref,
             format=self.request.format,
             seed=self._seed,
