@@ -14,7 +14,6 @@ from mutoscope.bus.settings import Settings
 from mutoscope.bus.tracing import tracer
 from mutoscope.protocol import subjects
 from mutoscope.protocol.internal import (
-    Assignment,
     Attempt,
     Hello,
     Load,
@@ -25,7 +24,8 @@ from mutoscope.protocol.internal import (
     Vacancy,
 )
 from mutoscope.protocol.public import ServiceStatus
-from mutoscope.traffic.matchmaker import Action, Assign, Matchmaker, Recall, Refuse
+from mutoscope.traffic.matchmaker import Action, Assign, Matchmaker, Refuse
+from mutoscope.traffic.recalls import Recall
 
 TICK_S = 0.05
 DISCOVERY_S = 0.1
@@ -142,17 +142,14 @@ class Router(Service):
                         self.link.spawn(self.link.tell(subjects.RECALL, action.worker, None))
 
     async def _assign(self, assign: Assign) -> None:
-        offer, alone = assign.offer, self._matchmaker.routers == 1
-        assignment = Assignment(
-            offer.attempt, assign.claim_id, offer.shape, offer.background, alone
-        )
+        assignment = assign.assignment(alone=self._matchmaker.routers == 1)
         try:
             taken, gone = await self.link.ask(subjects.ASSIGN, assign.worker, assignment), False
         except NatsError:
             taken, gone = False, True
         if taken:
             self._matchmaker.accepted(assign)
-            self._end_span(offer.attempt, "assigned")
+            self._end_span(assignment.attempt, "assigned")
         else:
             self._carry_out(self._matchmaker.declined(assign, time.monotonic(), gone=gone))
 

@@ -5,8 +5,9 @@ from hypothesis import strategies as st
 from mutoscope.protocol.internal import Attempt, Offer, Report, Shape
 from mutoscope.traffic.costs import Costs
 from mutoscope.traffic.liveness import SILENCE_S, Liveness, Probed
-from mutoscope.traffic.matchmaker import WORKER_SILENCE_S, Assign, Matchmaker, Recall, Refuse
+from mutoscope.traffic.matchmaker import WORKER_SILENCE_S, Assign, Matchmaker, Refuse
 from mutoscope.traffic.pool import Pool, Queued
+from mutoscope.traffic.recalls import Recall
 
 PRIORITIES = ("high", "normal", "low")
 
@@ -150,7 +151,7 @@ def test_a_background_job_takes_only_an_idle_worker_and_never_waits():
         [Assign],
         [Refuse],
     ]
-    assert matchmaker.offer(offer(3), 0) == []
+    assert matchmaker.offer(offer(3), 0.6) == []
     assert matchmaker.report(claim("w", 2), 1)[0].offer == offer(3)
     assert matchmaker.vacancy("m", 1) is None
 

@@ -38,10 +38,14 @@ def test_overload_stays_quick_and_spares_high_jobs():
     assert summary([1.5], 8, high=1 / 3, jobs=6000).priorities["high"].served >= 0.995
 
 
-def test_a_mix_of_short_and_long_jobs_is_served_and_known_costs_make_refusals_prompt():
+def test_a_mix_of_short_and_long_jobs_is_served():
     assert summary([0.9], 8, [10] * 9 + [120], foreseeable=True, jobs=8000).served > 0.99
-    known, blind = (summary([1.05], 8, [10, 120], off, True, jobs=4000) for off in ("", "cost"))
-    assert known.refusal_s.p90 < blind.refusal_s.p90 / 2
+
+
+@pytest.mark.parametrize("foreseeable", [True, False])
+@pytest.mark.parametrize(("loads", "workers"), [([1.05], 8), ([1.4, 1.1, 0.8], 4)])
+def test_refusals_are_prompt_however_long_the_jobs(foreseeable, loads, workers):
+    assert summary(loads, workers, [10, 120], "", foreseeable, jobs=2000).refusal_s.p90 < 2
 
 
 def test_uneven_regions_serve_nearly_all_near_home_under_a_table_that_stands_still():

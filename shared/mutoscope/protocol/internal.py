@@ -55,12 +55,13 @@ class ModelInfo(Struct):
 class Shape(Struct, frozen=True):
     """What a job's cost may depend on. `size` is the side of a square of its frames' area.
 
-    A setting is a number, or 1 for a choice `NAME=VALUE`.
+    A setting is a number, or 1 for a choice `NAME=VALUE`. A router sets `quick` as it picks a tier.
     """
 
     size: int
     frames: int
     settings: tuple[tuple[str, float], ...] = ()
+    quick: bool = False
 
     @classmethod
     def of(cls, request: AnimateRequest, video: Size) -> "Shape":

@@ -1,5 +1,6 @@
 """Learns how long a model's jobs take, from their size, frames and parameters."""
 
+import math
 from collections import Counter, OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -30,6 +31,7 @@ class Costs:
     def __init__(self) -> None:
         self._all = _Mean(1.0)
         self._squares = _Mean(0.0)
+        self._squared_errors = _Mean(0.0)
         self._shapes: OrderedDict[Shape, _Mean] = OrderedDict()
         self._fitted: Callable[[Shape], float] | None = None
         self._refit_at = 0
@@ -44,12 +46,20 @@ class Costs:
         weighted_s = self._squares.seconds / max(self.job_s, 1e-9)
         return min(max(weighted_s, self.job_s), MOST_RUNNING * self.job_s)
 
+    @property
+    def error_s(self) -> float:
+        """How far an estimate is off, as a root mean square."""
+        return math.sqrt(self._squared_errors.seconds)
+
     def expect(self, job_s: float) -> None:
         """The model's own guess, which holds until a job has been measured."""
         if not self._all.count:
             self._all.seconds = job_s
 
     def measure(self, shape: Shape | None, job_s: float) -> None:
+        if self._all.count:
+            error_s = min(abs(job_s - self.estimate_s(shape)), MOST_RUNNING * self.job_s)
+            self._squared_errors.add(error_s**2)
         self._all.add(job_s)
         self._squares.add(job_s**2)
         if shape is not None:

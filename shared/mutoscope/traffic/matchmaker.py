@@ -4,21 +4,36 @@ import math
 from collections import OrderedDict
 from typing import NamedTuple
 
-from mutoscope.protocol.internal import Attempt, Offer, Receipt, Refusal, Report, Supply, Vacancy
+from msgspec.structs import replace
+
+from mutoscope.protocol.internal import (
+    Assignment,
+    Attempt,
+    Offer,
+    Receipt,
+    Refusal,
+    Report,
+    Shape,
+    Supply,
+    Vacancy,
+)
 from mutoscope.protocol.public import ModelStatus, Problem
 from mutoscope.traffic.config import Config
 from mutoscope.traffic.pool import LANES, RERUN_LANE, Pool, Queued
+from mutoscope.traffic.recalls import Recall, Recalls
 
 WAIT_JOB_TIMES = 2
 CUT_SHARE = 0.2  # of the wait, what is left under sustained overload
 SPILL_MARGIN = 0.1  # of the wait: a job that would only just start in time does better elsewhere
 BACKOFF_SHARE = 0.5  # of the wait, what a gateway may add by backing off
-RERUN_WAIT_S = 60.0  # long enough for a lost worker's replacement to warm up
+MOST_BACKOFF_S = 1.0  # however long the jobs, a caller should hear of a refusal at once
+DOUBT_ERRORS, MOST_DOUBT = 4.0, 0.6  # the most is a share of the wait
+RERUN_WAIT_S, RERUN_LOAD_TIMES = 60.0, 2  # for a lost worker's replacement to warm up
+LEAST_LEFT = 0.05  # of its estimate, what a resumed job is taken to need however much is done
 WORKER_SILENCE_S = 5.0
 NO_WORKER_RETRY_S = 2.0
 REGATHER_S = 2.0  # for every worker to find the bus again, and to report
 MAX_WAITING = 10_000
-RECALL_WAIT_S = 5.0  # for a recalled worker to stop its model
 BACKGROUND_PACE, BACKGROUND_BURST_S = 2, 0.05
 
 
@@ -26,18 +41,25 @@ class Assign(NamedTuple):
     offer: Offer
     worker: str
     claim_id: str
+    quick: bool = False
+    expected_s: float = 0.0
+
+    @property
+    def shape(self) -> Shape | None:
+        """The worker reports it back with the job's time, so it has to name the tier."""
+        shape = self.offer.shape
+        return replace(shape or Shape(0, 0), quick=True) if self.quick else shape
+
+    def assignment(self, *, alone: bool = False) -> Assignment:
+        attempt, background = self.offer.attempt, self.offer.background
+        return Assignment(
+            attempt, self.claim_id, self.shape, background, alone, self.quick, self.expected_s
+        )
 
 
 class Refuse(NamedTuple):
     offer: Offer
     refusal: Refusal
-
-
-class Recall(NamedTuple):
-    """A worker must hand its background job back, or the offer would be refused."""
-
-    offer: Offer
-    worker: str
 
 
 Action = Assign | Refuse | Recall
@@ -58,6 +80,7 @@ class Matchmaker:
         self._max_wait_s = max_wait_s
         self._overload = (config or Config()).overload
         self._pools: dict[str, Pool] = {}
+        self._recalls: dict[Pool, Recalls] = {}
         self._heard: OrderedDict[str, _Heard] = OrderedDict()
         self._claim_ids: dict[str, str] = {}
         self._assigning: dict[Attempt, Queued] = {}
@@ -90,16 +113,13 @@ class Matchmaker:
         pool.costs.expect(report.expected_s)
         self._heard[worker] = _Heard(now_s, pool, report.number)
         self._heard.move_to_end(worker)
-        if report.background:
-            pool.background[worker] = None
-        elif report.claim_id is None or report.claim_id != self._claim_ids.get(worker):
-            pool.background.pop(worker, None)
+        pool.load_s, recalls = max(pool.load_s, report.load_s), self._recalls[pool]
         if report.claim_id is None:
-            pool.idle.pop(worker, None)
-            pool.busy.put(worker, now_s - report.busy_s + pool.costs.estimate_s(report.shape))
-        elif report.claim_id != self._claim_ids.get(worker):
+            return self._on_busy(report, pool, now_s)
+        if report.claim_id != self._claim_ids.get(worker):
             self._claim_ids[worker] = pool.idle[worker] = report.claim_id
             pool.busy.remove(worker)
+            recalls.end(worker)
             if report.last_job_s is not None:
                 pool.costs.measure(report.shape, report.last_job_s)
                 pool.worked_s += report.last_job_s
@@ -113,7 +133,8 @@ class Matchmaker:
         if self.drained:
             message = "The region is drained, and no other can take this job."
             return [Refuse(offer, Refusal(Problem("overloaded", message, NO_WORKER_RETRY_S)))]
-        cost_s = pool.costs.estimate_s(offer.shape)
+        job_s = pool.costs.estimate_s(offer.shape)
+        cost_s = max(job_s - offer.done_s, LEAST_LEFT * job_s)
         if offer.background:
             return self._offer_background(
                 Queued(offer, LANES["low"], cost_s, 0, now_s), pool, now_s
@@ -122,19 +143,22 @@ class Matchmaker:
         lane = LANES[offer.priority]
         if offer.rerun and limit_s and (pool.busy or not offer.can_spill):
             # A job that lost its worker was promised a turn, so it goes first and may wait longer.
-            limit_s, lane = max(limit_s, RERUN_WAIT_S), RERUN_LANE
-        queued = Queued(offer, lane, cost_s, usual_limit_s, now_s + limit_s - offer.waited_s)
+            limit_s, lane = max(limit_s, self.rerun_wait_s(offer.model)), RERUN_LANE
+        until_s = now_s + limit_s - offer.waited_s
+        queued = Queued(offer, lane, cost_s, usual_limit_s, until_s, now_s)
         pool.pressure.advance(pool.costs.running_s, pool.workers, now_s)
         refuse = None if pool.idle or lane == RERUN_LANE else self._admit(queued, pool, now_s)
         actions: list[Action] = []
-        if refuse and pool.background:
-            refuse, actions = None, [self._recall(queued, pool, now_s)]
+        recalls = self._recalls[pool]
+        if refuse and (recalled := recalls.insist(queued, now_s, self.routers)) is not None:
+            refuse, actions = None, [*recalled]
         if not (refuse and offer.repeat):  # or a burst's echoes would pass for an overload
             pool.pressure.add(self.routers * cost_s)
         if refuse:
             return [refuse]
         pool.add(queued)
         actions += self._match(pool, now_s)
+        actions += recalls.hasten(now_s, self.routers)
         if pool.busy and pool.has_jobs_behind(lane):
             actions += self._hurry(pool, pool.crowded_out(lane, now_s, self.routers), now_s)
         return actions
@@ -162,12 +186,17 @@ class Matchmaker:
         pool, actions = self._pool(assign.offer.model), []
         if queued := self._assigning.pop(assign.offer.attempt, None):
             pool.add(queued, first=True)
+            if queued.offer.background:
+                self._recalls[pool].lose(assign.worker)
+            elif not gone:
+                self._recalls[pool].adopt()
         if gone and self._claim_ids.get(assign.worker) == assign.claim_id:
             actions += self._forget(assign.worker)
         # A late job may try other claims, but not for ever: a worker that cannot hear claims on.
         if queued and queued.until_s + (WORKER_SILENCE_S if pool.idle else 0) <= now_s:
             actions += self._hurry(pool, [queued], now_s)
-        return actions + self._match(pool, now_s)
+        actions += self._match(pool, now_s)
+        return [*actions, *self._recalls[pool].hasten(now_s, self.routers)]
 
     def withdraw(self, attempt: Attempt) -> None:
         self._assigning.pop(attempt, None)
@@ -184,11 +213,12 @@ class Matchmaker:
         return actions
 
     def expire(self, now_s: float) -> list[Action]:
-        """Refuses the offers that have waited their limit."""
+        """Refuses the offers that have waited their limit, and recalls workers for the others."""
         actions: list[Action] = []
         for pool in self._pools.values():
             late = [queued for queued in pool.waiting.values() if queued.until_s <= now_s]
             actions += self._hurry(pool, late, now_s)
+            actions += self._recalls[pool].hasten(now_s, self.routers)
         return actions
 
     def holds(self, attempt: Attempt) -> bool:
@@ -198,6 +228,10 @@ class Matchmaker:
         """When a waiting offer expires."""
         queued = self._pool(offer.model).waiting.get(offer.attempt)
         return queued.until_s if queued else None
+
+    def rerun_wait_s(self, model: str) -> float:
+        """How long a job that lost its worker may wait for another."""
+        return max(RERUN_WAIT_S, RERUN_LOAD_TIMES * self._pool(model).load_s)
 
     def load(self) -> list[ModelStatus]:
         return [
@@ -222,21 +256,24 @@ class Matchmaker:
         pool.add(queued)
         return self._match(pool, now_s)
 
-    def _recall(self, queued: Queued, pool: Pool, now_s: float) -> Recall:
-        """Takes the worker that has done the least."""
-        worker, _ = pool.background.popitem()
-        pool.busy.put(worker, now_s)
-        queued.until_s = max(queued.until_s, now_s + RECALL_WAIT_S)
-        return Recall(queued.offer, worker)
+    def _on_busy(self, report: Report, pool: Pool, now_s: float) -> list[Action]:
+        worker, recalls = report.worker, self._recalls[pool]
+        job_s, before = pool.costs.estimate_s(report.shape), recalls.running.get(worker)
+        actions: list[Action] = [*recalls.hear(report, job_s, now_s)]
+        pool.idle.pop(worker, None)
+        is_recalled = (stopping := recalls.stopping.get(worker)) and stopping.is_mine
+        pool.busy.put(worker, now_s if is_recalled else now_s - report.busy_s + job_s)
+        if report.background and report.resumable and not (before and before.is_resumable):
+            actions += recalls.hasten(now_s, self.routers)
+        return actions
 
     def _hurry(self, pool: Pool, late: list[Queued], now_s: float) -> list[Action]:
         """No interactive job is refused while a background job has a worker."""
         actions: list[Action] = []
         for queued in late:
-            if pool.background and not queued.offer.background:
-                actions.append(self._recall(queued, pool, now_s))
-            else:
-                actions += self._evict(pool, [queued])
+            is_interactive, recalls = not queued.offer.background, self._recalls[pool]
+            recalled = recalls.insist(queued, now_s, self.routers) if is_interactive else None
+            actions += self._evict(pool, [queued]) if recalled is None else recalled
         return actions
 
     def _admit(self, queued: Queued, pool: Pool, now_s: float) -> Refuse | None:
@@ -248,13 +285,17 @@ class Matchmaker:
         by_s = queued.until_s - (1 - CUT_SHARE) * limit_s if is_cut else queued.until_s
         if queued.offer.can_spill:
             by_s = min(by_s, queued.until_s - SPILL_MARGIN * limit_s)
+        # A job that waits and is then refused fares worst, so allow for the error of the estimates.
+        doubt_s = DOUBT_ERRORS * pool.costs.error_s / math.sqrt(len(pool.busy))
+        by_s = min(by_s, queued.until_s - min(doubt_s, MOST_DOUBT * limit_s))
         has_room = by_s > now_s and len(pool.waiting) < MAX_WAITING
         if has_room and pool.latest_start_s(now_s, self.routers) <= by_s:
             return None
         late_s = pool.start_s(queued.lane, now_s, self.routers) - by_s
         if has_room and late_s <= 0:
             return None
-        return self._refuse(queued, pool, max(late_s, 0), 0 if is_cut else BACKOFF_SHARE * limit_s)
+        patience_s = 0 if is_cut else min(BACKOFF_SHARE * limit_s, MOST_BACKOFF_S)
+        return self._refuse(queued, pool, max(late_s, 0), patience_s)
 
     def _match(self, pool: Pool, now_s: float) -> list[Action]:
         assignments: list[Action] = []
@@ -262,10 +303,13 @@ class Matchmaker:
             worker, claim_id = pool.idle.popitem(last=False)
             queued = pool.take_next()
             pool.busy.put(worker, now_s + queued.cost_s)
+            job_s = pool.costs.estimate_s(queued.offer.shape)
             if queued.offer.background:
-                pool.background[worker] = None
+                self._recalls[pool].begin(worker, job_s, now_s)
             self._assigning[queued.offer.attempt] = queued
-            assignments.append(Assign(queued.offer, worker, claim_id))
+            assignments.append(
+                Assign(queued.offer, worker, claim_id, queued.offer.quality == "quick", job_s)
+            )
         return assignments
 
     def _evict(self, pool: Pool, jobs: list[Queued]) -> list[Action]:
@@ -297,7 +341,8 @@ class Matchmaker:
 
     def _pool(self, model: str) -> Pool:
         if model not in self._pools:
-            self._pools[model] = Pool(self._overload)
+            pool = self._pools[model] = Pool(self._overload)
+            self._recalls[pool] = Recalls(pool)
         return self._pools[model]
 
     def _forget(self, worker: str) -> list[Action]:
@@ -308,7 +353,7 @@ class Matchmaker:
         self._claim_ids.pop(worker, None)
         pool.idle.pop(worker, None)
         pool.busy.remove(worker)
-        pool.background.pop(worker, None)
+        self._recalls[pool].lose(worker)
         stranded = [] if pool.workers else [h for h in pool.waiting.values() if h.offer.can_spill]
         return self._evict(pool, stranded)
 

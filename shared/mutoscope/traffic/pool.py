@@ -2,8 +2,10 @@
 
 from bisect import bisect_left, insort
 from collections import OrderedDict
+from collections.abc import Iterator
 from dataclasses import dataclass
 from heapq import heapreplace
+from itertools import chain
 
 from mutoscope.protocol.internal import Attempt, Offer
 from mutoscope.traffic.costs import Costs
@@ -22,6 +24,7 @@ class Queued:
     cost_s: float
     limit_s: float
     until_s: float
+    since_s: float = 0.0
 
 
 class Busy:
@@ -29,18 +32,18 @@ class Busy:
 
     def __init__(self) -> None:
         self.free_s: list[float] = []
-        self._of: dict[str, float] = {}
+        self.of: dict[str, float] = {}
 
     def __len__(self) -> int:
         return len(self.free_s)
 
     def put(self, worker: str, free_s: float) -> None:
         self.remove(worker)
-        self._of[worker] = free_s
+        self.of[worker] = free_s
         insort(self.free_s, free_s)
 
     def remove(self, worker: str) -> None:
-        if (free_s := self._of.pop(worker, None)) is not None:
+        if (free_s := self.of.pop(worker, None)) is not None:
             del self.free_s[bisect_left(self.free_s, free_s)]
 
 
@@ -51,9 +54,9 @@ class Pool:
         # Worker -> claim id, longest idle first, or one that fails at once would get every job.
         self.idle: OrderedDict[str, str] = OrderedDict()
         self.busy = Busy()
-        self.background: dict[str, None] = {}  # the busy ones that may be recalled, oldest first
         self.waiting: dict[Attempt, Queued] = {}
         self.worked_s = 0.0
+        self.load_s = 0.0  # the longest that a worker took to get warm
         self.vacancies = RateLimiter()
         self._lanes: list[OrderedDict[Attempt, Queued]] = [OrderedDict() for _ in range(4)]
         self._work_s = [0.0] * 4  # that waits in each lane
@@ -80,6 +83,9 @@ class Pool:
         self.remove(queued.offer.attempt)
         return queued
 
+    def in_turn(self) -> Iterator[Queued]:
+        return chain.from_iterable(lane.values() for lane in self._lanes)
+
     def has_jobs_behind(self, lane: int) -> bool:
         return any(self._lanes[lane + 1 :])
 
@@ -102,12 +108,11 @@ class Pool:
     def crowded_out(self, lane: int, now_s: float, routers: int) -> list[Queued]:
         """The jobs behind this lane that can no longer start in time."""
         free_s, late = self._free_s(now_s, len(self.waiting)), []
-        for each in self._lanes:
-            for queued in each.values():
-                if queued.lane > lane and free_s[0] > queued.until_s:
-                    late.append(queued)
-                else:
-                    heapreplace(free_s, free_s[0] + routers * queued.cost_s)
+        for queued in self.in_turn():
+            if queued.lane > lane and free_s[0] > queued.until_s:
+                late.append(queued)
+            else:
+                heapreplace(free_s, free_s[0] + routers * queued.cost_s)
         return late
 
     def _free_s(self, now_s: float, jobs: int) -> list[float]:

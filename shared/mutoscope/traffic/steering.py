@@ -15,6 +15,7 @@ from mutoscope.traffic.retries import RetryBudget, backoff_s
 ROUTER_PATIENCE_S = 10.0  # for a job that had been taken on
 RESTART_S = 5.0  # for any other, counted from when its router was first missed
 SHUN_S = 5.0
+MOST_DELAY_S = 0.5  # it comes before a refusal too
 
 
 class Step(NamedTuple):
@@ -121,7 +122,7 @@ class Spillover:
         route = steering.routes(now_s).get(self._model)
         is_hot = route and route.delay_s and self._priority != "high"
         if route and is_hot and steering.rng.random() < steering.config.delay_share:
-            delay_s = steering.rng.uniform(0, route.delay_s)
+            delay_s = steering.rng.uniform(0, min(route.delay_s, MOST_DELAY_S))
         return self._round(now_s, delay_s, repeat=False)
 
     def after_loss(self, now_s: float) -> Step:

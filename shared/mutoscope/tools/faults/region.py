@@ -157,7 +157,7 @@ class Router(Service):
                 self.ask("outcome", attempt.gateway, outcome)
 
     async def _assign(self, assign: Assign) -> None:
-        assignment = Assignment(assign.offer.attempt, assign.claim_id, assign.offer.shape)
+        assignment = assign.assignment()
         if (taken := await self.ask("assign", assign.worker, assignment)) is True:
             self.matchmaker.accepted(assign)
         else:
