@@ -145,6 +145,8 @@ def test_a_folder_goes_as_background_jobs_and_resumes(stack, tmp_path):
     cut_short.wait()
 
     assert run() == run() == (0, 4, 0, 0) and len(diary.runs) == 4
+    again = json.loads(stack.command(*arguments("sway"), "--json").stdout)["jobs"]
+    assert {job["quality"] for job in again} == {"best"}  # from the journal
     videos = {str(path.relative_to(out)) for path in out.rglob("*.gif")}
     assert videos == {"a.gif", "b.png.gif", "B.JPG.gif", "trip/c d.gif"}
     (photos / "cut.jpg").write_bytes(PHOTO.read_bytes()[:9000])

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from mutoscope.cli.output import with_time_left
 from mutoscope.sequences import load_events
 from samples import PHOTO, frames_of
 from stacks import Stack
@@ -89,6 +90,19 @@ def test_a_dropped_photo_becomes_a_video_that_plays_and_saves(browser, stack, wi
     assert (job["prompt"], job["params"]) == ("ripple like water", {"seconds": 0.25})
 
 
+def test_the_console_and_the_command_line_word_the_time_left_alike(browser, stack):
+    wording = {
+        None: "", 0.2: ", about 1 s left", 7.6: ", about 8 s left", 43: ", about 45 s left",
+        58: ", about 1 min left", 130: ", about 2 min left", 9000: ", about 2.5 h left",
+    }  # fmt: skip
+    script = """async (remaining_s) =>
+        (await import("./console/dom.js")).describeProgress({ stage: "sample", remaining_s })"""
+    with opened(browser, stack, "try") as page:
+        for left_s, words in wording.items():
+            assert page.evaluate(script, left_s) == f"sample{words}"
+            assert with_time_left("sample", left_s) == f"sample{words}"
+
+
 def test_progress_shows_and_cancel_ends_the_job(browser, stack):
     blockers = [stack.background(params={"seconds": 600}) for _ in range(2)]
     for job_id in blockers:
@@ -103,6 +117,7 @@ def test_progress_shows_and_cancel_ends_the_job(browser, stack):
         expect(page.locator("#job-list summary .pill").first).to_have_text("cancelled")
         for row, job_id in zip((2, 1), blockers, strict=True):
             page.locator("#job-list summary").nth(row).click()
+            expect(page.locator("#job-list details").nth(row)).to_contain_text("wait_around")
             page.locator("#job-list details").nth(row).get_by_role("button", name="Cancel").click()
             stack.until(job_id, "cancelled")
 
@@ -133,6 +148,7 @@ def test_a_job_has_a_waterfall_and_its_prompt_and_id_stay_text(browser, stack, w
         expect(page.locator("#job-list summary .prompt")).to_have_text([MARKUP])
         page.locator("#job-list summary").click()
         expect(page.locator("dd").first).to_have_text(MARKUP)
+        expect(page.locator("dt:text-is('quality') + dd")).to_have_text("best")
         bar = page.locator("details .waterfall i[title^=wait_around]")
         share = record["timings"]["wait_around_s"] / record["timings"]["total_s"]
         drawn = bar.bounding_box()["width"] / bar.locator("..").bounding_box()["width"]

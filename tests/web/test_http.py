@@ -36,10 +36,30 @@ def test_json_a_form_and_the_bus_give_the_same_video(stack):
     with mutoscope.connect_blocking(stack.facts["nats_url"]) as client:
         over_bus = client.animate(TINY, "", **fields)
     assert base64.b64decode(reply["video"]) == base64.b64decode(as_form["video"]) == over_bus.video
-    assert set(reply) == {
+    assert set(reply) - {"model_version"} == {
         "job_id", "region", "worker", "video", "format", "seed", "warnings", "timings",
-        "model", "width", "height", "frames", "fps",
+        "model", "quality", "width", "height", "frames", "fps",
     }  # fmt: skip
+
+
+def test_json_and_a_form_both_carry_the_quality(stack):
+    def as_form(quality):
+        form = {"prompt": "zoom in", "job_id": "tiered", "quality": quality}
+        return stack.call("POST", JOBS, data=form, files={"image": ("a.png", TINY)}).json()
+
+    reply = stack.post(job_id="tiered", quality="any").json()
+    assert reply["quality"] == "best" and as_form("any") == reply
+    assert "job_id" in as_form("best")["error"]["message"]  # it is another request
+    assert "quality" in as_form("quick")["error"]["message"]
+
+
+def test_a_video_that_is_fetched_later_comes_with_the_rest_of_its_reply(stack):
+    reply = stack.post(job_id="fetched later").json()
+    record = stack.until(stack.background(), "succeeded")
+    del reply["video"]
+    for facts in (reply, record):
+        header = stack.job(facts["job_id"], then="/video").headers["Mutoscope-Result"]
+        assert json.loads(header) == {name: facts[name] for name in reply}
 
 
 @pytest.mark.parametrize(

@@ -56,7 +56,7 @@ class AnimateApi:
                 return responses.as_failure(job.record.job_id, ending)
             if wanted == http.JSON:
                 return responses.as_json(ending)
-            return responses.as_video(ending.video or b"", ending.format, ending)
+            return responses.as_video(ending.video or b"", ending)
 
     async def models(self, request: web.Request) -> web.Response:
         await self._callers.identify(request)

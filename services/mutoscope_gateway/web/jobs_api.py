@@ -14,7 +14,7 @@ from mutoscope.ledger.database import LedgerDown
 from mutoscope.protocol import http, subjects
 from mutoscope.protocol.internal import Stop
 from mutoscope.protocol.jobs import OPERATOR, JobFilter, JobList, JobRecord
-from mutoscope.protocol.public import CancelReply, JobId, Problem, Progress
+from mutoscope.protocol.public import AnimateResult, CancelReply, JobId, Problem, Progress
 from mutoscope_gateway.jobs import Jobs
 from mutoscope_gateway.ledger import Ledger
 from mutoscope_gateway.web import requests, responses
@@ -63,9 +63,9 @@ class JobsApi:
             raise HttpError(409, f"The job has no video, as its status is {record.status}.")
         if record and record.background and self._ledger:
             if video := await self._ledger.background.table.video(record.entry):
-                return responses.as_video(video, record.format)
+                return responses.as_video(video, _result_of(record))
         elif result := await self._jobs.ids.result(name.caller, name.job_id):
-            return responses.as_video(await self._jobs.video_of(result), result.format)
+            return responses.as_video(await self._jobs.video_of(result), result)
         if record is None:
             raise HttpError(404, NO_SUCH_JOB)
         raise HttpError(410, "The video is no longer kept.")
@@ -128,3 +128,8 @@ class JobsApi:
             ):
                 return progress
         return Progress(record.job_id, "wait", 0.0)
+
+
+def _result_of(record: JobRecord) -> AnimateResult:
+    """A finished job's record has every field of its reply but the video."""
+    return msgspec.convert(record, AnimateResult, from_attributes=True)

@@ -12,7 +12,7 @@ from aiohttp import BytesPayload, web
 
 from mutoscope.errors import ErrorCode, JobError, MutoscopeError
 from mutoscope.protocol import http
-from mutoscope.protocol.public import AnimateResult, Problem, VideoFormat
+from mutoscope.protocol.public import AnimateResult, Problem
 from mutoscope.traffic.transfers import Transfers
 
 PRIVATE = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
@@ -106,16 +106,11 @@ def as_failure(job_id: str | None, problem: Problem, status: int | None = None) 
     )
 
 
-def as_video(
-    video: bytes, format: VideoFormat, result: AnimateResult | None = None
-) -> web.Response:
-    response = web.Response(
-        body=_body(video), content_type=http.MEDIA_TYPES[format], headers=PRIVATE
-    )
-    if result:
-        facts = msgspec.to_builtins(msgspec.structs.replace(result, video=None))
-        response.headers[http.RESULT_HEADER] = json.dumps(facts)  # ASCII, as a header must be
-    return response
+def as_video(video: bytes, result: AnimateResult) -> web.Response:
+    facts = msgspec.to_builtins(msgspec.structs.replace(result, video=None, video_ref=None))
+    headers = PRIVATE | {http.RESULT_HEADER: json.dumps(facts)}  # ASCII, as a header must be
+    media_type = http.MEDIA_TYPES[result.format]
+    return web.Response(body=_body(video), content_type=media_type, headers=headers)
 
 
 class EventStream(web.StreamResponse):

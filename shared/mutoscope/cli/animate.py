@@ -5,13 +5,13 @@ import dataclasses
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
 from mutoscope.bus.tracing import start_tracing
 from mutoscope.cli import options
-from mutoscope.cli.output import Show, print_json, printable, progress_bar, warn
+from mutoscope.cli.output import Show, print_json, printable, progress_bar, warn, with_time_left
 from mutoscope.cli.setup import parse_param, read_setup
 from mutoscope.client import Animation, connect
 from mutoscope.client.animation import FORMATS, picture_bytes
@@ -19,7 +19,7 @@ from mutoscope.client.asynchronous import Options, make_request
 from mutoscope.errors import JobError, MutoscopeError
 from mutoscope.protocol import limits
 from mutoscope.protocol.model_file import is_model_file, name_and_spec
-from mutoscope.protocol.public import Priority, Problem, VideoFormat
+from mutoscope.protocol.public import Priority, Problem, Progress, VideoFormat
 from mutoscope.protocol.setup import Setup
 
 
@@ -58,6 +58,10 @@ def animate(
     priority: Annotated[
         Priority, typer.Option(case_sensitive=False, help="The lowest are refused first.")
     ] = "normal",
+    quality: Annotated[
+        Literal["best", "any"],
+        typer.Option(case_sensitive=False, help="any: take a quick video if the fleet is busy."),
+    ] = "best",
     timeout: Annotated[
         float | None,
         typer.Option(metavar="SECONDS", help="Default: 600, or a week for a folder's jobs."),
@@ -85,7 +89,7 @@ def animate(
     def fields_for(format: VideoFormat, timeout_s: float) -> Options:
         return Options(
             size=size, aspect_ratio=aspect_ratio, frames=frames, seconds=seconds, seed=seed,
-            format=format, model=name, priority=priority,
+            format=format, model=name, priority=priority, quality=quality,
             params=dict(map(parse_param, param or [])), pin=pin,
             timeout_s=timeout_s if timeout is None else timeout,
         )  # fmt: skip
@@ -128,16 +132,19 @@ def animate(
     else:
         made = f"{animation.width} x {animation.height}, {animation.frames} frames"
         work = f"{animation.timings['work_s']:.2f} s of work"
-        print(f"Wrote {printable(out)} ({made}, seed {animation.seed}, {work}).")
+        version = f", model version {animation.model_version}" if animation.model_version else ""
+        quick = " It is a quick video, as the fleet was busy." * (animation.quality == "quick")
+        print(f"Wrote {printable(out)} ({made}, seed {animation.seed}{version}, {work}).{quick}")
 
 
 async def _over_the_bus(
     url: str, picture: bytes, prompt: str, region: str | None, fields: Options, show: Show
 ) -> Animation:
+    def on_progress(now: Progress) -> None:
+        show(with_time_left(now.stage, now.remaining_s), now.fraction or None)
+
     async with connect(url, region=region) as client:
-        return await client.animate(
-            picture, prompt, on_progress=lambda now: show(now.stage, now.fraction or None), **fields
-        )
+        return await client.animate(picture, prompt, on_progress=on_progress, **fields)
 
 
 def _format_of(out: Path, image: Path, asked: VideoFormat | None) -> VideoFormat:

@@ -2,12 +2,13 @@
 
 import asyncio
 import os
+import time
 from collections import Counter
 from pathlib import Path
 
 import aiohttp
 
-from mutoscope.cli.output import harmless, print_json, printable, progress_bar, warn
+from mutoscope.cli.output import harmless, print_json, printable, progress_bar, warn, with_time_left
 from mutoscope.client import connect_blocking
 from mutoscope.client.asynchronous import Options, make_request
 from mutoscope.client.background import BackgroundJobs
@@ -39,19 +40,33 @@ def animate_folder(
             await FolderRun(jobs, out, prompt, fields, on_change).run(items, wait)
 
     def on_change(item: Item) -> None:
-        sent.add(item.picture)
         if not item.is_open:
             ended.add(item.picture)
-        show(f"{len(sent):,} sent, {len(ended):,} done, of {len(items):,}", len(ended) / len(items))
+            if item.picture in sent and item.status == "succeeded":
+                made_s.append(time.monotonic() - started_s)
+        sent.add(item.picture)
+        counts = f"{len(sent):,} sent, {len(ended):,} done, of {len(items):,}"
+        remaining_s = _remaining_s(made_s, len(items) - len(ended), time.monotonic() - started_s)
+        show(with_time_left(counts, remaining_s), len(ended) / len(items))
 
     sent: set[Path] = set()
     ended: set[Path] = set()
+    made_s: list[float] = []  # when each video came, but for those that were ready at the start
+    started_s = time.monotonic()
     try:
         with progress_bar() as show:
             asyncio.run(run())
     except KeyboardInterrupt:
         raise MutoscopeError("Stopped. The jobs go on: run this again to resume.") from None
     _report(items, out, json)
+
+
+def _remaining_s(made_s: list[float], left: int, now_s: float) -> float | None:
+    """At the pace so far. It is unknown before the first video, and once the last is overdue."""
+    if not made_s:
+        return None
+    remaining_s = made_s[-1] * (1 + left / len(made_s)) - now_s
+    return remaining_s if remaining_s > 0 else None
 
 
 def _gateway_of(region: str, data: Path) -> str:
@@ -83,12 +98,15 @@ def _report(items: list[Item], out: Path, json: bool) -> None:
         jobs = [
             {"image": printable(i.picture), "path": printable(i.video), "job_id": i.job_id}
             | {"status": i.status, "error": i.error, "warnings": i.warnings}
+            | {"quality": i.quality, "model_version": i.model_version}
             for i in items
         ]
         print_json({"succeeded": saved, "failed": len(failed), "unfinished": left, "jobs": jobs})
     else:
         rest = f" {left:,} jobs go on: run this again to fetch them." if left else ""
-        print(f"{printable(out)} has {saved:,} of {len(items):,} videos.{rest}")
+        quick = sum(item.quality == "quick" for item in items)
+        tiers = f" ({quick:,} quick)" if quick else ""
+        print(f"{printable(out)} has {saved:,} of {len(items):,} videos{tiers}.{rest}")
     if failed:
         raise MutoscopeError(
             f"{len(failed):,} of the jobs failed. Running this again retries them."

@@ -77,7 +77,7 @@ def _row(job: JobRecord) -> list[object]:
     took = f"{(job.finished_at - job.created_at).total_seconds():,.2f} s" if job.finished_at else ""
     prompt = job.prompt[:SHOWN_CHARACTERS] + "..." * (len(job.prompt) > SHOWN_CHARACTERS)
     where = job.home if job.region in (None, job.home) else f"{job.home} > {job.region}"
-    outcome = job.error.code if job.error else job.status
+    outcome = job.error.code if job.error else job.status + " (quick)" * (job.quality == "quick")
     cells = [utc(job.created_at), job.job_id, job.caller, outcome, where, took]
     return [*map(harmless, cells), f"{job.gpu_s:,.2f} s", harmless(prompt)]
 

@@ -48,6 +48,21 @@ def warn(message: str) -> None:
     print(f"Warning: {message}", file=sys.stderr)
 
 
+def with_time_left(label: str, remaining_s: float | None) -> str:
+    """It is an estimate, so it is rounded as a person would round it."""
+    if remaining_s is None:
+        return label
+    if remaining_s < 57.5:
+        amount = (
+            f"{max(round(remaining_s), 1) if remaining_s < 10 else 5 * round(remaining_s / 5)} s"
+        )
+    elif remaining_s < 5400:
+        amount = f"{remaining_s / 60:.0f} min"
+    else:
+        amount = f"{remaining_s / 3600:.1f} h"
+    return f"{label}, about {amount} left"
+
+
 @contextmanager
 def progress_bar() -> Iterator[Show]:
     """Yields `show(label, fraction)`, which draws only on a terminal. None means no known end."""

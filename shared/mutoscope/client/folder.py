@@ -3,7 +3,8 @@
 A job's id comes from its picture and its request, so sending one again finds the first. The
 output folder has a journal of the videos that were saved, with a line of JSON for each:
 
-    {"format": 1, "video": its path in that folder, as hex, "job": the id of its first try}
+    {"format": 1, "video": its path in that folder, as hex, "job": the id of its first try,
+     "quality": its tier, "model_version": what made it}
 """
 
 import asyncio
@@ -22,7 +23,7 @@ from mutoscope.client.asynchronous import Options, make_request
 from mutoscope.client.background import BackgroundJobs
 from mutoscope.errors import JobError, MutoscopeError
 from mutoscope.protocol.jobs import JobRecord
-from mutoscope.protocol.public import AnimateRequest, Problem
+from mutoscope.protocol.public import AnimateRequest, Problem, Quality
 
 JOURNAL = ".mutoscope.jsonl"
 POLL_S = 0.5
@@ -51,6 +52,8 @@ class _Saved(msgspec.Struct):
     format: int
     video: str
     job: str
+    quality: Quality | None = None
+    model_version: str | None = None
 
 
 @dataclass
@@ -62,6 +65,8 @@ class Item:
     status: str = "waiting"
     error: Problem | None = None
     warnings: list[str] = field(default_factory=list)
+    quality: Quality | None = None
+    model_version: str | None = None
 
     @property
     def is_open(self) -> bool:
@@ -101,14 +106,14 @@ class FolderRun:
     ) -> None:
         self._jobs, self._out, self._show = jobs, out, show
         self._prompt, self._options = prompt, options
-        self._saved: dict[str, str] = {}
+        self._saved: dict[str, _Saved] = {}
         out.mkdir(parents=True, exist_ok=True)
         with (out / JOURNAL).open("a+b") as journal:
             journal.seek(0)
             for line in journal:
                 with suppress(msgspec.DecodeError):  # a line that was cut short
                     saved = msgspec.json.decode(line, type=_Saved)
-                    self._saved[saved.video] = saved.job
+                    self._saved[saved.video] = saved
 
     async def run(self, items: list[Item], wait: bool) -> None:
         for item in items:
@@ -133,8 +138,10 @@ class FolderRun:
     async def _send(self, item: Item) -> None:
         request = make_request(item.picture, self._prompt, self._options)
         item.first_id = _id_of(request, item.picture.name)
-        if self._saved.get(self._name(item)) == item.first_id and item.video.exists():
+        saved = self._saved.get(self._name(item))
+        if saved and saved.job == item.first_id and item.video.exists():
             item.status = "succeeded"
+            item.quality, item.model_version = saved.quality, saved.model_version
             return
         for number in count():
             item.job_id = request.job_id = item.first_id + (f"-{number}" if number else "")
@@ -150,6 +157,7 @@ class FolderRun:
         if record and record.status == "succeeded":
             if (video := await self._jobs.video(record.job_id)) is None:
                 return False
+            item.quality, item.model_version = record.quality, record.model_version
             self._save(item, video)
         if record:
             item.status, item.error, item.warnings = record.status, record.error, record.warnings
@@ -159,8 +167,9 @@ class FolderRun:
         item.video.parent.mkdir(parents=True, exist_ok=True)
         (draft := item.video.with_name(f".{item.first_id}.part")).write_bytes(video)
         draft.replace(item.video)
+        saved = _Saved(1, self._name(item), item.first_id, item.quality, item.model_version)
         with (self._out / JOURNAL).open("ab") as journal:
-            journal.write(b"\n" + msgspec.json.encode(_Saved(1, self._name(item), item.first_id)))
+            journal.write(b"\n" + msgspec.json.encode(saved))
 
     def _name(self, item: Item) -> str:
         return os.fsencode(item.video.relative_to(self._out)).hex()

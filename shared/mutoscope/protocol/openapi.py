@@ -77,9 +77,12 @@ def _job_paths(form: Part) -> Part:
         "required": True,
         "content": _json(public.AnimateRequest) | {"multipart/form-data": {"schema": form}},
     }
-    animate["responses"]["200"]["headers"] = {
-        http.RESULT_HEADER: TEXT | {"description": "With a video, the rest of the result as JSON."}
-    }
+    video = _operation("getVideo", "A job's video.", videos, [404, 409, 410], job_id)
+    rest = "With a video, the rest of its AnimateResult as JSON, such as `quality`."
+    for operation in (animate, video):
+        operation["responses"]["200"]["headers"] = {
+            http.RESULT_HEADER: TEXT | {"description": rest}
+        }
     animate["responses"]["202"] = {
         "description": "The background job is stored.",
         "headers": {"Location": TEXT | {"required": True}},
@@ -115,9 +118,7 @@ def _job_paths(form: Part) -> Part:
                 job_id,
             ),
         },
-        http.ANIMATIONS + "/{job_id}/video": {
-            "get": _operation("getVideo", "A job's video.", videos, [404, 409, 410], job_id)
-        },
+        http.ANIMATIONS + "/{job_id}/video": {"get": video},
     }  # fmt: skip
 
 

@@ -37,6 +37,16 @@ export function duration(seconds) {
   return seconds < 7200 ? `${(seconds / 60).toFixed(0)} min` : `${(seconds / 3600).toFixed(1)} h`;
 }
 
+// The time left is an estimate, so it is rounded as a person would round it.
+export function describeProgress({ stage, remaining_s: left }) {
+  const label = stage === "wait" ? "waiting for a worker" : stage;
+  if (left == null) return label;
+  let amount = `${(left / 3600).toFixed(1)} h`;
+  if (left < 57.5) amount = `${left < 10 ? Math.max(Math.round(left), 1) : 5 * Math.round(left / 5)} s`;
+  else if (left < 5400) amount = `${Math.round(left / 60)} min`;
+  return `${label}, about ${amount} left`;
+}
+
 // What was made or, until there is a video, whatever the job named.
 export function describe({ width, height, frames, fps, size, aspect_ratio, seconds, format }) {
   const parts = width

@@ -1,7 +1,7 @@
 // The ledger's latest jobs, each with a waterfall of its time.
 
-import { call, query, read } from "./api.js";
-import { $, complain, describe, dim, duration, facts, html, player } from "./dom.js";
+import { call, events, query, read } from "./api.js";
+import { $, complain, describe, describeProgress, dim, duration, facts, html, player } from "./dom.js";
 import { spansOf, strip, waterfall } from "./waterfall.js";
 
 export const isLive = true;
@@ -10,10 +10,12 @@ let rows = new Map();
 export async function refresh(signal) {
   const { jobs } = await read(`animations?${query($("job-filter"))}`, { signal });
   const { name } = await read("caller", { signal });
+  const watched = jobs.filter((job) => job.status === "running" && job.caller === name && rows.get(job.entry)?.open);
+  const progress = new Map(await Promise.all(watched.map(async (job) => [job.entry, await progressOf(job, signal)])));
   // A row stays as it is once its job has ended, so that its text can be selected.
   const fresh = new Map(jobs.map((job) => {
     const old = rows.get(job.entry);
-    return [job.entry, old?.dataset.ended ? old : row(job, job.caller === name, old?.open)];
+    return [job.entry, old?.dataset.ended ? old : row(job, job.caller === name, old?.open, progress.get(job.entry))];
   }));
   for (const [entry, old] of rows) if (fresh.get(entry) !== old) old.remove();
   rows = fresh;
@@ -23,7 +25,20 @@ export async function refresh(signal) {
   if (!jobs.length) list.append(dim("No job matches."));
 }
 
-function row(job, isOwn, isOpen) {
+const pathOf = (job) => `animations/${encodeURIComponent(job.job_id)}`;
+
+// The first event of the job's stream. A browser has too few connections to keep one for each row.
+async function progressOf(job, signal) {
+  const done = new AbortController();
+  const options = { headers: { Accept: "text/event-stream" }, signal: AbortSignal.any([signal, done.signal]) };
+  try {
+    for await (const [name, data] of events(await call(pathOf(job), options))) return name === "progress" ? data : null;
+  } finally {
+    done.abort();
+  }
+}
+
+function row(job, isOwn, isOpen, progress) {
   const [spans, total] = spansOf(job);
   const sent = new Date(job.created_at);
   const element = html("details", { "data-ended": job.finished_at ?? "" },
@@ -36,13 +51,15 @@ function row(job, isOwn, isOpen) {
     html("div", { class: "halves" },
       html("div", {},
         waterfall(spans, total),
+        progress && html("p", { class: "doing" }, describeProgress(progress)),
         job.error && html("p", { class: "problem" }, job.error.message),
         job.warnings.map((warning) => html("p", { class: "warning" }, warning)),
         isOwn && action(job)),
       facts({
         "job id": job.job_id, prompt: job.prompt, sent: sent.toLocaleString(),
         kind: `${job.background ? "background" : "interactive"}, ${job.priority} priority`,
-        model: job.model, video: describe(job), seed: job.seed,
+        model: job.model, "model version": job.model_version, quality: job.quality,
+        video: describe(job), seed: job.seed,
         home: job.home, worker: job.worker, "GPU time": duration(job.gpu_s), trace: job.trace_id,
       })));
   element.open = Boolean(isOpen);
@@ -50,7 +67,7 @@ function row(job, isOwn, isOpen) {
 }
 
 function action(job) {
-  const path = `animations/${encodeURIComponent(job.job_id)}`;
+  const path = pathOf(job);
   const button = (text, act) =>
     html("button", { class: "quiet", click: ({ target }) => act(target).catch((error) => complain(error.message)) }, text);
   if (!job.finished_at) return button("Cancel", () => call(path, { method: "DELETE" }));

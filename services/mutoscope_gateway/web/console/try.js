@@ -1,7 +1,7 @@
 // Sends one job, and shows its progress and its video.
 
 import { call, events, failure } from "./api.js";
-import { $, complain, describe, duration, html, player } from "./dom.js";
+import { $, complain, describe, describeProgress, duration, html, player } from "./dom.js";
 import { addParams } from "./models.js";
 import { stagesOf, waterfall } from "./waterfall.js";
 
@@ -10,6 +10,7 @@ const SUGGESTIONS = [
   "dolly zoom", "zoom in while the water ripples",
 ];
 const TYPES = { mp4: "video/mp4", webm: "video/webm", webp: "image/webp", gif: "image/gif" };
+const QUICK = "This is a quick video, as the fleet was busy.";
 let photo = null;
 let running = null;
 
@@ -34,9 +35,9 @@ function setRunning(controller) {
   $("cancel").hidden = $("progress").hidden = !controller;
 }
 
-function showProgress({ stage, fraction }) {
-  $("stage").textContent = stage === "wait" ? "waiting for a worker" : stage;
-  if (fraction) $("bar").value = fraction;
+function showProgress(progress) {
+  $("stage").textContent = describeProgress(progress);
+  if (progress.fraction) $("bar").value = progress.fraction;
   else $("bar").removeAttribute("value");
 }
 
@@ -45,13 +46,15 @@ function showResult(result) {
   const video = player(new Blob([bytes], { type: TYPES[result.format] }));
   const name = `${photo.name.replace(/\.[^.]*$/, "")}-${result.seed}.${result.format}`;
   const { wait_s, total_s } = result.timings;
+  const model = result.model_version ? `${result.model} (version ${result.model_version})` : result.model;
+  const warnings = result.quality === "quick" ? [QUICK, ...result.warnings] : result.warnings;
   URL.revokeObjectURL($("screen").firstElementChild.src);
   $("screen").replaceChildren(video);
   $("result").replaceChildren(
     html("div", { class: "row spread" },
-      html("span", { class: "dim" }, `${describe(result)}. ${result.model} took ${duration(total_s)} in ${result.region}, seed ${result.seed}`),
+      html("span", { class: "dim" }, `${describe(result)}. ${model} took ${duration(total_s)} in ${result.region}, seed ${result.seed}`),
       html("a", { class: "button", href: video.src, download: name }, "Save")),
-    ...result.warnings.map((warning) => html("p", { class: "warning" }, warning)),
+    ...warnings.map((warning) => html("p", { class: "warning" }, warning)),
     waterfall([{ name: "wait", kind: "wait", from: 0, to: wait_s }, ...stagesOf(result.timings, wait_s)], total_s),
   );
 }
