@@ -21,6 +21,7 @@ from chaos import (
     restarts,
     scale,
     soak,
+    spot,
     store,
     store_limits,
 )
@@ -30,6 +31,7 @@ from chaos.replicas import seeds
 TRIALS: dict[str, Trial] = {
     "kills": kills.trial,
     "restarts": restarts.trial,
+    "spot": spot.trial,
     "ledger": ledger.trial,
     "poison": poison.trial,
     "partition": partition.trial,

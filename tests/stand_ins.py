@@ -142,3 +142,31 @@ class Shared(Scripted):
                 reporter.warn(str(int(total[0])))
                 return Clip([task.picture] * 2)
             time.sleep(0.01)
+
+
+class Stepping(Model):
+    """It notes each step, and saves after it. Step N waits for the file N in `gates`."""
+
+    version = os.environ.get("VERSION", "1")
+
+    class params(Params):
+        diary: str
+        steps: int = 10
+        step_s: float = 0.1
+        gates: str = ""
+        padding: int = 0
+
+    def animate(self, task, reporter):
+        script = task.params
+        first = int(task.checkpoint.split()[1]) if task.checkpoint else 0
+        with reporter.stage("steps"):
+            for step in range(first, script.steps):
+                with Path(script.diary).open("a") as diary:
+                    print(os.getpid(), step, file=diary)
+                time.sleep(script.step_s)
+                while script.gates and not Path(script.gates, str(step)).exists():
+                    reporter.progress(step / script.steps)
+                    time.sleep(0.02)
+                reporter.progress((step + 1) / script.steps)
+                reporter.checkpoint(b"latents %d " % (step + 1) + b"x" * script.padding)
+        return Clip([task.picture.resize((32, 32))] * 2)

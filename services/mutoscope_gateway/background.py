@@ -8,13 +8,14 @@ from opentelemetry import trace
 
 from mutoscope.bus.tracing import trace_context, trace_headers, tracer
 from mutoscope.errors import JobError
-from mutoscope.ledger.background import Background
+from mutoscope.ledger.background import Background, Leased
 from mutoscope.ledger.database import RETRY_S, LedgerDown
-from mutoscope.protocol.internal import Vacancy
+from mutoscope.protocol.internal import Checkpoint, Vacancy
 from mutoscope.protocol.jobs import JobRecord
 from mutoscope.protocol.public import AnimateRequest, Problem
 from mutoscope.traffic.job import Job, Reply
 from mutoscope_gateway.admission import choose_seed
+from mutoscope_gateway.checkpoints import page_out
 from mutoscope_gateway.jobs import Jobs
 
 MAX_LEASE = 32
@@ -27,6 +28,9 @@ class BackgroundJobs:
         self._jobs = jobs
         self._leased: dict[str, Job] = {}  # from a lease until the ledger has the ending
         self._renewing = asyncio.Lock()
+        self._transfers = asyncio.Semaphore(
+            2
+        )  # of checkpoints, so that they leave connections free
 
     @property
     def is_idle(self) -> bool:
@@ -48,25 +52,23 @@ class BackgroundJobs:
 
     async def fill(self, vacancy: Vacancy) -> int:
         """Answers once the jobs have their workers, or the router would count those again."""
-        jobs, model = self._jobs, vacancy.model
-        if model not in jobs.catalogue.names:
+        if vacancy.model not in self._jobs.catalogue.names:
             return 0
-        is_default = model == jobs.admission.default_model
         try:
-            most = min(vacancy.workers, MAX_LEASE)
-            leases = await self.table.lease(model, is_default, most, list(self._leased))
+            started = await self._lease(vacancy.model, min(vacancy.workers, MAX_LEASE))
         except LedgerDown:
             return 0
-        started = [asyncio.Event() for _ in leases]
-        for (record, request, headers, age_s), event in zip(leases, started, strict=True):
-            request.model = model
-            job = self._leased[record.entry] = jobs.resume(request, record, age_s)
-            jobs.link.spawn(self._run(job, headers, event))
         with suppress(TimeoutError):
             async with asyncio.timeout(START_TIMEOUT_S):
                 for event in started:
                     await event.wait()
-        return len(leases)
+        return len(started)
+
+    async def take_over(self) -> None:
+        """The jobs of a gateway that has gone, as their workers may still be at them."""
+        for model in self._jobs.catalogue.names:
+            while len(await self._lease(model, MAX_LEASE, lapsed=True)) == MAX_LEASE:
+                pass
 
     async def renew(self) -> None:
         async with self._renewing:
@@ -74,23 +76,68 @@ class BackgroundJobs:
                 for entry in leased.keys() - await self.table.renew(list(leased)):
                     self._jobs.stop(leased[entry], JobError.cancelled(retry_after_s=0))
 
-    async def _run(self, job: Job, headers: dict[str, str], started: asyncio.Event) -> None:
+    async def _lease(self, model: str, most: int, *, lapsed: bool = False) -> list[asyncio.Event]:
+        """Each event is set once its job has a worker, or has left this gateway."""
+        jobs = self._jobs
+        is_default = model == jobs.admission.default_model
+        leases = await self.table.lease(model, is_default, most, list(self._leased), lapsed=lapsed)
+        started = [asyncio.Event() for _ in leases]
+        for lease, event in zip(leases, started, strict=True):
+            lease.request.model = model
+            job = jobs.resume(lease.request, lease.record, lease.age_s)
+            self._leased[lease.record.entry] = job
+            jobs.link.spawn(self._run(job, lease, event))
+        return started
+
+    async def _run(self, job: Job, lease: Leased, started: asyncio.Event) -> None:
+        record = job.record
+        if lease.has_checkpoint:
+            job.checkpoint = await self._load(record.entry)
+        saved, saving = job.checkpoint, None
+
+        async def save() -> None:
+            nonlocal saved
+            while job.checkpoint and job.checkpoint is not saved:
+                async with self._transfers:
+                    if saved := job.checkpoint:
+                        with suppress(LedgerDown):
+                            await self.table.save(record.entry, saved)
+
         def on_change() -> None:
+            nonlocal saving
             if job.worker or isinstance(job.action, Reply):
                 started.set()
+            if job.checkpoint is not saved and (saving is None or saving.done()):
+                saving = self._jobs.link.spawn(save())
 
-        record, parent = job.record, trace_context(headers)
+        parent = trace_context(lease.trace)
         with tracer.start_as_current_span("resume", parent, trace.SpanKind.CONSUMER):
             ending = await self._jobs.run(job, on_change)
-        video = None if isinstance(ending, Problem) else ending.video
+        if saving and record.is_open:
+            await asyncio.wait([saving])
+        job.checkpoint = None
         while record.entry in self._leased:
             try:
-                if record.is_open:
-                    async with self._renewing:  # or a renewal could take it back
-                        await self.table.release(record)
-                        del self._leased[record.entry]
-                else:
-                    await self.table.finish(record, video)
-                    del self._leased[record.entry]
+                await self._give_up(job, None if isinstance(ending, Problem) else ending.video)
             except LedgerDown:
                 await asyncio.sleep(RETRY_S)
+
+    async def _give_up(self, job: Job, video: bytes | None) -> None:
+        """Ends the lease: the job has ended, waits again, or runs on for another gateway."""
+        record = job.record
+        if record.is_open:
+            async with self._renewing:  # or a renewal could take it back
+                await (self.table.hand_on if job.is_handed_on else self.table.release)(record)
+                del self._leased[record.entry]
+        else:
+            await self.table.finish(record, video)
+            del self._leased[record.entry]
+
+    async def _load(self, entry: str) -> Checkpoint | None:
+        """A job whose checkpoint cannot be had begins again."""
+        with suppress(LedgerDown, OSError, msgspec.DecodeError):
+            async with self._transfers:
+                if checkpoint := await self.table.checkpoint(entry):
+                    await page_out(checkpoint)
+                return checkpoint
+        return None

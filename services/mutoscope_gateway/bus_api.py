@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 import uuid
 from contextlib import suppress
 
@@ -57,7 +58,7 @@ class BusApi:
         async def beat() -> None:
             while inbox:
                 await asyncio.sleep(HEARTBEAT_S)
-                await self._answer(inbox, job.progress)
+                await self._answer(inbox, job.progress_at(time.monotonic()))
 
         job = self._jobs.new(request, BUS_CALLER)
         beating = self._link.spawn(beat())
@@ -65,6 +66,8 @@ class BusApi:
             ending = await self._jobs.run(job, watch(job, on_progress) if inbox else None)
         finally:
             beating.cancel()
+        if job.is_handed_on and inbox:
+            return  # a caller that follows the progress sends again when that stops
         if isinstance(ending, public.Problem):
             is_sustained = job.refusal and job.refusal.sustained
             headers = {public.BACK_OFF_HEADER: "1"} if is_sustained else None

@@ -1,6 +1,7 @@
 """Puts the gateway together, and keeps its view of the fleet's models and routes fresh."""
 
 import asyncio
+import math
 import time
 from contextlib import suppress
 
@@ -31,7 +32,7 @@ from mutoscope_gateway.web.callers import Callers
 from mutoscope_gateway.web.routes import add_routes
 
 DISCOVERY_S = 0.1
-GRACE_S = 5.0
+SHORT_JOB_S = 1.0
 ASK_AGAIN_S = 10.0
 
 
@@ -88,7 +89,16 @@ class Gateway(Service):
         await self._events_api.close()
         if self._ledger:
             await self._ledger.take_no_more()
-        await self._jobs.wind_down(GRACE_S)
+        # An interactive job has a caller who waits here. A background job can be handed on unseen.
+        jobs, grace_s = (
+            self._jobs,
+            math.inf if self.settings.grace_s is None else self.settings.grace_s,
+        )
+        await asyncio.gather(
+            self.wait_for(lambda: all(job.record.background for job in jobs.held), grace_s),
+            self.wait_for(lambda: not jobs.held, min(grace_s, SHORT_JOB_S)),
+        )
+        await jobs.hand_on()
         if self._history:
             await self._history.close()
         if self._ledger:

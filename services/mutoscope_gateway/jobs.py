@@ -22,7 +22,16 @@ from mutoscope.errors import JobError
 from mutoscope.ledger.jobs import Recorder
 from mutoscope.protocol import subjects
 from mutoscope.protocol.ids import is_user
-from mutoscope.protocol.internal import Advance, Attempt, JobInput, JobOutput, Outcome, Start, Stop
+from mutoscope.protocol.internal import (
+    Advance,
+    Attempt,
+    JobInput,
+    JobOutput,
+    Outcome,
+    Save,
+    Start,
+    Stop,
+)
 from mutoscope.protocol.jobs import BUS_CALLER, JobRecord
 from mutoscope.protocol.public import AnimateRequest, AnimateResult, Ending, Problem, Progress
 from mutoscope.traffic import job as machine
@@ -31,6 +40,7 @@ from mutoscope.traffic.liveness import PROBE_EVERY_S, Probed
 from mutoscope.traffic.steering import Steering
 from mutoscope_gateway.admission import Admission, choose_seed, new_record
 from mutoscope_gateway.catalogue import Catalogue
+from mutoscope_gateway.checkpoints import page_out
 from mutoscope_gateway.history import JobHistory
 from mutoscope_gateway.idempotency import JobIds
 from mutoscope_gateway.stats import Stats
@@ -81,8 +91,9 @@ class Jobs:
         self.admission = Admission(self.catalogue, self.steering, self._files)
         self.ids = JobIds(jetstream.nats, self._region, self._files)
         self.stats = Stats(self._region)
-        self._recorder, self._history = recorder, history
+        self._recorder, self._history, self._outage_s = recorder, history, settings.outage_s
         self._tasks: dict[str, _Task] = {}
+        self._handed_on: set[Attempt] = set()  # whose workers must not hear that we let go
         # A video counts against the memory for transfers only once it is here.
         self._fetching = asyncio.Semaphore(4)
 
@@ -94,6 +105,7 @@ class Jobs:
         link = self.link
         await link.serve(subjects.START, link.address, self._on_start)
         await link.serve(subjects.ADVANCE, link.address, self._on_advance)
+        await link.serve(subjects.SAVE, link.address, self._on_save)
         await link.serve(subjects.OUTCOME, link.address, self._on_outcome)
         await link.serve(subjects.PROBE, link.address, self._on_probe)
         await link.serve(subjects.OWNS, link.address, self._on_owns)
@@ -105,7 +117,9 @@ class Jobs:
 
     def resume(self, request: AnimateRequest, record: JobRecord, age_s: float = 0.0) -> Job:
         name, seed = secrets.token_hex(8), choose_seed(request)
-        return Job(request, record, self.steering, name, seed, time.monotonic(), age_s)
+        return Job(
+            request, record, self.steering, name, seed, time.monotonic(), age_s, self._outage_s
+        )
 
     async def run(self, job: Job, on_change: Callable[[], None] | None = None) -> Ending:
         """Sees a job through to its ending. `on_change` is called after each of its events."""
@@ -160,6 +174,9 @@ class Jobs:
                 case machine.Join(owner):
                     await asyncio.sleep(PROBE_EVERY_S)
                     return await link.probe(subjects.OWNS, owner.gateway, owner.job)
+                case machine.Adopt(key, delay_s):
+                    await asyncio.sleep(delay_s)
+                    return await link.try_asking(subjects.ADOPT, key, job.attempt)
                 case machine.Wait(step):
                     with tracer.start_as_current_span("back off" if step.repeat else "delay"):
                         await asyncio.sleep(step.delay_s)
@@ -215,12 +232,17 @@ class Jobs:
             self.stop(job, JobError.cancelled())
         return bool(found)
 
-    async def wind_down(self, grace_s: float) -> None:
-        """Lets quick jobs finish, and tells the others to come again."""
-        await self._until_empty(grace_s)
-        for job in self.held:
-            self.stop(job, JobError("overloaded", "The gateway is shutting down. Send again.", 1.0))
-        await self._until_empty(0.7)
+    async def hand_on(self) -> None:
+        """Leaves running jobs for another gateway to adopt, and tells all callers to come again."""
+        reason = Problem("overloaded", "The gateway is shutting down. Send again.", 1.0)
+        for task in list(self._tasks.values()):
+            task.job.hand_on(reason, time.monotonic())
+            if task.job.is_handed_on:
+                self._handed_on.add(task.job.attempt)
+            self._changed(task)
+        until_s = time.monotonic() + machine.DROP_TIMEOUT_S + 0.2
+        while self._tasks and time.monotonic() < until_s:
+            await asyncio.sleep(0.02)
 
     async def video_of(self, result: AnimateResult) -> bytes:
         if result.video:
@@ -240,8 +262,18 @@ class Jobs:
 
     async def _on_advance(self, advance: Advance) -> None:
         if task := self._tasks.get(advance.attempt.job):
-            task.job.on_advance(advance)
+            task.job.on_advance(advance, time.monotonic())
             task.on_change()
+
+    async def _on_save(self, save: Save) -> bool:
+        if not (task := self._tasks.get(save.attempt.job)):
+            return False
+        with suppress(OSError):  # the job then goes on with the checkpoint that it has
+            await page_out(save.checkpoint)
+            if task.job.on_save(save):
+                task.on_change()
+                return True
+        return False
 
     async def _on_outcome(self, outcome: Outcome) -> bool:
         if not (task := self._tasks.get(outcome.attempt.job)):
@@ -251,13 +283,15 @@ class Jobs:
         return counted
 
     async def _on_probe(self, attempt: Attempt) -> bool:
-        return bool((task := self._tasks.get(attempt.job)) and task.job.holds(attempt))
+        task = self._tasks.get(attempt.job)
+        return attempt in self._handed_on or bool(task and task.job.holds(attempt))
 
     async def _on_owns(self, name: str) -> bool:
         return name in self._tasks
 
     async def _on_peek(self, entry: str) -> Progress | None:
-        return next((job.progress for job in self.held if job.record.entry == entry), None)
+        found = (job for job in self.held if job.record.entry == entry)
+        return next((job.progress_at(time.monotonic()) for job in found), None)
 
     async def _send(self, send: machine.Send) -> object:
         try:
@@ -302,8 +336,3 @@ class Jobs:
                 await self.admission.decode(job.request)
             except JobError as error:
                 self.stop(job, error)
-
-    async def _until_empty(self, timeout_s: float) -> None:
-        until_s = time.monotonic() + timeout_s
-        while self._tasks and time.monotonic() < until_s:
-            await asyncio.sleep(0.02)

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from mutoscope.bus.link import Link
 from mutoscope.bus.settings import Settings
-from mutoscope.ledger.background import Background
+from mutoscope.ledger.background import ADOPTION_S, Background
 from mutoscope.ledger.database import LedgerDown
 from mutoscope.ledger.jobs import Recorder, close_overdue
 from mutoscope.protocol import subjects
@@ -27,7 +27,7 @@ class Ledger:
         table = Background(database, link.address, settings.region, settings.keep_s)
         self.background = BackgroundJobs(jobs, table)
         self._link, self._settings = link, settings
-        self._unfinished = 0
+        self._unfinished, self._takes_more = 0, True
 
     async def open(self) -> None:
         link = self._link
@@ -38,6 +38,7 @@ class Ledger:
         )
 
     async def take_no_more(self) -> None:
+        self._takes_more = False
         await self._vacancies.unsubscribe()
 
     async def close(self) -> None:
@@ -54,12 +55,17 @@ class Ledger:
         return LedgerStatus(self.database.is_up, len(self.recorder.unwritten), self._unfinished)
 
     async def _keep_up(self) -> None:
-        complaint = None
+        complaint, on_bus_s = None, 0.0
         while True:
+            # Until it has been on the bus a while, a gateway cannot have tried to take a job over.
+            on_bus_s = on_bus_s + UPKEEP_EVERY_S if self._link.nats.is_connected else 0.0
             try:
                 await self.background.renew()
                 await close_overdue(self.database, self._settings.keep_s)
-                self._unfinished = await self.background.table.tidy()
+                table = self.background.table
+                self._unfinished, has_lapsed = await table.tidy(may_free=on_bus_s > ADOPTION_S)
+                if has_lapsed and on_bus_s and self._takes_more:
+                    await self.background.take_over()
                 if complaint:
                     log.info("The ledger is back.")
                 complaint = None

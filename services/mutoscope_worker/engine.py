@@ -23,7 +23,6 @@ from mutoscope_worker.group import Group
 
 log = logging.getLogger(__name__)
 
-CANCEL_PATIENCE_S = 10.0
 WATCH_EVERY_S = 0.25
 TRIM_EVERY_JOBS = 20
 
@@ -43,7 +42,6 @@ class Engine:
         self._fault: str | None = None
         self._calls: set[Future[Any]] = set()
         self._jobs = 0
-        self._longest_step_s = 0.0
         # Always the same thread: CUDA graphs and autocast keep their state in it.
         self._thread = ThreadPoolExecutor(1, "model")
         self._encoder, self._encoding = ThreadPoolExecutor(1, "encoder"), asyncio.Lock()
@@ -104,17 +102,16 @@ class Engine:
     async def _outcome(
         self, thread: ThreadPoolExecutor, work: asyncio.Future[T], reporter: Reporter
     ) -> T:
-        # A cancellation is seen between steps, and a large model's are long.
-        patience_s = max(CANCEL_PATIENCE_S, 2 * self._longest_step_s or self.model.expected_s)
+        # A cancellation is seen between steps, which may be long, and a restart costs minutes.
+        stall_s = patience_s = self._settings.stall_s
         while not (await asyncio.wait([work], timeout=WATCH_EVERY_S))[0]:
             patience_s -= WATCH_EVERY_S * reporter.cancelled.is_set()
-            if time.monotonic() - reporter.heard_s > self._settings.stall_s:
-                self._fault = f"The model hung: it was silent for {self._settings.stall_s:g} s."
+            if time.monotonic() - reporter.heard_s > stall_s:
+                self._fault = f"The model hung: it was silent for {stall_s:g} s."
             elif patience_s <= 0:
                 self._fault = "The model ignored a cancellation."
             if self.fault:
                 raise JobError("failed", self.fault)
-        self._longest_step_s = max(self._longest_step_s, reporter.longest_step_s)
         if (error := work.exception()) is None:
             return work.result()
         failure = model_failure(error)

@@ -21,10 +21,8 @@ from mutoscope.bus.tracing import tracer
 from mutoscope.errors import JobError, MutoscopeError
 from mutoscope.models.job import geometry_of
 from mutoscope.models.params import params_schema
-from mutoscope.models.reporter import Reporter
 from mutoscope.protocol import subjects
 from mutoscope.protocol.internal import (
-    Advance,
     Assignment,
     Attempt,
     Hello,
@@ -33,33 +31,16 @@ from mutoscope.protocol.internal import (
     Start,
 )
 from mutoscope.protocol.public import Problem, ServiceStatus
-from mutoscope.traffic.claims import REPORT_EVERY_S, START_TIMEOUT_S, Claims, delivery_timeout_s
-from mutoscope.traffic.liveness import PROBE_EVERY_S
+from mutoscope.traffic.claims import REPORT_EVERY_S, Claims
 from mutoscope_worker.engine import Engine
+from mutoscope_worker.time_left import TimeLeft
+from mutoscope_worker.work import Work
 
 log = logging.getLogger(__name__)
 
-FROZEN_S = 30.0
+GRACE_S, HAND_BACK_S = 25.0, 4.0  # Kubernetes kills a process 30 s after its SIGTERM
+LEAST_FROZEN_S = 30.0
 WORK = seconds("work.duration", "A worker's time on each job.")
-
-
-class Work:
-    """An attempt in hand. `tell` is called from the model's thread."""
-
-    def __init__(self, assignment: Assignment, tell: Callable[[Advance], None]) -> None:
-        self.assignment, attempt = assignment, assignment.attempt
-        self.reporter = Reporter(self._on_progress)
-        self.is_recalled = self.is_watched = False
-        self.done = asyncio.Event()
-        self.latest: Advance | None = None
-        self._attempt, self._tell = attempt, tell
-
-    def _on_progress(self, stage: str, fraction: float) -> None:
-        advance = Advance(self._attempt, stage, fraction)
-        if self.is_watched:
-            self._tell(advance)
-        else:
-            self.latest = advance
 
 
 class Worker(Service):
@@ -70,6 +51,7 @@ class Worker(Service):
         self._engine = Engine(settings)
         self._claims = Claims[Work](link.address, settings.name, lambda: secrets.token_hex(8))
         self._held = self._claims.held
+        self._last_pace: TimeLeft | None = None
 
     @property
     def is_serving(self) -> bool:
@@ -79,6 +61,7 @@ class Worker(Service):
         link = self.link
         log.info("Loading and warming up the model %s.", self.settings.model)
         loading = link.spawn(self._keep_announcing(ModelInfo(self.settings.name, {}, loading=True)))
+        began_s = time.monotonic()
         try:
             await self._engine.warm_up()
         except MutoscopeError as error:
@@ -97,6 +80,7 @@ class Worker(Service):
         await link.serve(subjects.RECALL, link.address, self._on_recall)
         await link.serve(subjects.RELOAD, link.address, self._on_reload)
         await link.serve(subjects.HELLO, self.region, self._announce)
+        self._claims.load_s = time.monotonic() - began_s
         self._claims.has_quick_tier = bool(model.setup.quick)
         self._claims.claim()
         await self._announce(Hello())
@@ -106,15 +90,13 @@ class Worker(Service):
         """Withdraws the claim, and finishes the job in hand or, after the grace, hands it back."""
         self._claims.leave()
         await self._report()
-        with suppress(TimeoutError):
-            async with asyncio.timeout(self.settings.grace_s):
-                for work in list(self._held.values()):
-                    await work.done.wait()
+        grace_s = GRACE_S if self.settings.grace_s is None else self.settings.grace_s
+        await self.wait_for(lambda: not self._held, grace_s)
         for attempt, work in list(self._held.items()):
-            log.info("Handing a job back, as %g s have passed.", self.settings.grace_s)
-            with suppress(NatsError):
-                outcome = Outcome(attempt, self.link.address, handed_back=True)
-                await self.link.ask(subjects.OUTCOME, attempt.gateway, outcome)
+            log.info("Handing a job back, as the worker must stop.")
+            with suppress(TimeoutError):
+                async with asyncio.timeout(HAND_BACK_S):
+                    await work.send(Outcome(attempt, self.link.address, handed_back=True))
             work.reporter.cancelled.set()
         if self._engine.running or self._engine.group:
             os._exit(0)  # a thread cannot be stopped, and a normal exit would wait for it
@@ -144,7 +126,7 @@ class Worker(Service):
     async def _keep_reporting(self) -> None:
         while True:
             # A model that hangs with the GIL stops this loop too. Then a C thread ends the process.
-            faulthandler.dump_traceback_later(FROZEN_S, exit=True)
+            faulthandler.dump_traceback_later(max(self.settings.stall_s, LEAST_FROZEN_S), exit=True)
             await asyncio.sleep(REPORT_EVERY_S)
             if fault := self._engine.fault:
                 self._start_afresh(fault)
@@ -155,27 +137,19 @@ class Worker(Service):
         await self.link.tell(subjects.REPORT, self.region, report)
 
     async def _on_assignment(self, assignment: Assignment) -> bool:
-        attempt, loop = assignment.attempt, asyncio.get_running_loop()
-
-        def tell(advance: Advance) -> None:
-            loop.call_soon_threadsafe(self.link.spawn, self._advance(advance))
-
-        work = Work(assignment, tell)
+        work = Work(self.link, self._claims, assignment)
         if not self._claims.accept(assignment, work, time.monotonic()):
             return False
-        is_new = self._held[attempt] is work
+        is_new = self._held[assignment.attempt] is work
         if not (is_new and assignment.alone):  # so that other routers know that the claim is spent
             self.link.spawn(self._report())
         if is_new:
-            self.link.spawn(self._work(attempt))
+            self.link.spawn(self._work(work))
         return True
 
-    async def _advance(self, advance: Advance) -> None:
-        await self.link.tell(subjects.ADVANCE, advance.attempt.gateway, advance)
-
     async def _on_probe(self, attempt: Attempt) -> bool:
-        if (work := self._held.get(attempt)) and (advance := work.latest):
-            await self._advance(advance)
+        if work := self._held.get(attempt):
+            await work.tell_progress()
         return work is not None
 
     async def _on_drop(self, attempt: Attempt) -> bool:
@@ -186,8 +160,7 @@ class Worker(Service):
 
     async def _on_recall(self, _: None) -> None:
         if work := self._claims.recall():
-            work.is_recalled = True
-            work.reporter.cancelled.set()
+            work.reporter.yielding.set()
 
     async def _on_reload(self, _: None) -> bool:
         self._start_afresh("A rollout has reached this worker.")
@@ -217,66 +190,46 @@ class Worker(Service):
         await self._report()
         return on
 
-    async def _work(self, attempt: Attempt) -> None:
-        work, outcome = self._held[attempt], None
-        watching = self.link.spawn(self._cancel_if_unwanted(attempt, work.reporter))
-
+    async def _work(self, work: Work) -> None:
         async def free(succeeded: bool = True) -> None:
             if fault := self._engine.fault:
                 self._start_afresh(fault)
-            if (took_s := self._claims.free(attempt, succeeded, time.monotonic())) is not None:
+            if (took_s := self._claims.free(work.attempt, succeeded, time.monotonic())) is not None:
                 await self._report()
                 WORK.record(took_s, {"region": self.region, "model": self.settings.name})
 
+        outcome = None
         try:
             with tracer.start_as_current_span("run", attributes={"worker": self.link.address}):
                 try:
-                    outcome = await self._run(attempt, work, free)
+                    outcome = await self._run(work, free)
                 finally:
                     # Claim first: the caller's next job must not find this worker still busy.
                     await free(bool(outcome and outcome.output))
-                if outcome and work.is_recalled and not outcome.output:
-                    outcome = Outcome(attempt, self.link.address, handed_back=True)
-                if outcome and (work.is_recalled or not work.reporter.cancelled.is_set()):
-                    await self._deliver(outcome, watching)
+                if outcome and not work.reporter.cancelled.is_set():
+                    await work.deliver(outcome)
         finally:
-            end_task(watching)
-            self._held.pop(attempt).done.set()
+            self._held.pop(work.attempt).close()
 
-    async def _run(
-        self, attempt: Attempt, work: Work, on_free: Callable[[], Awaitable[None]]
-    ) -> Outcome | None:
+    async def _run(self, work: Work, on_free: Callable[[], Awaitable[None]]) -> Outcome | None:
         """None if the gateway did not grant the start."""
-        me, model, assignment = self.link.address, self._engine.model, work.assignment
+        me, assignment = self.link.address, work.assignment
         quick = assignment.quick and self._claims.has_quick_tier
-        start = Start(attempt, me, model.version, quick, assignment.expected_s)
-        try:
-            job = await self.link.ask(subjects.START, attempt.gateway, start, START_TIMEOUT_S)
-        except NatsError:
-            job = None
-        if job is None:
+        start = Start(work.attempt, me, self._engine.model.version, quick, assignment.expected_s)
+        if not (
+            job := await work.start(start, self.region, self.settings.outage_s, self._last_pace)
+        ):
             return None
-        work.is_watched = job.watched
         try:
             output = await self._engine.run(job, work.reporter, on_free)
         except JobError as error:
+            if error.code == "cancelled" and work.reporter.yielding.is_set():
+                log.info("Job %r gives way to an interactive one.", job.job_id)
+                return Outcome(work.attempt, me, handed_back=True)
             log.info("Job %r ended as %s.", job.job_id, error.code)
-            return Outcome(attempt, me, problem=Problem.of(error))
+            return Outcome(work.attempt, me, problem=Problem.of(error))
         log.info("Job %r took %.3f s.", job.job_id, output.timings["work_s"])
-        return Outcome(attempt, me, output=output)
-
-    async def _deliver(self, outcome: Outcome, watching: asyncio.Task[None]) -> None:
-        """Until the gateway answers, or `watching` finds that it no longer wants the attempt."""
-        timeout_s = delivery_timeout_s(len(outcome.output.video) if outcome.output else 0)
-        while True:
-            try:
-                await self.link.ask(subjects.OUTCOME, outcome.attempt.gateway, outcome, timeout_s)
-                return
-            except NatsError:
-                if (await asyncio.wait([watching], timeout=PROBE_EVERY_S))[0]:
-                    return
-
-    async def _cancel_if_unwanted(self, attempt: Attempt, reporter: Reporter) -> None:
-        """The gateway may die, or give the job to another, without a word reaching us."""
-        await self.link.until_lost(subjects.PROBE, attempt.gateway, attempt)
-        reporter.cancelled.set()
+        if pace := work.time_left:
+            pace.end_stage(time.monotonic())
+            self._last_pace = pace
+        return Outcome(work.attempt, me, output=output)

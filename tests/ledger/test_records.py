@@ -124,17 +124,18 @@ def test_migrations_run_once_from_any_number_and_a_later_ledger_is_left_alone(po
 
     numbers = "SELECT number FROM migrations ORDER BY number"
     assert asyncio.run(open_ledgers(5)) == [0] * 5
-    assert sql(postgres.url, numbers) == [(1,), (2,), (3,), (4,), (5,)]
-    sql(postgres.url, "DROP TABLE keys, rows, deletions")
+    assert sql(postgres.url, numbers) == [(1,), (2,), (3,), (4,), (5,), (6,)]
+    sql(postgres.url, "DROP TABLE keys, rows, deletions, checkpoints")
     sql(
         postgres.url,
-        "ALTER TABLE jobs DROP aspect_ratio, DROP seconds, DROP width, DROP height, DROP fps",
+        "ALTER TABLE jobs DROP aspect_ratio, DROP seconds, DROP width, DROP height, DROP fps, "
+        "DROP model_version, DROP quality",
     )
     sql(postgres.url, "DELETE FROM migrations WHERE number >= 3")
     assert asyncio.run(open_ledgers(1)) == [0]
 
-    sql(postgres.url, "INSERT INTO migrations VALUES (6)")
+    sql(postgres.url, "INSERT INTO migrations VALUES (7)")
     with pytest.raises(LaterLedger):
         asyncio.run(open_ledgers(1))
     done = command("jobs", MUTOSCOPE_POSTGRES_URL=postgres.url)
-    assert "Upgrade" in done.stderr and len(sql(postgres.url, numbers)) == 6
+    assert "Upgrade" in done.stderr and len(sql(postgres.url, numbers)) == 7

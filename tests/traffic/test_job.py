@@ -1,7 +1,18 @@
+from hypothesis import given
+from hypothesis import strategies as st
+
 from jobs import ATTEMPT, give, inspected, offered
-from mutoscope.protocol.internal import IdRecord, JobOutput, Outcome, Receipt, Start
+from mutoscope.protocol.internal import (
+    Checkpoint,
+    IdRecord,
+    JobOutput,
+    Outcome,
+    Receipt,
+    Save,
+    Start,
+)
 from mutoscope.protocol.public import Problem
-from mutoscope.traffic.job import MAX_RUNS, Drop, Join, Reply, Swap
+from mutoscope.traffic.job import MAX_LOST, MAX_RUNS, Drop, Join, Reply, Send, Swap
 from mutoscope.traffic.liveness import Probed
 
 VIDEO = JobOutput(b"video", [], {"work_s": 1.0})
@@ -61,3 +72,28 @@ def test_a_repeat_takes_over_from_a_lost_owner_and_keeps_its_seed():
     for result in (None, (1, theirs), Probed.HOLDS, Probed.GONE, (1, theirs)):
         give(job, result)
     assert job.action == Swap(IdRecord(1, "", 9, "g", "job"), 1)
+
+
+@given(st.lists(st.sampled_from(["saves", "dies at once"]), max_size=40))
+def test_a_job_is_poisonous_only_after_three_losses_in_turn_with_no_new_checkpoint(runs):
+    job, done_s = offered(), 0
+    for number, run in enumerate(runs, 1):
+        assert job.action.offer.done_s == done_s
+        given_state = start(job).checkpoint
+        assert (given_state.done_s if given_state else 0) == done_s
+        if run == "saves":
+            done_s += 1
+            assert job.on_save(Save(job.attempt, "w", Checkpoint(b"", None, False, done_s)))
+        is_poisonous = runs[:number][-3:] == ["dies at once"] * 3 or number == MAX_LOST
+        assert isinstance(give(job, Probed.GONE), Reply if is_poisonous else Send)
+        if is_poisonous:
+            break
+
+
+def test_only_the_worker_that_has_the_job_may_save_and_a_late_checkpoint_undoes_nothing():
+    job, (early, late) = offered(), (Checkpoint(b"", None, True, s) for s in (1, 2))
+    start(job)
+    saves = (Save(job.attempt, *each) for each in (("other", late), ("w", late), ("w", early)))
+    assert [job.on_save(save) for save in saves] == [False, True, True]
+    offer = give(job, Probed.GONE).offer
+    assert (offer.done_s, offer.quality) == (2, "quick")

@@ -143,6 +143,20 @@ def test_death_shows_at_once_and_a_freeze_only_after_a_silence():
     assert Liveness(0).is_lost(Probed.GONE, 0)
 
 
+def test_a_missing_bus_says_nothing_of_a_process_until_the_outage_is_over():
+    liveness = Liveness(0, outage_s=120)
+    assert not any(liveness.is_lost(Probed.NO_BUS, now_s) for now_s in range(60))
+    assert not liveness.is_lost(Probed.GONE, 61)  # it has yet to find the bus again
+    assert liveness.is_lost(Probed.GONE, 63)
+    assert Liveness(0, outage_s=120).is_lost(Probed.NO_BUS, 120)
+
+
+def test_a_long_job_bears_a_longer_silence_and_one_to_be_adopted_ends_only_with_a_no():
+    assert [Liveness(0, 300).is_lost(Probed.SILENT, now_s) for now_s in (29, 30)] == [False, True]
+    orphan = Liveness(0, 60, 120, adopt=True)
+    assert not orphan.is_lost(Probed.GONE, 100) and orphan.is_lost(Probed.LET_GO, 100)
+
+
 def test_a_background_job_takes_only_an_idle_worker_and_never_waits():
     matchmaker = Matchmaker()
     matchmaker.report(claim("w", 1), 0)

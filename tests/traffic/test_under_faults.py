@@ -8,6 +8,7 @@ from mutoscope.errors import MutoscopeError
 from mutoscope.protocol.internal import Start
 from mutoscope.tools.faults.checkers import PROMISES
 from mutoscope.tools.faults.run import Run, play_all
+from mutoscope.tools.faults.spot import interrupt, preempt
 from mutoscope.traffic import steering
 from mutoscope.traffic.claims import Claims
 from mutoscope.traffic.job import Job, Reply
@@ -62,6 +63,17 @@ def test_each_checker_can_fail(sabotage, monkeypatch):
     broken = (Run(seed).play().broken.get(seed, []) for seed in range(100))
     assert any(each.promise == promise for found in broken for each in found)
     assert {each[0] for each in SABOTAGE.values()} == set(PROMISES)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_minute_long_jobs_all_succeed_on_spot_machines_and_little_work_is_lost(seed):
+    saved, unsaved = preempt(seed), preempt(seed, checkpoints=False)
+    assert saved.outcomes == {"served": 20} and saved.useful >= 0.85 and not saved.broken
+    assert unsaved.useful < 0.7
+
+
+def test_an_interactive_job_starts_within_a_step_and_a_second_of_background_work():
+    assert max(interrupt(0)) <= 2
 
 
 def test_a_failure_replays_from_its_seed(monkeypatch):

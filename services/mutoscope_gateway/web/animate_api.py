@@ -1,6 +1,7 @@
 """POST /v1/animations, and the models that it can name."""
 
 import asyncio
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from urllib.parse import quote
@@ -121,4 +122,4 @@ async def _next(news: asyncio.Queue[Progress | None], job: Job) -> Progress | No
     try:
         return await asyncio.wait_for(news.get(), HEARTBEAT_S)
     except TimeoutError:
-        return job.progress
+        return job.progress_at(time.monotonic())

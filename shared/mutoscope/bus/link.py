@@ -9,6 +9,7 @@ import logging
 import secrets
 import time
 from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -37,7 +38,7 @@ log = logging.getLogger(__name__)
 
 REST_HEADER = "Mutoscope-Rest"
 CHUNK_BYTES = 1_000_000
-CHUNK_TIMEOUT_S = 5.0
+CHUNK_TIMEOUT_S, ECHO_TIMEOUT_S = 5.0, 0.5
 KEEP_BODY_S = 60.0
 LONGEST_CALL_S = 86_400.0
 ANSWERED = {"internal": (f"{SERVICE_INBOX}.",), "bulk": (f"{SERVICE_INBOX}.", f"{READER_INBOX}.")}
@@ -110,7 +111,13 @@ class Link:
     ) -> Answer:
         """Raises NoRespondersError if nobody listens, and another NatsError if nobody answers."""
         body, headers = self._pack(message)
-        reply = await self.nats.request(channel.subject(address), body, timeout_s, headers=headers)
+        try:
+            reply = await self.nats.request(
+                channel.subject(address), body, timeout_s, headers=headers
+            )
+        finally:
+            if headers and REST_HEADER in headers:  # or each unanswered try would leave a copy
+                self._bodies.pop(headers[REST_HEADER].split()[1], None)
         answer: Answer = await self._unpack(reply, channel.answer)
         return answer
 
@@ -134,14 +141,32 @@ class Link:
             end_task(watching)
 
     async def probe(self, channel: Channel[Sent, bool], address: str, about: Sent) -> Probed:
+        answer = await self.try_asking(channel, address, about)
+        return answer if isinstance(answer, Probed) else Probed.HOLDS if answer else Probed.LET_GO
+
+    async def try_asking(
+        self, channel: Channel[Sent, Answer], address: str, message: Sent
+    ) -> Answer | Probed:
+        """The answer, or why there is none."""
+        if not self.nats.is_connected:
+            return Probed.NO_BUS
         reconnects = self.nats.stats["reconnects"]
         try:
-            return Probed.HOLDS if await self.ask(channel, address, about) else Probed.GONE
+            return await self.ask(channel, address, message)
         except NoRespondersError:
-            # When the server has just come back, the other process may not have found it yet.
-            return Probed.GONE if reconnects == self.nats.stats["reconnects"] else Probed.SILENT
+            why = Probed.GONE
         except NatsError:
-            return Probed.SILENT
+            why = Probed.SILENT if await self._hears_itself() else Probed.NO_BUS
+        # When the server has just come back, the other process may not have found it yet.
+        return why if reconnects == self.nats.stats["reconnects"] else Probed.NO_BUS
+
+    async def _hears_itself(self) -> bool:
+        """A server that is frozen or out of reach leaves the connection looking sound."""
+        with suppress(NatsError):
+            if self.nats.is_connected:
+                await self.ask(CHUNK, self.address, ChunkRequest("", 0), ECHO_TIMEOUT_S)
+                return True
+        return False
 
     async def until_lost(self, channel: Channel[Sent, bool], address: str, about: Sent) -> None:
         """Returns once the process at `address` has died, frozen or let go."""

@@ -6,6 +6,8 @@ import logging
 import os
 import secrets
 import signal
+import time
+from collections.abc import Callable
 from typing import ClassVar
 
 import msgspec
@@ -38,6 +40,7 @@ class Service:
         self.settings = settings
         self.region = settings.region
         self.ready = self.stopping = False
+        self.hurried = False  # by a second signal
         self.app = web.Application()
         self._http_url: str | None = None
 
@@ -50,6 +53,12 @@ class Service:
 
     async def stop(self) -> None:
         """Winds down. Tasks that are left afterwards are cancelled."""
+
+    async def wait_for(self, is_done: Callable[[], object], grace_s: float) -> None:
+        """For winding down: until it is done, the grace is over or a second signal comes."""
+        until_s = time.monotonic() + grace_s
+        while not (is_done() or self.hurried) and time.monotonic() < until_s:
+            await asyncio.sleep(0.02)
 
     def status(self) -> ServiceStatus:
         return ServiceStatus(
@@ -104,13 +113,17 @@ class Service:
                 refresh()
                 await asyncio.sleep(GAUGES_EVERY_S)
 
+        def on_signal() -> None:
+            self.hurried = self.stopping
+            working.cancel()
+
         self.app.add_routes(health_routes(lambda: self.is_serving, refresh))
         port = self.settings.http_port
         ports = [self.usual_port, 0] if port is None else [port]
         async with serving(self.app, self.settings.http_host, ports) as self._http_url:
             working = asyncio.create_task(serve())
             for number in (signal.SIGINT, signal.SIGTERM):
-                asyncio.get_running_loop().add_signal_handler(number, working.cancel)
+                asyncio.get_running_loop().add_signal_handler(number, on_signal)
             try:
                 await working
             except asyncio.CancelledError:

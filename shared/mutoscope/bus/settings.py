@@ -29,7 +29,8 @@ class Settings:
     flight_host: str | None
     ticket_s: float
     config: Config
-    grace_s: float
+    grace_s: float | None
+    outage_s: float
     keep_s: float
     http_host: str
     http_port: int | None

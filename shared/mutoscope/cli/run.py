@@ -31,8 +31,8 @@ from mutoscope.protocol.setup import Setup
 from mutoscope.protocol.subjects import DEFAULT_REGION, check_region
 from mutoscope.protocol.urls import local_folder
 from mutoscope.stack.stack_file import OPERATOR_KEY, POSTGRES_URL, STORE, StackFile
+from mutoscope.traffic.liveness import OUTAGE_S
 
-GRACE_S = 25.0  # Kubernetes kills a process 30 s after its SIGTERM
 STALL_S, TICKET_S = 600.0, 30.0
 FLUSH_EVENTS = 500_000
 SHORTEST_KEY = 24
@@ -98,14 +98,24 @@ def run(
     ] = "127.0.0.1",
     config: options.ConfigFile = None,
     grace: Annotated[
-        float,
+        float | None,
         number(
             "SECONDS",
-            "A worker's time to finish its job after SIGTERM.",
+            "Time to finish jobs after SIGTERM. Default: 25 for a worker, and for a gateway as "
+            "long as they take.",
             0,
             envvar="MUTOSCOPE_GRACE",
         ),
-    ] = GRACE_S,
+    ] = None,
+    outage: Annotated[
+        float,
+        number(
+            "SECONDS",
+            "How long a job goes on without its gateway or the bus.",
+            0,
+            envvar="MUTOSCOPE_OUTAGE",
+        ),
+    ] = OUTAGE_S,
     ticket_life: Annotated[
         float,
         number(
@@ -122,11 +132,12 @@ def run(
 ) -> None:
     """Run one service. Each has /healthz, /readyz and /metrics on its HTTP port.
 
-    A router takes --max-wait. A worker takes --grace and the flags for a model. A gateway
-    takes --keep, --record, MUTOSCOPE_POSTGRES_URL and MUTOSCOPE_OPERATOR_KEY, and its --model is
-    the one for requests that name none. A store takes --store, --shard and --fold. It and a
-    connector take --flight, --flight-host and --ticket-life. Give gateways, routers and aggregators
-    the same --config, and gateways and stores the same --backlog.
+    A router takes --max-wait. A worker takes the flags for a model. It and a gateway take --grace
+    and --outage. A gateway also takes --keep, --record, MUTOSCOPE_POSTGRES_URL and
+    MUTOSCOPE_OPERATOR_KEY, and its --model is the one for requests that name none. A store takes
+    --store, --shard and --fold. It and a connector take --flight, --flight-host and --ticket-life.
+    Give gateways, routers and aggregators the same --config, and gateways and stores the same
+    --backlog.
     """
     services = entry_points(group="mutoscope.services")
     if service not in services.names:
@@ -164,6 +175,7 @@ def run(
         ticket_s=ticket_life,
         config=options.read_config(config),
         grace_s=grace,
+        outage_s=outage,
         keep_s=keep,
         http_host=http_host,
         http_port=http_port,

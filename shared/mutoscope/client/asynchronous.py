@@ -246,9 +246,10 @@ class Client:
                 except TimeoutError:
                     continue
                 if message.subject == progress_to:
-                    timer.on_progress(time.monotonic())
+                    progress = msgspec.json.decode(message.data, type=public.Progress)
+                    timer.on_progress(time.monotonic(), progress.remaining_s)
                     if on_progress:
-                        on_progress(msgspec.json.decode(message.data, type=public.Progress))
+                        on_progress(progress)
                 elif message.data:
                     if problem := msgspec.json.decode(message.data, type=_Failure).error:
                         is_ours = public.BACK_OFF_HEADER in (message.headers or {})

@@ -7,15 +7,18 @@ import msgspec
 from mutoscope.errors import JobError
 from mutoscope.ledger.database import Database, as_json
 from mutoscope.ledger.jobs import COLUMNS, decode
+from mutoscope.protocol.internal import Checkpoint
 from mutoscope.protocol.jobs import OPERATOR, JobRecord
 from mutoscope.protocol.limits import MAX_BACKGROUND_JOBS
 from mutoscope.protocol.public import ID_IS_TAKEN, PRIORITIES, AnimateRequest
 
 LEASE_S = 8.0
+ADOPTION_S = 3.0  # for a gateway that knows the model to take a lapsed lease over
 FULL_RETRY_S = 10.0
 
 _RECORD = f"SELECT {COLUMNS} FROM json_populate_record(NULL::jobs, $1)"
 _LEASE_END = f"now() + interval '{LEASE_S} seconds'"
+_LAPSED = "leased_by IS NOT NULL AND leased_until < now()"
 
 
 class ShareIsFull(JobError):
@@ -29,6 +32,7 @@ class Leased(NamedTuple):
     request: AnimateRequest
     trace: dict[str, str]
     age_s: float
+    has_checkpoint: bool
 
 
 class Background:
@@ -73,12 +77,18 @@ class Background:
             raise JobError("invalid", ID_IS_TAKEN)
         return decode(earlier[0][1])
 
-    async def lease(self, model: str, is_default: bool, most: int, held: list[str]) -> list[Leased]:
-        """`held` are the jobs that this gateway still runs, though their leases may have lapsed."""
+    async def lease(
+        self, model: str, is_default: bool, most: int, held: list[str], *, lapsed: bool = False
+    ) -> list[Leased]:
+        """Waiting jobs, or else those whose leases have `lapsed`, which may still be running.
+
+        `held` are the jobs that this gateway still runs, though their leases may have lapsed.
+        """
+        state = _LAPSED if lapsed else "leased_by IS NULL"
         rows = await self._database.fetch(
             f"""WITH chosen AS MATERIALIZED (
                 SELECT entry FROM background
-                WHERE expires_at IS NULL AND leased_by IS NULL AND entry <> ALL($6)
+                WHERE expires_at IS NULL AND {state} AND entry <> ALL($6)
                     AND (model = $2 OR model IS NULL AND $3) AND coalesce(pinned_to, $4) = $4
                 ORDER BY lane, number LIMIT $5 FOR UPDATE SKIP LOCKED
             ), leased AS (
@@ -87,15 +97,17 @@ class Background:
             )
             UPDATE jobs SET status = 'running', gateway = $1 FROM leased
             WHERE jobs.entry = leased.entry
-            RETURNING row_to_json(jobs), request, trace, date_part('epoch', now() - created_at)""",
+            RETURNING row_to_json(jobs), request, trace, date_part('epoch', now() - created_at),
+                EXISTS (SELECT FROM checkpoints WHERE checkpoints.entry = jobs.entry)""",
             self._gateway, model, is_default, self._region, most, held,
         )  # fmt: skip
         leases = []
-        for row, stored, trace, age_s in rows:
+        for row, stored, trace, age_s, has_checkpoint in rows:
             record, request = decode(row), msgspec.msgpack.decode(stored, type=AnimateRequest)
             # A stored request omits what was the default on its day. Its record never does.
             request.size, request.frames = record.size, record.frames
-            leases.append(Leased(record, request, msgspec.json.decode(trace), max(age_s, 0.0)))
+            headers = msgspec.json.decode(trace)
+            leases.append(Leased(record, request, headers, max(age_s, 0.0), has_checkpoint))
         return leases
 
     async def renew(self, held: list[str]) -> set[str]:
@@ -121,6 +133,30 @@ class Background:
             as_json(record), record.entry, self._gateway,
         )  # fmt: skip
 
+    async def hand_on(self, record: JobRecord) -> None:
+        """The job runs on, and its lease lapses at once."""
+        await self._database.fetch(
+            """WITH lapsed AS (
+                UPDATE background SET leased_until = now() WHERE entry = $1 AND leased_by = $2
+                RETURNING entry
+            )
+            UPDATE jobs SET attempts = $3, gpu_s = $4 WHERE entry IN (SELECT entry FROM lapsed)""",
+            record.entry, self._gateway, as_json(record.attempts), record.gpu_s,
+        )  # fmt: skip
+
+    async def save(self, entry: str, checkpoint: Checkpoint) -> None:
+        await self._database.fetch(
+            """INSERT INTO checkpoints SELECT entry, $3 FROM background
+            WHERE entry = $1 AND leased_by = $2
+            ON CONFLICT (entry) DO UPDATE SET checkpoint = excluded.checkpoint""",
+            entry, self._gateway, msgspec.msgpack.encode(checkpoint),
+        )  # fmt: skip
+
+    async def checkpoint(self, entry: str) -> Checkpoint | None:
+        query = "SELECT checkpoint FROM checkpoints WHERE entry = $1"
+        stored = await self._database.value(query, entry)
+        return msgspec.msgpack.decode(stored, type=Checkpoint) if stored else None
+
     async def finish(self, record: JobRecord, video: bytes | None) -> bool:
         """True if this is the job's first ending, which alone counts."""
         is_first = await self._database.value(
@@ -128,7 +164,7 @@ class Background:
                 UPDATE background SET request = NULL, leased_by = NULL, video = $3,
                     expires_at = now() + make_interval(secs => $4)
                 WHERE entry = $2 AND expires_at IS NULL RETURNING entry
-            )
+            ), spent AS (DELETE FROM checkpoints WHERE entry = $2)
             UPDATE jobs SET ({COLUMNS}) = ({_RECORD}) WHERE entry IN (SELECT entry FROM ended)
             RETURNING true""",
             as_json(record), record.entry, video, self._keep_s,
@@ -143,17 +179,26 @@ class Background:
     async def video(self, entry: str) -> bytes | None:
         return await self._database.value("SELECT video FROM background WHERE entry = $1", entry)
 
-    async def tidy(self) -> int:
-        """Frees the jobs of lost gateways, and drops old results. Counts the unfinished jobs."""
-        return await self._database.value(
-            """WITH lapsed AS (
+    async def tidy(self, may_free: bool) -> tuple[int, bool]:
+        """Frees the jobs that no gateway took over, and drops old results and spent checkpoints.
+
+        Gives the number of unfinished jobs, and whether any lease has lapsed.
+        """
+        (row,) = await self._database.fetch(
+            f"""WITH lapsed AS (
                 UPDATE background SET leased_by = NULL
-                WHERE leased_by IS NOT NULL AND leased_until < now() RETURNING entry
+                WHERE $1 AND {_LAPSED} - interval '{ADOPTION_S} seconds' RETURNING entry
             ), waiting AS (
                 UPDATE jobs SET status = 'waiting' WHERE entry IN (SELECT entry FROM lapsed)
             ), expired AS (
                 DELETE FROM background WHERE entry IN
                     (SELECT entry FROM background WHERE expires_at < now() LIMIT 1000)
+            ), spent AS (
+                DELETE FROM checkpoints USING background
+                WHERE checkpoints.entry = background.entry AND expires_at IS NOT NULL
             )
-            SELECT count(*) FROM background WHERE expires_at IS NULL"""
+            SELECT count(*), coalesce(bool_or({_LAPSED}), false)
+            FROM background WHERE expires_at IS NULL""",
+            may_free,
         )
+        return row[0], row[1]

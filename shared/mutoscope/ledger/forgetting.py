@@ -16,7 +16,7 @@ async def names_of(database: Database, ids: Collection[int]) -> list[str]:
 
 
 async def delete_users(database: Database, ids: Collection[int]) -> set[int]:
-    """Their jobs, with any videos, and their rows. Returns the ids of those who had any."""
+    """Their jobs, videos, checkpoints and rows. Returns the ids of those who had any."""
     if doomed := await names_of(database, ids):
         await database.run_long(
             """WITH of_jobs AS (DELETE FROM jobs WHERE "user" = ANY($1)),
@@ -31,7 +31,7 @@ async def erase_deleted(database: Database) -> Literal["nothing", "all but the l
     """Rewrites the tables, which blocks them meanwhile. Returns what that erased."""
     if (last := await database.value("SELECT max(number) FROM deletions")) is None:
         return "nothing"
-    await database.run_long("VACUUM FULL jobs, background, rows")
+    await database.run_long("VACUUM FULL jobs, background, checkpoints, rows")
     if is_superuser := await database.value("SELECT current_setting('is_superuser')::boolean"):
         await database.run_long("SELECT pg_switch_wal()")
         await database.run_long("CHECKPOINT")

@@ -29,7 +29,6 @@ class Reporter:
         self.cancelled, self.yielding = threading.Event(), threading.Event()
         self.agree: Callable[[bool], bool] | None = None
         self.heard_s = time.monotonic()
-        self.longest_step_s = 0.0
         self._on_progress, self._on_checkpoint = on_progress, on_checkpoint
         self._saves_after_progress = False
         self._stage = "running"
@@ -47,8 +46,7 @@ class Reporter:
 
     def progress(self, fraction: float) -> None:
         """Says how much of the stage is done. Raises if the job was cancelled, so call it often."""
-        now_s = time.monotonic()
-        self.longest_step_s, self.heard_s = max(self.longest_step_s, now_s - self.heard_s), now_s
+        self.heard_s = now_s = time.monotonic()
         # A model that saves just after it reports is stopped there, so that no step is lost.
         can_stop, self._saves_after_progress = not self._saves_after_progress, False
         must_stop = self.cancelled.is_set() or (can_stop and self.yielding.is_set())
@@ -69,7 +67,6 @@ class Reporter:
             self._on_checkpoint(bytes(state))
         now_s = time.monotonic()
         step_s, self.heard_s = now_s - self.heard_s, now_s
-        self.longest_step_s = max(self.longest_step_s, step_s)
         if self.agree is None:  # only one rank may be here, so the others could not be told
             self._saves_after_progress = step_s < SAME_STEP_S
             if self.cancelled.is_set() or self.yielding.is_set():

@@ -14,6 +14,7 @@ from mutoscope.protocol.public import AnimateRequest, AnimateResult, Priority, P
 
 MAX_SETTINGS, MAX_CHOICE_CHARACTERS, MAX_NUMBER = 16, 64, 1e12
 USUAL = Geometry().native
+Tier = Literal["best", "any", "quick"]
 
 
 class Attempt(Struct, frozen=True):
@@ -116,7 +117,7 @@ class Offer(Struct):
     repeat: bool = False
     fleet_has_room: bool = False
     background: bool = False
-    quality: Literal["best", "any", "quick"] = "best"
+    quality: Tier = "best"
     done_s: float = 0.0
 
 
@@ -186,11 +187,28 @@ class Checkpoint(Struct):
     done_s: float
 
 
+class Save(Struct):
+    """A worker's latest checkpoint of an attempt."""
+
+    attempt: Attempt
+    worker: str
+    checkpoint: Checkpoint
+
+
+class Adopted(Struct):
+    """A worker has moved a job that it began `ran_s` ago to the attempt of a new gateway."""
+
+    start: Start
+    region: str
+    ran_s: float
+
+
 class JobInput(Struct):
     """All that a worker needs. Getting it is the grant.
 
     Progress is sent as it is made if the job is `watched`, and otherwise at each probe.
     `size` and `frames` are those that the gateway expects, and hold unless there is a `framing`.
+    A job with a `key` outlives its gateway, as another can ask for it by that.
     """
 
     job_id: str
@@ -205,6 +223,7 @@ class JobInput(Struct):
     framing: Framing | None = None
     quick: bool = False
     checkpoint: Checkpoint | None = None
+    key: str | None = None
 
     @classmethod
     def of(

@@ -112,6 +112,12 @@ ADVANCE = Channel[internal.Advance, None](
 OUTCOME = Channel[internal.Outcome, bool](
     "outcome", "process", internal.Outcome, bool, "Ends an attempt. True if it counted."
 )
+SAVE = Channel[internal.Save, bool](
+    "save", "process", internal.Save, bool, "A checkpoint, to the gateway. True if it is kept."
+)
+ADOPT = Channel[internal.Attempt, internal.Adopted](
+    "adopt", "job", internal.Attempt, internal.Adopted, "Takes over a job that a worker still has."
+)
 PROBE = Channel[internal.Attempt, bool](
     "probe", "process", internal.Attempt, bool, "True while the process holds the attempt."
 )
@@ -192,7 +198,7 @@ STAGE = Channel[stream.Stage, stream.Done](
     "stage", "process", stream.Stage, stream.Done, "Has a store copy a change's files."
 )
 CHANNELS: tuple[Channel[Any, Any], ...] = (
-    HELLO, MODELS, REPORT, OFFER, ASSIGN, START, ADVANCE, OUTCOME, PROBE, OWNS, DROP, LOAD,
-    TABLE, DRAIN, RELOAD, SCHEMA, VACANCY, RECALL, STOP, PEEK, CHUNK, FIND, TICKET, CALL, ALIVE,
-    GROWN, READY, SYNCED, LOOK, STORE_REPORT, CHECKPOINT, PIECE, STAGE,
+    HELLO, MODELS, REPORT, OFFER, ASSIGN, START, ADVANCE, OUTCOME, SAVE, ADOPT, PROBE, OWNS, DROP,
+    LOAD, TABLE, DRAIN, RELOAD, SCHEMA, VACANCY, RECALL, STOP, PEEK, CHUNK, FIND, TICKET, CALL,
+    ALIVE, GROWN, READY, SYNCED, LOOK, STORE_REPORT, CHECKPOINT, PIECE, STAGE,
 )  # fmt: skip

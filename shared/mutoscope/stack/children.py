@@ -13,6 +13,7 @@ from typing import Any
 
 log = logging.getLogger(__name__)
 
+HURRIED_S = 3.0
 POLL_S = 0.05
 STEADY_S, LONGEST_PAUSE_S = 10.0, 5.0
 
@@ -67,10 +68,12 @@ class Child:
             on_restart()
 
     async def stop(self, grace_s: float) -> None:
-        self._process.send_signal(self.stop_signal)
-        until_s = time.monotonic() + grace_s
-        while self.is_alive and time.monotonic() < until_s:
-            await asyncio.sleep(POLL_S)
+        """A second signal tells a service to hand its jobs on at once."""
+        for wait_s in (grace_s, HURRIED_S):
+            self._process.send_signal(self.stop_signal)
+            until_s = time.monotonic() + wait_s
+            while self.is_alive and time.monotonic() < until_s:
+                await asyncio.sleep(POLL_S)
         self._process.kill()
         self._process.wait()
 

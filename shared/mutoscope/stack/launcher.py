@@ -27,7 +27,7 @@ from mutoscope.stack.credentials import Credentials
 
 log = logging.getLogger(__name__)
 
-GRACE_S = 7.0  # a gateway gives its jobs five
+GRACE_S = 5.0
 RECOVERY_S = 300.0  # for PostgreSQL, after a crash
 LINGER_S = 10.0  # for the last processes of one that was killed to go
 HTTP_PORT = "MUTOSCOPE_HTTP_PORT"

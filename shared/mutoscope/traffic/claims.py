@@ -4,10 +4,13 @@ from collections.abc import Callable
 from itertools import count
 from typing import Generic, TypeVar
 
+from msgspec.structs import replace
+
 from mutoscope.protocol.internal import Assignment, Attempt, Report, Shape
 
 REPORT_EVERY_S = 1.0
 START_TIMEOUT_S = 5.0
+SAVE_EVERY_S = 1.0  # at most, however often a model saves
 DELIVERY_S, DELIVERY_BYTES_PER_S = 1.0, 2e6
 
 Work = TypeVar("Work")
@@ -28,7 +31,7 @@ class Claims(Generic[Work]):
         self._numbers = count(1)
         self._claim_id: str | None = None
         self._running: Assignment | None = None
-        self._running_since_s = 0.0
+        self._running_since_s = self._resumed_s = 0.0
         self._is_recallable = False
         self._last_job_s: float | None = None
         self._shape: Shape | None = None
@@ -58,16 +61,27 @@ class Claims(Generic[Work]):
             return True
         self.held[assignment.attempt] = work
         self._claim_id, self._shape = None, assignment.shape
-        self._running, self._running_since_s = assignment, now_s
+        self._running, self._running_since_s, self._resumed_s = assignment, now_s, 0.0
         self._is_recallable = assignment.background
         return True
+
+    def resume(self, attempt: Attempt, done_s: float) -> None:
+        """Routers learn what a whole job costs, so they hear of earlier attempts' work too."""
+        if self._running and self._running.attempt == attempt:
+            self._resumed_s = done_s
+
+    def transfer(self, old: Attempt, new: Attempt) -> None:
+        """Another gateway has adopted the job."""
+        self.held[new] = self.held.pop(old)
+        if self._running and self._running.attempt == old:
+            self._running = replace(self._running, attempt=new)
 
     def free(self, attempt: Attempt, succeeded: bool, now_s: float) -> float | None:
         """The device is done with this attempt. Gives the time it took, the first time alone."""
         if self._running is None or self._running.attempt != attempt:
             return None
         took_s = now_s - self._running_since_s
-        self._last_job_s = took_s if succeeded else None
+        self._last_job_s = took_s + self._resumed_s if succeeded else None
         self._running, self._is_recallable = None, False
         self.claim()
         return took_s
@@ -85,7 +99,7 @@ class Claims(Generic[Work]):
             model=self._model,
             claim_id=self._claim_id,
             expected_s=expected_s,
-            busy_s=now_s - self._running_since_s if self._running else 0.0,
+            busy_s=now_s - self._running_since_s + self._resumed_s if self._running else 0.0,
             last_job_s=self._last_job_s,
             shape=self._shape,
             leaving=self.is_drained or self.is_leaving,

@@ -4,16 +4,20 @@ The job's state is its `action`: the one thing that it waits for. A shell does t
 result to `advance`. Messages from workers and routers come in through the `on_` methods, and may
 replace the action while it is under way.
 
-    Inspect ─► Swap ─► Plan ─► Wait ─► Send ─► Probe ─► Drop or Store ─► Swap ─► Reply
-                │ ▲              ▲       │       │
-                ▼ │              └───────┴───────┘  refused, lost or handed back
+                         ┌─► Adopt ─┬───────────────┐
+                         │          ▼               ▼
+    Inspect ─► Swap ─► Plan ─────► Wait ─► Send ─► Probe ─► Drop or Store ─► Swap ─► Reply
+                │ ▲                  ▲       │       │
+                ▼ │                  └───────┴───────┘  refused, lost or handed back
                Read ◄─► Join
 
 Swap, Read and Join are only for a request with a `job_id`. They keep the promise that an id has
-one outcome, however often it is sent and to whichever gateway.
+one outcome, however often it is sent and to whichever gateway. Adopt is for a job that another
+gateway may have begun, as a worker goes on with such a job when its gateway is lost.
 """
 
 from datetime import timedelta
+from hashlib import sha256
 from typing import Any
 
 from msgspec import Struct
@@ -21,8 +25,10 @@ from msgspec.structs import replace
 
 from mutoscope.protocol.geometry import Sides, Size
 from mutoscope.protocol.internal import (
+    Adopted,
     Advance,
     Attempt,
+    Checkpoint,
     IdRecord,
     JobInput,
     JobOutput,
@@ -30,8 +36,10 @@ from mutoscope.protocol.internal import (
     Outcome,
     Receipt,
     Refusal,
+    Save,
     Shape,
     Start,
+    Tier,
 )
 from mutoscope.protocol.jobs import BUS_CALLER, AttemptRecord, JobRecord
 from mutoscope.protocol.public import (
@@ -42,10 +50,12 @@ from mutoscope.protocol.public import (
     Problem,
     Progress,
 )
-from mutoscope.traffic.liveness import Liveness, Probed
+from mutoscope.traffic.liveness import OUTAGE_S, PROBE_EVERY_S, Liveness, Probed
 from mutoscope.traffic.steering import Spillover, Steering, Step
 
-MAX_RUNS = 3  # so that one poisonous job cannot take down the fleet
+# So that one poisonous job cannot take down the fleet: the workers that it may lose in turn with
+# no new checkpoint, and in all.
+MAX_RUNS, MAX_LOST = 3, 30
 MAX_ATTEMPTS = 100  # that a record lists
 OFFER_TIMEOUT_S, DROP_TIMEOUT_S = 1.0, 0.5
 LOST = "lost"
@@ -81,6 +91,13 @@ class Plan(Struct):
     """Choose the model and the video's shape. Gives (name, Size, Shape), or a Problem."""
 
     photo: Sides
+
+
+class Adopt(Struct):
+    """After `delay_s`, ask for the worker that has the job. Gives Adopted, or else a Probed."""
+
+    key: str
+    delay_s: float = 0.0
 
 
 class Wait(Struct):
@@ -124,7 +141,7 @@ class Reply(Struct):
     ending: Ending
 
 
-Action = Inspect | Swap | Read | Join | Plan | Wait | Send | Probe | Drop | Store | Reply
+Action = Inspect | Swap | Read | Join | Plan | Adopt | Wait | Send | Probe | Drop | Store | Reply
 
 
 class Job:
@@ -142,11 +159,14 @@ class Job:
         seed: int,
         now_s: float,
         age_s: float = 0.0,
+        outage_s: float = OUTAGE_S,
     ) -> None:
         self.request, self.record, self.name = request, record, name
         self.action: Action = Inspect()
         self.progress = Progress(record.job_id, "wait", 0.0)
         self.is_watched = False
+        self.checkpoint: Checkpoint | None = None
+        self._progress_s, self._outage_s = now_s, outage_s
         self.arrived_s = now_s - age_s
         self._steering, self._seed, self._asked_model = steering, seed, record.model
         self._stopped: Problem | None = None
@@ -156,7 +176,7 @@ class Job:
         self._revision = 0
         self._abandoned_revision: int | None = None
         self._overruled: Problem | None = None  # why it can wait for the id's owner no longer
-        self.lost_bucket = self.is_aborted = False
+        self.lost_bucket = self.is_aborted = self.is_handed_on = False
         # The attempts. `refusal` is the one that ended the job.
         self.attempt = Attempt(record.gateway, name, 0)
         self.model = self.region = ""
@@ -164,14 +184,14 @@ class Job:
         self.refusal: Refusal | None = None
         self._router: str | None = None
         self._open: AttemptRecord | None = None
-        self._has_run = False
-        self._workers_lost = sum(a.result == LOST and bool(a.worker) for a in record.attempts)
+        self._expected_s = 0.0
+        self._runs = [attempt for attempt in record.attempts if attempt.worker]
         self._waited_s = age_s
 
     @property
     def is_placed(self) -> bool:
         """Whether it has an attempt that may start, or has."""
-        return isinstance(self.action, Wait | Send | Probe)
+        return isinstance(self.action, (Probe, Send, Wait, Adopt))
 
     @property
     def is_admitted(self) -> bool:
@@ -182,6 +202,21 @@ class Job:
     def stopped(self) -> Problem | None:
         """Why it was told to stop, if that came while it had no attempt to drop."""
         return self._stopped
+
+    @property
+    def key(self) -> str | None:
+        """The name by which any gateway can find the job on its worker, if one could want to."""
+        if not self._mine:
+            return self.record.entry if self.record.background else None
+        names = [self.record.home, self.record.caller, self.record.job_id, self._mine.fingerprint]
+        return sha256("\0".join(names).encode()).hexdigest()
+
+    def progress_at(self, now_s: float) -> Progress:
+        """The time left runs down between a model's reports."""
+        if (left_s := self.progress.remaining_s) is None:
+            return self.progress
+        left_s = max(left_s - (now_s - self._progress_s), 0.0)
+        return replace(self.progress, remaining_s=round(left_s, 1))
 
     def holds(self, attempt: Attempt) -> bool:
         return attempt == self.attempt and self.is_placed
@@ -206,6 +241,8 @@ class Job:
                 self._on_inspected(result, now_s)
             case Plan():
                 self._on_planned(result, now_s)
+            case Adopt(key):
+                self._on_adopted(key, result, now_s)
             case Drop(_, problem):
                 self._finish(problem, now_s)
             case Store(output):
@@ -225,28 +262,33 @@ class Job:
         """Only the current attempt may start, and only once. Getting the input is the grant."""
         if not (self.holds(start.attempt) and self._open and self.worker is None):
             return None
-        record, self.worker, self._has_run = self.record, start.worker, True
-        self._open.worker, self._open.started_s = start.worker, self.elapsed_s(now_s)
-        record.status, record.region, record.worker = "running", self.region, start.worker
-        record.model_version, record.quality = (
-            start.model_version,
-            "quick" if start.quick else "best",
-        )
-        self._waited_s += now_s - self._idle_since_s
+        self._begin_run(start, now_s)
         image = self.request.image or b""
-        job = JobInput.of(self.request, record.job_id, image, self._seed, self._video)
+        job = JobInput.of(self.request, self.record.job_id, image, self._seed, self._video)
         job.watched, job.quick = self.is_watched, start.quick
+        job.checkpoint, job.key = self.checkpoint, self.key
         return job
 
-    def on_advance(self, advance: Advance) -> None:
+    def on_advance(self, advance: Advance, now_s: float) -> None:
         if self.holds(advance.attempt):
+            self._progress_s = now_s
             self.progress = Progress(
                 self.record.job_id, advance.stage, advance.fraction, advance.remaining_s
             )
 
+    def on_save(self, save: Save) -> bool:
+        if not (self.holds(save.attempt) and self._open and self.worker == save.worker):
+            return False
+        if not self.checkpoint or save.checkpoint.done_s >= self.checkpoint.done_s:
+            self.checkpoint = save.checkpoint
+            self._open.checkpoints += 1
+        return True
+
     def on_outcome(self, outcome: Outcome, now_s: float) -> bool:
         """True if it counted. Once a worker has started, a router's refusal does not."""
-        if not (self.holds(outcome.attempt) and self.worker in (None, outcome.sender)):
+        if not (self.holds(outcome.attempt) and self._open):
+            return False
+        if self.worker not in (None, outcome.sender):
             return False
         if outcome.problem:
             self._finish(outcome.problem, now_s)
@@ -272,6 +314,14 @@ class Job:
             self.action = Drop(holder, reason)
         else:
             self._finish(reason, now_s)
+
+    def hand_on(self, reason: Problem, now_s: float) -> None:
+        """The gateway must stop. A job that another can adopt stays with its worker."""
+        if not (self.key and self.worker and self.is_placed):
+            return self.stop(reason, now_s)
+        self.is_handed_on = True
+        self._close_attempt("handed on", now_s, 0.0)  # its adopter counts all of its time
+        self.abort(reason, now_s)
 
     def abort(self, problem: Problem, now_s: float) -> None:
         """Replies at once, and records nothing under the id, which this job may not own."""
@@ -327,7 +377,7 @@ class Job:
             self.abort(self._overruled, now_s)
         else:
             self.progress = Progress(self.record.job_id, "join", 0.0)
-            self._liveness, self.action = Liveness(now_s), Join(theirs)
+            self._liveness, self.action = Liveness(now_s, 0.0, self._outage_s), Join(theirs)
 
     def _go_on_without_bucket(self) -> None:
         self.lost_bucket = True
@@ -352,7 +402,22 @@ class Job:
             else self._steering.admit(self.model, self.request.priority, self.request.pin)
         )
         self._begin_waiting(now_s)
-        self._take(self._spillover.begin(now_s), now_s)
+        if (self.record.background or self._abandoned_revision) and (key := self.key):
+            self._next_attempt("")
+            self._liveness, self.action = Liveness(now_s), Adopt(key)
+        else:
+            self._take(self._spillover.begin(now_s), now_s)
+
+    def _on_adopted(self, key: str, answer: Adopted | Probed, now_s: float) -> None:
+        if isinstance(answer, Adopted):
+            self.region, began_s = answer.region, now_s - answer.ran_s
+            self._open_attempt(began_s)
+            self._begin_run(answer.start, began_s)
+            self._follow(answer.start.worker, now_s)
+        elif self._liveness.is_lost(answer, now_s):
+            self._take(self._spillover.begin(now_s), now_s)
+        else:
+            self.action = Adopt(key, PROBE_EVERY_S)
 
     # Attempts
 
@@ -362,35 +427,59 @@ class Job:
         self.progress = Progress(self.record.job_id, "wait", 0.0)
 
     def _take(self, step: Step, now_s: float) -> None:
-        """Begins an attempt, which voids the one before."""
-        if self._workers_lost >= MAX_RUNS:
-            message = f"{MAX_RUNS} workers in turn died or froze while running this job."
+        if self._runs and (lost := _poisoned(self._runs)):
+            message = f"{lost} workers in turn died or froze while running this job."
             return self._finish(Problem("failed", message, None), now_s)
-        self.attempt = Attempt(self.attempt.gateway, self.name, self.attempt.number + 1)
-        self.region, self._router, self.worker = step.region, None, None
+        self._next_attempt(step.region)
         self._queued_s += step.delay_s * step.repeat  # or backing off could never gain a place
         if step.delay_s:
             self.action = Wait(step)
         else:
             self._send(step, now_s)
 
+    def _next_attempt(self, region: str) -> None:
+        """This voids the one before."""
+        self.attempt = Attempt(self.attempt.gateway, self.name, self.attempt.number + 1)
+        self.region, self._router, self.worker = region, None, None
+
     def _send(self, step: Step, now_s: float) -> None:
-        self._open = AttemptRecord(region=step.region, offered_s=self.elapsed_s(now_s))
-        self.record.attempts = [*self.record.attempts[1 - MAX_ATTEMPTS :], self._open]
+        self._open_attempt(now_s)
+        quality: Tier = "best" if self.record.background else self.request.quality
+        done_s = 0.0
+        if saved := self.checkpoint:
+            quality, done_s = "quick" if saved.quick else "best", saved.done_s
         offer = Offer(
             self.attempt,
             self.model,
             max(now_s - self._queued_s, 0.0),
-            self._has_run,
+            bool(self._runs),
             self.request.priority,
             self._shape,
             step.can_spill,
             step.repeat,
             step.fleet_has_room,
             self.record.background,
-            self.request.quality,
+            quality,
+            done_s,
         )
         self.action = Send(step.region, offer)
+
+    def _open_attempt(self, now_s: float) -> None:
+        self._open = AttemptRecord(region=self.region, offered_s=self.elapsed_s(now_s))
+        self.record.attempts = [*self.record.attempts[1 - MAX_ATTEMPTS :], self._open]
+
+    def _begin_run(self, start: Start, now_s: float) -> None:
+        assert self._open
+        record, self.worker, self._expected_s = self.record, start.worker, start.expected_s
+        self._open.worker, self._open.started_s = start.worker, self.elapsed_s(now_s)
+        self._runs.append(self._open)
+        record.status, record.region, record.worker = "running", self.region, start.worker
+        record.model_version = start.model_version
+        record.quality = "quick" if start.quick else "best"
+        self._waited_s = max(self._waited_s + now_s - self._idle_since_s, 0.0)
+        saved = self.checkpoint
+        if saved and (saved.model_version, saved.quick) != (start.model_version, start.quick):
+            self.checkpoint = None
 
     def _on_receipt(self, receipt: Receipt | Probed, now_s: float) -> None:
         """A worker's start may overtake the receipt, and then outranks it."""
@@ -424,13 +513,14 @@ class Job:
         self._finish(self.refusal.problem, now_s)
 
     def _follow(self, process: str, now_s: float) -> None:
-        self._liveness, self.action = Liveness(now_s), Probe(process)
+        outage_s = self._outage_s if self.worker else 0.0
+        self._liveness = Liveness(now_s, self._expected_s if self.worker else 0.0, outage_s)
+        self.action = Probe(process)
 
     def _on_probed(self, process: str, answer: Probed, now_s: float) -> None:
         if self.worker and process != self.worker:  # a router lets go of each job that it assigns
             self._follow(self.worker, now_s)
         elif self._liveness.is_lost(answer, now_s):
-            self._workers_lost += self.worker is not None
             self._try_again(LOST, now_s)
         else:
             self.action = Probe(process)
@@ -496,7 +586,7 @@ class Job:
         if record.background and isinstance(ending, Problem) and ending.retry_after_s is not None:
             # It goes back to the ledger, to wait in its old place.
             record.status, record.region, record.worker = "waiting", None, None
-            record.model = self._asked_model
+            record.model, record.model_version, record.quality = self._asked_model, None, None
             record.attempts = [attempt for attempt in record.attempts if attempt.worker]
         else:
             record.close(ending, record.created_at + timedelta(seconds=self.elapsed_s(now_s)))
@@ -505,3 +595,12 @@ class Job:
         if self.lost_bucket and isinstance(ending, AnimateResult):
             ending = replace(ending, warnings=[*ending.warnings, NO_REPEATS])
         self.action = Reply(ending)
+
+
+def _poisoned(runs: list[AttemptRecord]) -> int:
+    """How many workers the job has lost, if that is too many."""
+    in_turn = 0
+    for run in runs:
+        in_turn = 0 if run.checkpoints else in_turn + (run.result == LOST)
+    in_all = sum(run.result == LOST for run in runs)
+    return in_turn if in_turn >= MAX_RUNS else in_all if in_all >= MAX_LOST else 0

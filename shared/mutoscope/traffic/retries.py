@@ -3,6 +3,7 @@
 from random import Random
 
 from mutoscope.errors import JobError
+from mutoscope.traffic.liveness import OUTAGE_S
 
 SILENCE_S = 3.0  # a gateway sends progress every second
 PATIENCE_S = 30.0
@@ -38,14 +39,14 @@ class ResendTimer:
     def __init__(self, timeout_s: float, now_s: float) -> None:
         self._timeout_s, self._deadline_s = timeout_s, now_s + timeout_s
         self._heard_s = self._send_at_s = now_s
-        self._sent = 0
+        self._sent, self._patience_s = 0, PATIENCE_S
 
     def check(self, now_s: float) -> None:
         """Raises JobError once no reply is to be expected."""
         if now_s >= self._deadline_s + LATE_REPLY_S:
             raise JobError.timed_out(self._timeout_s)
-        if now_s - self._heard_s > PATIENCE_S:
-            raise JobError("failed", f"No gateway has answered for {PATIENCE_S:g} s.", 1.0)
+        if now_s - self._heard_s > self._patience_s:
+            raise JobError("failed", f"No gateway has answered for {self._patience_s:.0f} s.", 1.0)
 
     def send(self, now_s: float) -> float | None:
         """The `timeout_s` to send the request with, if it is due."""
@@ -54,7 +55,9 @@ class ResendTimer:
         self._send_at_s, self._sent = now_s + SILENCE_S, self._sent + 1
         return self._timeout_s if self._sent == 1 else self._deadline_s - now_s
 
-    def on_progress(self, now_s: float) -> None:
+    def on_progress(self, now_s: float, remaining_s: float | None = None) -> None:
+        """A job that has been taken on outlives an outage, so its caller waits one out too."""
+        self._patience_s = max(OUTAGE_S, remaining_s or 0.0)
         self._heard_s, self._send_at_s = now_s, now_s + SILENCE_S
 
     def outwaits_absence(self, now_s: float) -> bool:

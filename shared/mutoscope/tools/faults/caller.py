@@ -5,6 +5,7 @@ from typing import Any
 from mutoscope.errors import JobError
 from mutoscope.protocol.public import Ending, Problem
 from mutoscope.tools.faults.gateway import Request
+from mutoscope.tools.faults.ledger import Row
 from mutoscope.tools.faults.region import Service
 from mutoscope.tools.faults.scenario import Call
 from mutoscope.tools.faults.world import NOBODY, spawn
@@ -22,14 +23,22 @@ class Caller(Service):
 
     async def _send(self, call: Call) -> None:
         self.open_calls += 1
-        for _ in range(call.times):
+        for _ in range(1 if call.background else call.times):
             self.checkers.caller_sends(call)
             try:
-                ending = await self._exchange(call)
+                ending = await (self._submit(call) if call.background else self._exchange(call))
             except JobError as error:
                 ending = Problem.of(error)
             self.checkers.caller_gets(call, ending)
         self.open_calls -= 1
+
+    async def _submit(self, call: Call) -> Ending:
+        """The ledger itself closes a job that is still open at its deadline."""
+        self.ledger.append(row := Row(call, self.world.now_s))
+        self.after(call.timeout_s, row.ending.set, Problem.of(JobError.timed_out(call.timeout_s)))
+        ending: Ending = await row.ending
+        self.ledger.remove(row)
+        return ending
 
     async def _exchange(self, call: Call) -> Ending:
         timer, inbox = ResendTimer(call.timeout_s, self.now_s), str(next(self.world.numbers))

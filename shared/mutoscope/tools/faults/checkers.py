@@ -1,7 +1,7 @@
 """The promises that every simulated run must keep. They go by what processes are seen to do."""
 
 from collections import Counter
-from typing import Literal
+from typing import Literal, Protocol
 
 from msgspec import Struct
 
@@ -29,6 +29,10 @@ NOTICED_S = 8.0  # for a gateway to find that nobody has its job
 LATE_REPLY_S = 2.0
 
 
+class Running(Protocol):
+    attempt: Attempt
+
+
 class Violation(Struct):
     promise: Promise
     at_s: float
@@ -36,14 +40,20 @@ class Violation(Struct):
 
 
 class Checkers:
-    """`violations` has the first of each promise. `outcomes` counts what callers got."""
+    """`violations` has the first of each promise. `outcomes` counts what callers got.
+
+    `started_s` is when each job first ran, and `busy_s` the devices' time, as patrols find it.
+    """
 
     def __init__(self, world: World, scenario: Scenario) -> None:
         self.violations: dict[Promise, Violation] = {}
         self.outcomes: Counter[str] = Counter()
+        self.started_s: dict[str, float] = {}
+        self.busy_s = 0.0
         self._world, self._scenario = world, scenario
         self._slowest = 1 / (1 - scenario.skew)
-        self._running: dict[Process, Attempt] = {}
+        self._running: dict[Process, Running] = {}
+        self._patrolled_s = 0.0
         self._latest: dict[str, Attempt] = {}
         self._started: set[Attempt] = set()
         self._tended: dict[str, tuple[Process, float]] = {}
@@ -56,15 +66,15 @@ class Checkers:
             self.violations[promise] = Violation(promise, self._world.now_s, message)
             self._world.note("BROKEN, {}: {}", promise, message)
 
-    def device_starts(self, worker: Process, attempt: Attempt) -> None:
+    def device_starts(self, worker: Process, work: Running, job_id: str) -> None:
         if other := self._running.get(worker):
-            self.fail("device", f"{worker.address} runs {other} and {attempt}.")
-        self._running[worker] = attempt
+            self.fail("device", f"{worker.address} runs {other.attempt} and {work.attempt}.")
+        self._running[worker] = work
+        self.started_s.setdefault(job_id, self._world.now_s)
 
-    def device_stops(self, worker: Process, attempt: Attempt) -> None:
-        if self._running.get(worker) == attempt:
-            del self._running[worker]
-            self._tend(attempt)
+    def device_stops(self, worker: Process) -> None:
+        if work := self._running.pop(worker, None):
+            self._tend(work.attempt)
 
     def router_takes(self, router: Process, offer: Offer, matchmaker: Matchmaker) -> None:
         """Its bound is the one that the router's status shows as the offer arrives."""
@@ -95,7 +105,7 @@ class Checkers:
         del self._tended[job.name]
         self._latest.pop(job.name, None)
         is_refusal = isinstance(ending, Problem) and ending.retry_after_s is not None
-        if is_refusal or job.lost_bucket or job.is_aborted:
+        if is_refusal or job.lost_bucket or job.is_aborted or job.record.background:
             return
         if (first := self._endings.setdefault(job.record.job_id, ending)) != ending:
             self.fail("outcome", f"{job.record.job_id} ended as {first}, and again as {ending}.")
@@ -118,9 +128,11 @@ class Checkers:
             self._tend(attempt)
             if now_s > max(until_s, router.awake_at_s + self._slowest * ASSIGNING_S):
                 self.fail("bounds", f"{router.address} still holds {attempt}.")
-        for worker, attempt in self._running.items():
+        for worker, work in self._running.items():
             if worker.is_alive:
-                self._tend(attempt)
+                self._tend(work.attempt)
+                self.busy_s += now_s - self._patrolled_s
+        self._patrolled_s = now_s
         for name, attempt in self._latest.items():
             gateway, tended_s = self._tended[name]
             if gateway.is_alive and now_s > max(tended_s, calm_s) + self._slowest * NOTICED_S:

@@ -1,23 +1,35 @@
 """A simulated shell around the gateway's own `Job`, and the bucket in which it records job ids."""
 
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
 from mutoscope.errors import JobError
-from mutoscope.protocol.internal import USUAL, Attempt, IdRecord, Load, Outcome, Start
+from mutoscope.protocol.internal import (
+    USUAL,
+    Attempt,
+    IdRecord,
+    JobInput,
+    Load,
+    Outcome,
+    Save,
+    Start,
+    Vacancy,
+)
 from mutoscope.protocol.jobs import JobRecord
 from mutoscope.protocol.public import AnimateRequest, Problem
+from mutoscope.tools.faults.ledger import Row
 from mutoscope.tools.faults.region import Service
 from mutoscope.tools.faults.scenario import MODEL, Call
 from mutoscope.tools.faults.world import NO_ANSWER, NOBODY, Signal, probed, spawn
 from mutoscope.traffic import job as machine
 from mutoscope.traffic.job import Job
-from mutoscope.traffic.liveness import PROBE_EVERY_S
+from mutoscope.traffic.liveness import PROBE_EVERY_S, Probed
 from mutoscope.traffic.steering import Steering
 
-HEARTBEAT_S = 1.0
+HEARTBEAT_S = UPKEEP_EVERY_S = 1.0
 
 
 class Request(NamedTuple):
@@ -49,14 +61,18 @@ class Gateway(Service):
     def start(self) -> None:
         self.steering = Steering(self.region, self.scenario.config, self.world.rng, self.now_s)
         self.jobs: dict[str, Job] = {}
+        self._leased: dict[Row, Job] = {}
         self._doing: dict[str, tuple[machine.Action, Signal]] = {}
         self.serve("animate", self.region, self._on_request)
         self.serve("start", self.address, self._on_start)
+        self.serve("save", self.address, self._on_save)
+        self.serve("vacancy", self.region, self._on_vacancy)
         self.serve("outcome", self.address, self._on_outcome)
         self.serve("probe", self.address, self._on_probe)
         self.serve("owns", self.address, self.jobs.__contains__)
         self.serve("table", self.region, lambda routes: self.steering.learn(routes, self.now_s))
         spawn(self._keep_reporting())
+        spawn(self._keep_leases())
 
     async def _keep_reporting(self) -> None:
         while True:
@@ -64,23 +80,57 @@ class Gateway(Service):
             self.tell("load", "", Load(self.address, self.region, demand))
             await self.sleep(self.scenario.config.interval_s)
 
+    async def _keep_leases(self) -> None:
+        while True:
+            await self.sleep(UPKEEP_EVERY_S)
+            for row, job in list(self._leased.items()):
+                if not row.renew(self.address, self.world.now_s):
+                    self._stop(job, JobError.cancelled(retry_after_s=0))
+            self._lease([row for row in self.ledger if row.has_lapsed(self.world.now_s)])
+
+    def _on_vacancy(self, vacancy: Vacancy) -> None:
+        self._lease([row for row in self.ledger if row.leased_by is None], vacancy.workers)
+
+    def _lease(self, rows: list[Row], most: int | None = None) -> None:
+        rows = [r for r in rows if r not in self._leased and r.call.region == self.region]
+        for row in rows[:most]:
+            row.leased_by = None
+            if row.renew(self.address, self.world.now_s):
+                spawn(self._run_leased(row))
+
+    async def _run_leased(self, row: Row) -> None:
+        age_s = self.world.now_s - row.created_s
+        job = self._leased[row] = self._new(row.call, row.call.timeout_s, age_s, row)
+        job.checkpoint = row.checkpoint
+        await self._run(job, reply := Signal())
+        del self._leased[row]
+        if not job.record.is_open:
+            row.ending.set(reply.value)
+        elif row.leased_by == self.address:
+            row.leased_by, row.attempts = None, job.record.attempts
+
     def _on_request(self, asked: Request) -> Signal:
-        call, reply, name = asked.call, Signal(), str(next(self.world.numbers))
+        spawn(self._beat(asked.inbox, reply := Signal()))
+        spawn(self._run(self._new(asked.call, asked.timeout_s), reply))
+        return reply
+
+    def _new(self, call: Call, timeout_s: float, age_s: float = 0.0, row: Row | None = None) -> Job:
+        name, now = str(next(self.world.numbers)), datetime.fromtimestamp(self.world.now_s, UTC)
         request = AnimateRequest(
             prompt="",
             params={"seconds": call.seconds},
             priority=call.priority,
             pin=call.pin,
             job_id=call.job_id,
-            timeout_s=asked.timeout_s,
+            timeout_s=timeout_s,
         )
-        now = datetime.fromtimestamp(self.world.now_s, UTC)
-        record = JobRecord.of(request, name, "", self.region, self.address, "", now)
-        job = Job(request, record, self.steering, name, self.world.rng.getrandbits(31), self.now_s)
-        self.after(asked.timeout_s, self._time_out, job)
-        spawn(self._beat(asked.inbox, reply))
-        spawn(self._run(job, reply))
-        return reply
+        record = JobRecord.of(request, call.job_id, "", self.region, self.address, "", now)
+        if row:
+            record.background, record.attempts, request.job_id = True, row.attempts, None
+        seed, outage_s = self.world.rng.getrandbits(31), self.scenario.outage_s
+        job = Job(request, record, self.steering, name, seed, self.now_s, age_s, outage_s)
+        self.after(timeout_s - age_s, partial(self._stop, job), JobError.timed_out(timeout_s))
+        return job
 
     async def _beat(self, inbox: str, reply: Signal) -> None:
         while not reply.is_set:
@@ -112,17 +162,21 @@ class Gateway(Service):
                 result = await self._ask_bucket("read", job.record.job_id)
             case machine.Join(owner):
                 await self.sleep(PROBE_EVERY_S)
-                result = probed(await self.ask("owns", owner.gateway, owner.job))
+                result = probed(await self.try_asking("owns", owner.gateway, owner.job))
+            case machine.Adopt(key, delay_s):
+                await self.sleep(delay_s)
+                result = await self.try_asking("adopt", key, job.attempt) or Probed.GONE
             case machine.Wait(step):
                 await self.sleep(step.delay_s)
             case machine.Send(region, offer):
                 self.world.note("{}: {} offers it to {}", job.record.job_id, self.address, region)
                 result = await self.ask("offer", region, offer, machine.OFFER_TIMEOUT_S)
-                result = probed(result) if result in (NOBODY, NO_ANSWER) else result
+                result = Probed.GONE if result is NOBODY else result
+                result = Probed.SILENT if result is NO_ANSWER else result
             case machine.Probe(process):
                 await self.sleep(PROBE_EVERY_S)
                 if not done.is_set:
-                    result = probed(await self.ask("probe", process, job.attempt))
+                    result = probed(await self.try_asking("probe", process, job.attempt))
             case machine.Drop(process):
                 await self.ask("drop", process, job.attempt, machine.DROP_TIMEOUT_S)
         done.set(result)
@@ -136,20 +190,28 @@ class Gateway(Service):
         if (doing := self._doing.get(job.name)) and doing[0] is not job.action:
             doing[1].set()
 
-    def _time_out(self, job: Job) -> None:
-        job.stop(Problem.of(JobError.timed_out(job.request.timeout_s)), self.now_s)
+    def _stop(self, job: Job, reason: JobError) -> None:
+        job.stop(Problem.of(reason), self.now_s)
         self._changed(job)
 
     def _on_probe(self, attempt: Attempt) -> bool:
         return bool((job := self.jobs.get(attempt.job)) and job.holds(attempt))
 
-    def _on_start(self, start: Start) -> float | None:
+    def _on_start(self, start: Start) -> JobInput | None:
         job = self.jobs.get(start.attempt.job)
         if not (job and (granted := job.on_start(start, self.now_s))):
             return None
         self.world.note("{}: {} may start", job.record.job_id, start.worker)
         self.checkers.gateway_grants(start)
-        return float(granted.params["seconds"])
+        return granted
+
+    def _on_save(self, save: Save) -> bool:
+        if not ((job := self.jobs.get(save.attempt.job)) and job.on_save(save)):
+            return False
+        for row, leased in self._leased.items():
+            if leased is job and row.leased_by == self.address:
+                row.checkpoint = job.checkpoint
+        return True
 
     def _on_outcome(self, outcome: Outcome) -> bool:
         if not (

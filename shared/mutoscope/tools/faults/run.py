@@ -10,15 +10,16 @@ from msgspec import Struct
 from mutoscope.tools.faults.caller import Caller
 from mutoscope.tools.faults.checkers import Checkers, Violation
 from mutoscope.tools.faults.gateway import Bucket, Gateway
-from mutoscope.tools.faults.region import Aggregator, Router, Service, Worker
-from mutoscope.tools.faults.scenario import CALM_S, LONGEST_JOB_S, Call, Fault, Scenario
+from mutoscope.tools.faults.ledger import Row
+from mutoscope.tools.faults.region import Aggregator, Router, Service
+from mutoscope.tools.faults.scenario import LONGEST_JOB_S, Call, Fault, Scenario
+from mutoscope.tools.faults.worker import Worker
 from mutoscope.tools.faults.world import Cut, World
 
 SERVICES = {
     kind.__name__.lower(): kind for kind in (Aggregator, Bucket, Caller, Gateway, Router, Worker)
 }
 PATROL_S = 0.5
-ANSWERED_S = 150.0
 FORGOTTEN_S = 7.0  # for the last of a storm to be forgotten: a shunned region, a dead worker
 FLOOD_JOBS = 13  # for each worker: more than can wait for one, or none need spill
 FLOODED_S = 1.0
@@ -47,11 +48,12 @@ def play_all(seeds: Iterable[int]) -> Verdict:
 
 
 class Run:
-    def __init__(self, seed: int) -> None:
+    def __init__(self, seed: int, scenario: Scenario | None = None) -> None:
         rng = Random(f"faults {seed}")
-        self._seed, self._scenario = seed, Scenario(rng)
-        self._world = World(rng, CALM_S)
-        self._checkers = Checkers(self._world, self._scenario)
+        self._seed, self._scenario = seed, scenario or Scenario(rng)
+        self._world = World(rng, self._scenario.calm_s)
+        self.checkers = Checkers(self._world, self._scenario)
+        self._ledger: list[Row] = []
         self._places: dict[str, Service] = {}
 
     def story(self) -> list[str]:
@@ -63,20 +65,25 @@ class Run:
         told = self._world.story
         return [fleet, *(f"{at_s:8.3f}  {text.format(*values)}" for at_s, text, values in told)]
 
-    def play(self) -> Verdict:
-        world, scenario, checkers = self._world, self._scenario, self._checkers
+    def storm(self) -> None:
+        """The scenario's jobs and faults, until every job has ended or should have."""
+        world, scenario, checkers = self._world, self._scenario, self.checkers
         for place in scenario.places:
             self._start(place)
         for at_s, call in scenario.calls:
             world.at(at_s, self._send, call)
         for fault in scenario.faults:
             world.at(fault.at_s, self._inflict, fault)
-        self._pass(CALM_S)
-        while self._has_jobs() and world.now_s < ANSWERED_S:
+        self._pass(max(at_s for at_s, _ in scenario.calls) + PATROL_S)
+        while self._has_jobs() and world.now_s < scenario.answered_s:
             self._pass(PATROL_S)
         checkers.expect_answers()
+
+    def play(self) -> Verdict:
+        world, scenario, checkers = self._world, self._scenario, self.checkers
+        self.storm()
         outcomes = checkers.outcomes.copy()
-        self._pass(FORGOTTEN_S)
+        self._pass(max(scenario.calm_s - world.now_s, 0) + FORGOTTEN_S + scenario.outage_s)
         self._look_for_leaks()
         self._flood()
         faults = Counter[str](fault.kind for fault in scenario.faults)
@@ -86,7 +93,7 @@ class Run:
     def _pass(self, span_s: float) -> None:
         for _ in range(round(span_s / PATROL_S)):
             self._world.run(self._world.now_s + PATROL_S)
-            self._checkers.patrol()
+            self.checkers.patrol()
 
     def _all(self, kind: type[Kind]) -> list[Kind]:
         return [each for each in self._places.values() if isinstance(each, kind)]
@@ -99,7 +106,9 @@ class Run:
     def _start(self, place: str) -> None:
         region, service, _ = place.split("/")
         kind = SERVICES[service]
-        self._places[place] = kind(self._world, place, region, self._scenario, self._checkers)
+        self._places[place] = kind(
+            self._world, place, region, self._scenario, self.checkers, self._ledger
+        )
 
     def _send(self, call: Call) -> None:
         next(each for each in self._all(Caller) if each.region == call.region).send(call)
@@ -124,10 +133,10 @@ class Run:
 
     def _look_for_leaks(self) -> None:
         for router in self._all(Router):
-            self._checkers.expect_idle(router, router.matchmaker.load())
+            self.checkers.expect_idle(router, router.matchmaker.load())
         holders = [each.address for each in self._all(Worker) if each.claims.held]
         for address in holders + [each.address for each in self._all(Gateway) if each.jobs]:
-            self._checkers.fail("claims", f"With no caller left, {address} holds a job.")
+            self.checkers.fail("claims", f"With no caller left, {address} holds a job.")
 
     def _flood(self) -> None:
         """All from one region, so that the table and the spill must work as well."""
@@ -137,4 +146,4 @@ class Run:
         for number in range(FLOOD_JOBS * sum(workers.values())):
             self._send(Call(f"flood {number}", home, LONGEST_JOB_S))
         self._pass(FLOODED_S)
-        self._checkers.expect_full_use()
+        self.checkers.expect_full_use()

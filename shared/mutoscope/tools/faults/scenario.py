@@ -13,6 +13,7 @@ MODEL = "model"
 STORM_S, CALM_S = 2.0, 16.0  # faults and jobs come between these
 LONG_TIMEOUT_S = 600.0
 LONGEST_JOB_S = 4.0
+ANSWERED_S = 150.0
 
 Kind = Literal["noise", "crash", "freeze", "cut"]
 
@@ -27,6 +28,7 @@ class Call(NamedTuple):
     priority: Priority = "normal"
     pin: bool = False
     times: int = 1
+    background: bool = False
 
 
 @dataclass(frozen=True)
@@ -56,23 +58,30 @@ class Scenario:
     def __init__(self, rng: Random) -> None:
         self._rng = rng
         self.config = Config()
-        self.workers = {f"r{i}": rng.randint(1, 3) for i in range(rng.choice([1, 1, 2, 2, 3]))}
-        self.routers, gateways = rng.randint(1, 2), rng.randint(1, 2)
+        self.calm_s, self.answered_s = CALM_S, ANSWERED_S
+        workers = {f"r{i}": rng.randint(1, 3) for i in range(rng.choice([1, 1, 2, 2, 3]))}
+        self.lay_out(workers, rng.randint(1, 2), rng.randint(1, 2))
         self.max_wait_s = rng.choice([None, None, 0.0, 3.0])
         self.skew = rng.choice([0.0, 0.01, 0.1])
         self.encode_s = rng.choice([0.0, 0.5])
-        counts = {"bucket": 1, "caller": 1, "router": self.routers, "gateway": gateways}
-        self.places = [
-            f"{region}/{service}/{number}"
-            for region, workers in self.workers.items()
-            for service, count in (counts | {"worker": workers}).items()
-            for number in range(count)
-        ]
-        self.places += [f"{region}/aggregator/0" for region in list(self.workers)[:2]]
+        self.step_s, self.checkpoints = rng.choice([0.25, 0.5]), rng.random() < 0.5
+        self.outage_s = rng.choice([5.0, 12.0])
+        self._background_share = rng.choice([0.0, 0.0, 0.3])
         seconds = rng.choice([[1.0], [2.5], [0.3, 1.0, LONGEST_JOB_S]])
         self.job_s = fmean(seconds)
         self.calls = self._draw_calls(seconds)
         self.faults = [self._draw_fault() for _ in range(rng.randint(1, 7))]
+
+    def lay_out(self, workers: dict[str, int], routers: int, gateways: int) -> None:
+        self.workers, self.routers = workers, routers
+        counts = {"bucket": 1, "caller": 1, "router": routers, "gateway": gateways}
+        self.places = [
+            f"{region}/{service}/{number}"
+            for region in workers
+            for service, count in (counts | {"worker": workers[region]}).items()
+            for number in range(count)
+        ]
+        self.places += [f"{region}/aggregator/0" for region in list(workers)[:2]]
 
     def _draw_calls(self, seconds: list[float]) -> list[tuple[float, Call]]:
         rng = self._rng
@@ -89,6 +98,7 @@ class Scenario:
                     priority=rng.choice(PRIORITIES),
                     pin=rng.random() < 0.1,
                     times=1 + (rng.random() < 0.3),
+                    background=rng.random() < self._background_share,
                 ),
             )
             for number, at_s in enumerate(times_s)

@@ -11,7 +11,7 @@ from itertools import count
 from random import Random
 from typing import Any
 
-from mutoscope.traffic.liveness import PROBE_EVERY_S, Liveness, Probed
+from mutoscope.traffic.liveness import Probed
 
 NEAR_S, FAR_S = 0.001, 0.025
 ASK_TIMEOUT_S = 1.0
@@ -51,8 +51,8 @@ def spawn(work: Coroutine[Signal, None, None]) -> None:
         pass
 
 
-def probed(answer: object) -> Probed:
-    return Probed.HOLDS if answer is True else Probed.SILENT if answer is NO_ANSWER else Probed.GONE
+def probed(answer: Probed | bool) -> Probed:
+    return answer if isinstance(answer, Probed) else Probed.HOLDS if answer else Probed.LET_GO
 
 
 @dataclass(frozen=True)
@@ -161,6 +161,10 @@ class Process:
         """A handler that answers later returns a Signal."""
         self.world.listeners[channel, address][self] = handle
 
+    def unserve(self, channel: str, address: str, handle: Handler) -> None:
+        if (listeners := self.world.listeners[channel, address]).get(self) is handle:
+            del listeners[self]
+
     def tell(self, channel: str, address: str, message: Any) -> None:
         for listener, handle in self.world.listeners[channel, address].items():
             self.world.carry(self, listener, handle, message)
@@ -191,11 +195,9 @@ class Process:
 
         world.carry(self, listener, deliver, message)
 
-    async def watch(self, channel: str, address: str, about: Any, lost: Signal) -> None:
-        """Sets `lost` as Link.until_lost returns. Setting it from outside ends the watch."""
-        liveness = Liveness(self.now_s)
-        await self.sleep(PROBE_EVERY_S)
-        while not lost.is_set:
-            if liveness.is_lost(probed(await self.ask(channel, address, about)), self.now_s):
-                lost.set()
-            await self.sleep(PROBE_EVERY_S)
+    async def try_asking(self, channel: str, address: str, message: Any) -> Any:
+        """As Link's: the answer, or why there is none. One that is cut from itself has no bus."""
+        if (answer := await self.ask(channel, address, message)) is NO_ANSWER:
+            has_no_bus = any(self.place in cut.starts & cut.ends for cut in self.world.cuts)
+            return Probed.NO_BUS if has_no_bus else Probed.SILENT
+        return Probed.GONE if answer is NOBODY else answer
