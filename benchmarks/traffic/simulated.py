@@ -10,7 +10,7 @@ import numpy as np
 
 from mutoscope.tools.load.traces import Columns, read_trace
 from mutoscope.tools.simulation import sizing
-from mutoscope.tools.simulation.fleet import MECHANISMS, Fleet
+from mutoscope.tools.simulation.fleet import MECHANISMS, Fleet, QuickTier
 from mutoscope.tools.simulation.probing import probe
 from mutoscope.tools.simulation.simulator import Simulator
 from mutoscope.tools.simulation.summary import SERVED, Fate, Summary, summarise
@@ -28,13 +28,14 @@ def fates(
     seconds: Sequence[float] = (JOB_S,),
     without: str = "",
     foreseeable: bool = False,
+    quick: QuickTier | None = None,
     **shape,
 ) -> tuple[list[Fate], dict[str, int]]:
     job_s = fmean(seconds)
     rates = {f"r{i}": load * workers / job_s for i, load in enumerate(loads)}
     workload = Workload(rates=rates, seconds=seconds, **{"jobs": JOBS} | shape)
     off = frozenset(without.split()) - {BASELINE}
-    fleet = Fleet(workers=dict.fromkeys(rates, workers), job_s=job_s, without=off)
+    fleet = Fleet(workers=dict.fromkeys(rates, workers), job_s=job_s, without=off, quick=quick)
     if without == BASELINE:
         return probe(fleet, workload.arrivals(), workload.seed), fleet.workers
     simulator = Simulator(fleet, workload.seed)

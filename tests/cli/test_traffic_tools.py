@@ -37,6 +37,20 @@ def test_a_plan_from_a_trace_grows_with_its_traffic(tmp_path, monkeypatch):
     assert got["one_region_lost"] is None
 
 
+def test_a_quick_tier_serves_an_overload_and_lets_a_plan_trade_quality_for_gpus(monkeypatch):
+    line = "simulate --job-time 60 --load 1.5 --jobs 600 --quick-cost 0.25"
+    assert "were at full quality" in run(line)
+    got = json.loads(run(line, "--json"))
+    assert got["served"] == 1 and got["full_quality"] < 0.7 and got["job_s"] == 60
+    for off in ("--without quick", "--any-share 0"):
+        got = json.loads(run(f"{line} --json {off}"))
+        assert got["served"] < 0.8 and got["full_quality"] == 1
+    monkeypatch.setattr(sizing, "JOBS", 0)
+    line = "plan --rate 0.2 --job-time 60 --success 0.95 --quick-cost 0.25 --full-quality 0.5"
+    got = json.loads(run(line, "--json"))["all_regions"]
+    assert got["total"] in (8, 9) and got["served"] > 0.99
+
+
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
@@ -50,6 +64,7 @@ def test_a_plan_from_a_trace_grows_with_its_traffic(tmp_path, monkeypatch):
         ("simulate --rate 1 --load 1", "not both"),
         ("simulate --high 0.7 --low 0.7", "at most 1"),
         ("simulate --chart run.txt", "must end in"),
+        ("simulate --any-share 0.5", "--quick-cost"),
         ("plan", "--trace"),
         ("plan --rate 3", "--job-time"),
         ("plan --rate 1e6 --job-time 5", "at most 5,000"),

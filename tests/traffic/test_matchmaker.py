@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mutoscope.protocol.internal import Attempt, Offer, Report, Shape
-from mutoscope.traffic.costs import Costs
+from mutoscope.traffic.costs import Costs, as_quick
 from mutoscope.traffic.liveness import SILENCE_S, Liveness, Probed
 from mutoscope.traffic.matchmaker import WORKER_SILENCE_S, Assign, Matchmaker, Refuse
 from mutoscope.traffic.pool import Pool, Queued
@@ -133,6 +133,44 @@ def test_any_traffic_keeps_the_promises(max_wait_s, events):
         (load,) = matchmaker.load()
         assert load.waiting == len(waiting) and not (load.idle and load.waiting)
         assert all(now_s < since_s + max_wait_s for since_s in waiting.values())
+
+
+def test_each_tier_has_its_own_cost_and_a_quick_job_counts_in_full_toward_supply():
+    matchmaker, small, large = Matchmaker(), Shape(256, 24), Shape(512, 24)
+    jobs = [(small, 10), (large, 40), (as_quick(small), 2), (as_quick(small), 2)]
+    for number, (shape, took_s) in enumerate(jobs):
+        matchmaker.report(claim("w", number, last_job_s=took_s, shape=shape), 0)
+    supply = matchmaker.take_supply()["m"]
+    assert (supply.worked_s, supply.job_s) == (70, 17.5)
+    matchmaker.report(claim("w", 9, has_quick_tier=True), 0)
+    assignment = matchmaker.offer(offer(1, shape=large, quality="quick"), 0)[0].assignment()
+    assert assignment.quick and assignment.shape == as_quick(large) != large
+    assert assignment.expected_s == pytest.approx(8)
+
+
+@given(
+    max_wait_s=st.sampled_from([0, 0.5, None]),
+    has_tier=st.lists(st.booleans(), min_size=3, max_size=3),
+    events=st.lists(st.tuples(st.integers(-3, 2), st.floats(0, 0.4)), max_size=60),
+)
+def test_only_a_job_that_allows_it_runs_quick_and_only_when_workers_are_short(
+    max_wait_s, has_tier, events
+):
+    """A negative event is an offer of that quality, and any other a claim by that worker."""
+    matchmaker, now_s, is_short = Matchmaker(max_wait_s), 0.0, False
+    for number, (event, pause_s) in enumerate(events):
+        now_s += pause_s
+        if event < 0:
+            job = offer(number, quality=("best", "any", "quick")[event])
+            actions = matchmaker.offer(job, now_s)
+            is_short |= kinds(actions) != [Assign]
+        else:
+            actions = matchmaker.report(claim(event, number, has_quick_tier=has_tier[event]), now_s)
+        for assign in (action for action in actions if isinstance(action, Assign)):
+            quality, can = assign.offer.quality, has_tier[int(assign.worker)]
+            if quality == "any" and can and is_short:
+                continue
+            assert assign.quick == (quality == "quick" and can)
 
 
 def test_death_shows_at_once_and_a_freeze_only_after_a_silence():

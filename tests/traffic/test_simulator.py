@@ -1,4 +1,5 @@
 from collections import Counter
+from dataclasses import replace
 from itertools import pairwise
 from random import Random
 
@@ -11,7 +12,7 @@ from hypothesis import strategies as st
 
 from mutoscope.errors import MutoscopeError
 from mutoscope.tools.simulation import sizing
-from mutoscope.tools.simulation.fleet import MECHANISMS, Fleet
+from mutoscope.tools.simulation.fleet import MECHANISMS, Fleet, QuickTier
 from mutoscope.tools.simulation.simulator import Simulator
 from mutoscope.tools.simulation.summary import SERVED, summarise
 from mutoscope.tools.simulation.trace import Trace
@@ -48,6 +49,18 @@ def test_refusals_are_prompt_however_long_the_jobs(foreseeable, loads, workers):
     assert summary(loads, workers, [10, 120], "", foreseeable, jobs=2000).refusal_s.p90 < 2
 
 
+def test_a_quick_tier_serves_an_overload_with_nearly_as_much_full_quality_as_can_be():
+    got = summary([1.5], 8, [60], quick=QuickTier(0.25), jobs=3000)
+    limit = (1 / got.load - 0.25) / 0.75
+    assert got.served >= 0.999 and got.full_quality >= max(limit - 0.015, 0.5)
+    assert summary([0.6], 8, [60], quick=QuickTier(0.25), jobs=1000).full_quality > 0.99
+
+
+def test_quick_jobs_do_not_hide_an_overload_from_the_table_and_room_elsewhere_comes_first():
+    got = summary([1.5, 0.5, 0.3], 4, [60], quick=QuickTier(0.25), jobs=2000)
+    assert got.served == 1 and got.full_quality > 0.95 and got.regions["r0"].at_home < 0.7
+
+
 def test_uneven_regions_serve_nearly_all_near_home_under_a_table_that_stands_still():
     rates = {f"r{i}": load * 4 / JOB_S for i, load in enumerate(SIX)}
     simulator, tables = Simulator(fleet := Fleet(workers=dict.fromkeys(rates, 4), job_s=JOB_S)), []
@@ -74,6 +87,7 @@ def test_a_spike_passes_at_once_where_probing_multiplies_it():
 )
 def test_any_fleet_answers_each_job_once_on_the_workers_it_has(workers, without, rate, seed):
     fleet = Fleet(workers={f"r{i}": n for i, n in enumerate(workers)}, job_s=1, without=without)
+    fleet = replace(fleet, quick=QuickTier(0.3, 0.5))
     rates = dict.fromkeys(fleet.workers, rate)
     workload = Workload(rates=rates, seconds=[0.2, 1, 3], jobs=150, high=0.2, low=0.2, seed=seed)
     fates, again = (Simulator(fleet, seed).run(workload.arrivals(), foreseeable=True) for _ in "12")

@@ -44,6 +44,16 @@ def test_a_region_that_did_not_answer_is_passed_over_for_a_while_and_a_silent_ho
     assert regions(steering, SUSTAINED, now_s=5) == ["a", "b", "home"]
 
 
+def test_a_job_returns_for_the_quick_tier_only_after_every_region_has_refused_full_quality():
+    spillover = steered(Route({"home": 1.0}, ["a", "b"])).admit("m", "normal", False)
+    taken = [spillover.begin(0)]
+    for refusal in (Refusal(BUSY, has_quick_room=True), SUSTAINED, SUSTAINED):
+        taken.append(spillover.after_refusal(taken[-1].region, refusal, 0))
+    assert [step.region for step in taken] == ["home", "a", "b", "home"]
+    assert [step.can_spill for step in taken] == [True, True, True, False]
+    assert spillover.after_refusal("home", SUSTAINED, 0) is None
+
+
 def test_backoff_doubles_with_jitter_and_never_happens_in_an_overload():
     steering = steered(Route({"home": 1.0}, []), retry_share=10)
     delays = [[step.delay_s for step in steps(steering, BURST)[1:]] for _ in range(20)]

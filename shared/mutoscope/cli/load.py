@@ -2,7 +2,7 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -40,6 +40,10 @@ def load(
     seconds: options.Seconds = None,
     param: Annotated[list[str] | None, text("K=V", "A model's parameter.")] = None,
     pin: Annotated[bool, typer.Option("--pin", help="Keep every job in its region.")] = False,
+    quality: Annotated[
+        Literal["best", "any"],
+        typer.Option(case_sensitive=False, help="any allows the model's quick tier."),
+    ] = "best",
     chart: Chart = None,
     json: options.Json = False,
 ) -> None:
@@ -64,7 +68,7 @@ def load(
     request = parse_request({
         "image": picture_bytes(image) if image else target.picture(), "prompt": prompt,
         "size": size, "aspect_ratio": aspect_ratio, "frames": frames, "seconds": seconds,
-        "model": target.model, "pin": pin,
+        "model": target.model, "pin": pin, "quality": quality,
         "params": dict(map(parse_param, param or [])),
         "timeout_s": min(60 + 10 * max(took_s), MAX_TIMEOUT_S),
     })  # fmt: skip

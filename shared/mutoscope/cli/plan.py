@@ -8,7 +8,7 @@ from typing import Annotated
 from mutoscope.cli import options
 from mutoscope.cli.options import flags_of, number, text
 from mutoscope.cli.output import print_json, print_table, progress_bar
-from mutoscope.cli.traffic_options import MAX_REGIONS, Seed, Sources, by_region
+from mutoscope.cli.traffic_options import MAX_REGIONS, Seed, Sources, Tiers, by_region
 from mutoscope.client import connect_blocking
 from mutoscope.errors import MutoscopeError
 from mutoscope.protocol.subjects import DEFAULT_REGION
@@ -19,9 +19,10 @@ from mutoscope.tools.simulation.trace import Trace
 REPLAYED_JOBS = 30_000
 
 
-@flags_of(sources=Sources)
+@flags_of(sources=Sources, tiers=Tiers)
 def plan(
     sources: Sources,
+    tiers: Tiers,
     rate: Annotated[
         str | None, text("R", "A forecast of the peak, in jobs a second: 4, or eu=3,us=1.")
     ] = None,
@@ -37,6 +38,9 @@ def plan(
     success: Annotated[float, number("SHARE", "The share to serve.", 0.5, 0.9999)] = 0.999,
     latency: Annotated[float | None, number("SECONDS", "At the --percentile.")] = None,
     percentile: Annotated[float, number("P", "Of latency.", 50, 99.9)] = 95,
+    full_quality: Annotated[
+        float, number("SHARE", "With --quick-cost, the share to serve at full quality.", 0.1, 1)
+    ] = 0.9,
     max_wait: options.MaxWait = None,
     config: options.ConfigFile = None,
     seed: Seed = 0,
@@ -63,6 +67,8 @@ def plan(
         trace=replayed and replayed.grown(growth, window, Random(seed)),
         config=options.read_config(config),
         max_wait_s=max_wait,
+        quick=tiers.read(),
+        full_quality=full_quality,
         seed=seed,
     )
     with progress_bar() as show:
@@ -70,7 +76,7 @@ def plan(
     if json:
         print_json(found)
     else:
-        _print(found, percentile)
+        _print(found, percentile, has_quick_tier=bool(need.quick))
 
 
 def _rates(
@@ -87,7 +93,7 @@ def _rates(
     return {r: sum(rates.values()) * share / sum(shares.values()) for r, share in shares.items()}
 
 
-def _print(plan: sizing.Plan, percentile: float) -> None:
+def _print(plan: sizing.Plan, percentile: float, *, has_quick_tier: bool) -> None:
     fleets = [plan.all_regions, *filter(None, [plan.one_region_lost])]
     rows: list[list[object]] = [
         [region, f"{rate:.3g}", f"{plan.busy_gpus[region]:.1f}", *(f.gpus[region] for f in fleets)]
@@ -99,9 +105,11 @@ def _print(plan: sizing.Plan, percentile: float) -> None:
         ["served", "", "", *(f"{f.served:.2%}" for f in fleets)],
         [f"p{percentile:g} latency", "", "", *(f"{f.latency_s:.3g} s" for f in fleets)],
     ]
+    if has_quick_tier:
+        rows.append(["full quality", "", "", *(f"{f.full_quality:.1%}" for f in fleets)])
     headings = ["region", "peak jobs/s", "busy GPUs", "GPUs needed", "to bear losing a region"]
     print_table(headings[: 3 + len(fleets)], rows)
-    print(f"\nJobs take {plan.job_s:.3g} s on average. The last two rows are simulated.")
+    print(f"\nJobs take {plan.job_s:.3g} s on average. The rows below the total are simulated.")
     if len(plan.jobs_per_s) == 1:
         print("One region cannot bear its own loss. --demand eu=1,us=1 plans for two.")
     elif not plan.one_region_lost:

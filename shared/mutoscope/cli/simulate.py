@@ -11,7 +11,7 @@ from mutoscope.cli import options
 from mutoscope.cli.options import flags_of, text
 from mutoscope.cli.output import Show, print_json, print_table, progress_bar
 from mutoscope.cli.summary import check_chart, show_summary
-from mutoscope.cli.traffic_options import MAX_REGIONS, Chart, Recipe, Sources, by_region
+from mutoscope.cli.traffic_options import MAX_REGIONS, Chart, Recipe, Sources, Tiers, by_region
 from mutoscope.errors import MutoscopeError
 from mutoscope.protocol.subjects import DEFAULT_REGION, check_region
 from mutoscope.tools.simulation.fleet import MECHANISMS, Fleet
@@ -24,13 +24,14 @@ USUAL_JOB_S, USUAL_S = 5.0, 3600.0
 MAX_WORKERS = 100_000
 
 
-@flags_of(recipe=Recipe, sources=Sources)
+@flags_of(recipe=Recipe, sources=Sources, tiers=Tiers)
 def simulate(
     regions: Annotated[str | None, text("A,B", "Their names, or how many.")] = None,
     workers: Annotated[str, text("N", "In each region, or as eu=8,us=4.")] = "8",
     *,
     recipe: Recipe,
     sources: Sources,
+    tiers: Tiers,
     max_wait: options.MaxWait = None,
     config: options.ConfigFile = None,
     without: Annotated[
@@ -64,6 +65,7 @@ def simulate(
         job_s=fmean(seconds),
         config=options.read_config(config),
         max_wait_s=max_wait,
+        quick=tiers.read(),
         without=frozenset(n.strip().lower() for each in without or [] for n in each.split(",")),
     )
     usual_s = math.inf if past else USUAL_S

@@ -35,6 +35,8 @@ def _print(summary: Summary) -> None:
     print(f"The workers were in use {summary.utilisation:.1%} of the time.{job}")
     if len(summary.regions) > 1 and summary.home_limit:
         print(f"At most {summary.home_limit:.1%} of the jobs served could have been at home.")
+    if summary.full_quality not in (None, 1):
+        print(f"{summary.full_quality:.1%} of the jobs served were at full quality.")
     for code, count in summary.errors.items():
         print(f"{count:,} ended as {code}.")
     groups: list[tuple[str, Figures]] = [("all", summary)]

@@ -13,6 +13,7 @@ from mutoscope.cli.options import number, text
 from mutoscope.errors import MutoscopeError
 from mutoscope.protocol.limits import MAX_TIMEOUT_S
 from mutoscope.protocol.subjects import check_region
+from mutoscope.tools.simulation.fleet import QuickTier
 from mutoscope.tools.simulation.trace import Trace
 from mutoscope.tools.simulation.workload import Arrival, Pattern, Workload
 
@@ -59,6 +60,25 @@ class Sources:
 
         names = (self.time_column, self.seconds_column, self.region_column)
         return read_trace(path, Columns(*names, self.time_format, self.decimal))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tiers:
+    """The quick tier of a simulated model. Each field is a flag."""
+
+    quick_cost: Annotated[
+        float | None, number("SHARE", "A quick tier, which takes this share of the time.", 0.001, 1)
+    ] = None
+    any_share: Annotated[
+        float | None, number("SHARE", 'The share of jobs with quality "any". Default: 1.', 0, 1)
+    ] = None
+
+    def read(self) -> QuickTier | None:
+        if self.quick_cost:
+            return QuickTier(self.quick_cost, 1 if self.any_share is None else self.any_share)
+        if self.any_share is not None:
+            raise MutoscopeError("--any-share needs a quick tier. Give its --quick-cost too.")
+        return None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -136,13 +136,17 @@ class Stop(Struct):
 
 
 class Refusal(Struct):
-    """The job would have started `late_s` too late. Its gateway may back off for `patience_s`."""
+    """The job would have started `late_s` too late. Its gateway may back off for `patience_s`.
+
+    `has_quick_room`: the job may come back for the quick tier, if no other region has room.
+    """
 
     problem: Problem
     late_s: float = 0.0
     patience_s: float = 0.0
     sustained: bool = False
     unreachable: bool = False
+    has_quick_room: bool = False
 
 
 class Receipt(Struct):

@@ -6,12 +6,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
+from msgspec.structs import replace
 
 from mutoscope.protocol.internal import Shape
 
 MEMORY_JOBS = 50
 MAX_SHAPES, MAX_SETTINGS = 256, 24
 MOST_RUNNING = 4  # mean job times, so that one endless job cannot stretch every wait
+QUICK_SHARE = 0.5  # of the full cost, until a quick job has run: a guess that errs high
+NO_SHAPE = Shape(0, 0)
 RIDGE = 1e-4
 
 
@@ -26,13 +29,18 @@ class _Mean:
 
 
 class Costs:
-    """A shape that has run costs what it cost then. Any other is read off a fit to those."""
+    """A shape that has run costs what it cost then. Any other is read off a fit to those.
+
+    The means are of jobs at full quality, and a quick job counts as what it would have cost.
+    """
 
     def __init__(self) -> None:
         self._all = _Mean(1.0)
         self._squares = _Mean(0.0)
         self._squared_errors = _Mean(0.0)
         self._shapes: OrderedDict[Shape, _Mean] = OrderedDict()
+        self._quick_shapes: OrderedDict[Shape, _Mean] = OrderedDict()
+        self._quick, self._quick_in_full = _Mean(QUICK_SHARE), _Mean(1.0)
         self._fitted: Callable[[Shape], float] | None = None
         self._refit_at = 0
 
@@ -56,19 +64,36 @@ class Costs:
         if not self._all.count:
             self._all.seconds = job_s
 
-    def measure(self, shape: Shape | None, job_s: float) -> None:
+    def measure(self, shape: Shape | None, job_s: float) -> float:
+        """Gives the job's cost at full quality."""
+        if shape is not None and shape.quick:
+            return self._measure_quick(shape, job_s)
         if self._all.count:
-            error_s = min(abs(job_s - self.estimate_s(shape)), MOST_RUNNING * self.job_s)
+            error_s = min(abs(job_s - self.estimate_s(shape)), MOST_RUNNING * self._all.seconds)
             self._squared_errors.add(error_s**2)
         self._all.add(job_s)
         self._squares.add(job_s**2)
         if shape is not None:
-            self._shapes.setdefault(shape, _Mean(job_s)).add(job_s)
-            self._shapes.move_to_end(shape)
-            if len(self._shapes) > MAX_SHAPES:
-                self._shapes.popitem(last=False)
+            _remember(self._shapes, shape, job_s)
+        return job_s
+
+    def _measure_quick(self, shape: Shape, job_s: float) -> float:
+        full_s = self.estimate_s(_in_full(shape))
+        if not self._all.count:  # the model's guess may be far too low
+            full_s = max(full_s, job_s / QUICK_SHARE)
+        self._all.add(full_s)
+        self._squares.add(full_s**2 + self._squared_errors.seconds)
+        self._quick.add(job_s)
+        self._quick_in_full.add(full_s)
+        _remember(self._quick_shapes, shape, job_s)
+        return full_s
 
     def estimate_s(self, shape: Shape | None) -> float:
+        if shape is not None and shape.quick:
+            if known := self._quick_shapes.get(shape):
+                return known.seconds
+            share = self._quick.seconds / max(self._quick_in_full.seconds, 1e-9)
+            return share * self.estimate_s(_in_full(shape))
         if shape is None or len(self._shapes) < 2:
             return self._all.seconds
         if known := self._shapes.get(shape):
@@ -77,6 +102,21 @@ class Costs:
             self._fitted = _fit(self._shapes)
             self._refit_at = self._all.count + 1 + len(self._shapes) // 4
         return self._fitted(shape)
+
+
+def as_quick(shape: Shape | None) -> Shape:
+    return replace(shape or NO_SHAPE, quick=True)
+
+
+def _in_full(shape: Shape) -> Shape | None:
+    return replace(shape, quick=False) if shape.size else None
+
+
+def _remember(shapes: OrderedDict[Shape, _Mean], shape: Shape, job_s: float) -> None:
+    shapes.setdefault(shape, _Mean(job_s)).add(job_s)
+    shapes.move_to_end(shape)
+    if len(shapes) > MAX_SHAPES:
+        shapes.popitem(last=False)
 
 
 def _fit(shapes: dict[Shape, _Mean]) -> Callable[[Shape], float]:

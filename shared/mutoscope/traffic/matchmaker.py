@@ -1,10 +1,9 @@
 """Pairs waiting jobs with idle workers in one region."""
 
 import math
+from bisect import bisect
 from collections import OrderedDict
 from typing import NamedTuple
-
-from msgspec.structs import replace
 
 from mutoscope.protocol.internal import (
     Assignment,
@@ -19,6 +18,7 @@ from mutoscope.protocol.internal import (
 )
 from mutoscope.protocol.public import ModelStatus, Problem
 from mutoscope.traffic.config import Config
+from mutoscope.traffic.costs import as_quick
 from mutoscope.traffic.pool import LANES, RERUN_LANE, Pool, Queued
 from mutoscope.traffic.recalls import Recall, Recalls
 
@@ -30,6 +30,8 @@ MOST_BACKOFF_S = 1.0  # however long the jobs, a caller should hear of a refusal
 DOUBT_ERRORS, MOST_DOUBT = 4.0, 0.6  # the most is a share of the wait
 RERUN_WAIT_S, RERUN_LOAD_TIMES = 60.0, 2  # for a lost worker's replacement to warm up
 LEAST_LEFT = 0.05  # of its estimate, what a resumed job is taken to need however much is done
+LONG_SHARE = 0.375  # of the wait, the backlog at full quality that brings in the quick tier
+REFUSING_JOB_TIMES = 15  # for so long after a refusal, it keeps half the workers within reach
 WORKER_SILENCE_S = 5.0
 NO_WORKER_RETRY_S = 2.0
 REGATHER_S = 2.0  # for every worker to find the bus again, and to report
@@ -47,8 +49,7 @@ class Assign(NamedTuple):
     @property
     def shape(self) -> Shape | None:
         """The worker reports it back with the job's time, so it has to name the tier."""
-        shape = self.offer.shape
-        return replace(shape or Shape(0, 0), quick=True) if self.quick else shape
+        return as_quick(self.offer.shape) if self.quick else self.offer.shape
 
     def assignment(self, *, alone: bool = False) -> Assignment:
         attempt, background = self.offer.attempt, self.offer.background
@@ -114,6 +115,7 @@ class Matchmaker:
         self._heard[worker] = _Heard(now_s, pool, report.number)
         self._heard.move_to_end(worker)
         pool.load_s, recalls = max(pool.load_s, report.load_s), self._recalls[pool]
+        (pool.quick_workers.add if report.has_quick_tier else pool.quick_workers.discard)(worker)
         if report.claim_id is None:
             return self._on_busy(report, pool, now_s)
         if report.claim_id != self._claim_ids.get(worker):
@@ -121,8 +123,7 @@ class Matchmaker:
             pool.busy.remove(worker)
             recalls.end(worker)
             if report.last_job_s is not None:
-                pool.costs.measure(report.shape, report.last_job_s)
-                pool.worked_s += report.last_job_s
+                pool.worked_s += pool.costs.measure(report.shape, report.last_job_s)
         return self._match(pool, now_s)
 
     def offer(self, offer: Offer, now_s: float) -> list[Action]:
@@ -133,19 +134,22 @@ class Matchmaker:
         if self.drained:
             message = "The region is drained, and no other can take this job."
             return [Refuse(offer, Refusal(Problem("overloaded", message, NO_WORKER_RETRY_S)))]
-        job_s = pool.costs.estimate_s(offer.shape)
-        cost_s = max(job_s - offer.done_s, LEAST_LEFT * job_s)
+        is_quick = offer.quality == "quick"
+        job_s = pool.costs.estimate_s(as_quick(offer.shape) if is_quick else offer.shape)
+        cost_s = full_s = _left_s(offer, job_s)
         if offer.background:
             return self._offer_background(
                 Queued(offer, LANES["low"], cost_s, 0, now_s), pool, now_s
             )
-        limit_s = usual_limit_s = self._limit_s(pool, cost_s)
+        if offer.quality == "any" and 0 < len(pool.quick_workers) == pool.workers:
+            cost_s = min(pool.costs.estimate_s(as_quick(offer.shape)), full_s)
+        limit_s = usual_limit_s = self._limit_s(pool, full_s)
         lane = LANES[offer.priority]
         if offer.rerun and limit_s and (pool.busy or not offer.can_spill):
             # A job that lost its worker was promised a turn, so it goes first and may wait longer.
             limit_s, lane = max(limit_s, self.rerun_wait_s(offer.model)), RERUN_LANE
         until_s = now_s + limit_s - offer.waited_s
-        queued = Queued(offer, lane, cost_s, usual_limit_s, until_s, now_s)
+        queued = Queued(offer, lane, cost_s, usual_limit_s, until_s, now_s, full_s)
         pool.pressure.advance(pool.costs.running_s, pool.workers, now_s)
         refuse = None if pool.idle or lane == RERUN_LANE else self._admit(queued, pool, now_s)
         actions: list[Action] = []
@@ -155,6 +159,8 @@ class Matchmaker:
         if not (refuse and offer.repeat):  # or a burst's echoes would pass for an overload
             pool.pressure.add(self.routers * cost_s)
         if refuse:
+            if pool.busy and not offer.can_spill:
+                pool.refused_s = now_s
             return [refuse]
         pool.add(queued)
         actions += self._match(pool, now_s)
@@ -290,27 +296,62 @@ class Matchmaker:
         by_s = min(by_s, queued.until_s - min(doubt_s, MOST_DOUBT * limit_s))
         has_room = by_s > now_s and len(pool.waiting) < MAX_WAITING
         if has_room and pool.latest_start_s(now_s, self.routers) <= by_s:
-            return None
+            return self._spill_for_quality(queued, pool, now_s)
         late_s = pool.start_s(queued.lane, now_s, self.routers) - by_s
         if has_room and late_s <= 0:
-            return None
+            return self._spill_for_quality(queued, pool, now_s)
         patience_s = 0 if is_cut else min(BACKOFF_SHARE * limit_s, MOST_BACKOFF_S)
         return self._refuse(queued, pool, max(late_s, 0), patience_s)
+
+    def _spill_for_quality(self, queued: Queued, pool: Pool, now_s: float) -> Refuse | None:
+        """Full quality in another region is better than the quick tier here."""
+        has_choice = queued.offer.can_spill and queued.offer.fleet_has_room
+        if not (has_choice and queued.cost_s < queued.full_s and self._is_behind(pool, now_s)):
+            return None
+        refuse = self._refuse(queued, pool)
+        refuse.refusal.has_quick_room = True
+        return refuse
 
     def _match(self, pool: Pool, now_s: float) -> list[Action]:
         assignments: list[Action] = []
         while pool.idle and pool.waiting:
             worker, claim_id = pool.idle.popitem(last=False)
-            queued = pool.take_next()
-            pool.busy.put(worker, now_s + queued.cost_s)
-            job_s = pool.costs.estimate_s(queued.offer.shape)
-            if queued.offer.background:
+            offer = (queued := pool.take_next()).offer
+            job_s = pool.costs.estimate_s(offer.shape)
+            pool.busy.put(worker, now_s + _left_s(offer, job_s))
+            quick = worker in pool.quick_workers and self._runs_quick(offer, pool, now_s)
+            if quick:
+                job_s = pool.costs.estimate_s(as_quick(offer.shape))
+                pool.busy.put(worker, now_s + _left_s(offer, job_s))
+            if offer.background:
                 self._recalls[pool].begin(worker, job_s, now_s)
-            self._assigning[queued.offer.attempt] = queued
-            assignments.append(
-                Assign(queued.offer, worker, claim_id, queued.offer.quality == "quick", job_s)
-            )
+            self._assigning[offer.attempt] = queued
+            assignments.append(Assign(offer, worker, claim_id, quick, job_s))
         return assignments
+
+    def _runs_quick(self, offer: Offer, pool: Pool, now_s: float) -> bool:
+        """The tier is chosen as a job starts, when the most is known of the jobs behind it.
+
+        Those were let in on the quick tier's cost, so none of them may be late for its sake.
+        """
+        if offer.quality != "any" or offer.background:
+            return offer.quality == "quick"
+        if self._is_behind(pool, now_s):
+            return True
+        return not pool.idle and bool(pool.crowded_out(RERUN_LANE, now_s, self.routers))
+
+    def _is_behind(self, pool: Pool, now_s: float) -> bool:
+        """Whether, at full quality, a new job would wait long or be refused."""
+        job_s, limit_s = pool.costs.job_s, self._limit_s(pool, 0.0)
+        free = len(pool.idle) + len(self._recalls[pool].stopping)
+        if self.routers * pool.waiting_full_s - free * job_s > LONG_SHARE * limit_s * pool.workers:
+            return True
+        if now_s > pool.refused_s + REFUSING_JOB_TIMES * job_s:
+            return False
+        # A short wait refuses jobs before any backlog can show.
+        limit_s *= CUT_SHARE if pool.pressure.is_overloaded else 1
+        in_reach = len(pool.idle) + bisect(pool.busy.free_s, now_s + limit_s)
+        return 2 * (in_reach - self.routers * len(pool.waiting)) < pool.workers
 
     def _evict(self, pool: Pool, jobs: list[Queued]) -> list[Action]:
         return [self._refuse(queued, pool) for queued in jobs if pool.remove(queued.offer.attempt)]
@@ -353,9 +394,14 @@ class Matchmaker:
         self._claim_ids.pop(worker, None)
         pool.idle.pop(worker, None)
         pool.busy.remove(worker)
+        pool.quick_workers.discard(worker)
         self._recalls[pool].lose(worker)
         stranded = [] if pool.workers else [h for h in pool.waiting.values() if h.offer.can_spill]
         return self._evict(pool, stranded)
+
+
+def _left_s(offer: Offer, job_s: float) -> float:
+    return max(job_s - offer.done_s, LEAST_LEFT * job_s) if offer.done_s else job_s
 
 
 def _is_sustained(queued: Queued, pool: Pool) -> bool:

@@ -1,5 +1,6 @@
 """The workers and the waiting jobs of one model in one region, and when each job would start."""
 
+import math
 from bisect import bisect_left, insort
 from collections import OrderedDict
 from collections.abc import Iterator
@@ -19,12 +20,15 @@ MOST_REPLAYED = 100  # jobs ahead: behind more than these, a start is worked out
 
 @dataclass(slots=True)
 class Queued:
+    """The queue plans on `cost_s`, which is less than `full_s` if the job may yet run quick."""
+
     offer: Offer
     lane: int
     cost_s: float
     limit_s: float
     until_s: float
     since_s: float = 0.0
+    full_s: float = 0.0
 
 
 class Busy:
@@ -55,6 +59,9 @@ class Pool:
         self.idle: OrderedDict[str, str] = OrderedDict()
         self.busy = Busy()
         self.waiting: dict[Attempt, Queued] = {}
+        self.quick_workers: set[str] = set()  # those that have a quick tier
+        self.waiting_full_s = 0.0
+        self.refused_s = -math.inf  # when it last refused a job that had nowhere else to go
         self.worked_s = 0.0
         self.load_s = 0.0  # the longest that a worker took to get warm
         self.vacancies = RateLimiter()
@@ -69,6 +76,7 @@ class Pool:
         attempt, lane = queued.offer.attempt, self._lanes[queued.lane]
         self.waiting[attempt] = lane[attempt] = queued
         self._work_s[queued.lane] += queued.cost_s
+        self.waiting_full_s += queued.full_s
         if first:
             lane.move_to_end(attempt, last=False)
 
@@ -76,6 +84,7 @@ class Pool:
         if queued := self.waiting.pop(attempt, None):
             del (lane := self._lanes[queued.lane])[attempt]
             self._work_s[queued.lane] = self._work_s[queued.lane] - queued.cost_s if lane else 0.0
+            self.waiting_full_s = self.waiting_full_s - queued.full_s if self.waiting else 0.0
         return queued
 
     def take_next(self) -> Queued:

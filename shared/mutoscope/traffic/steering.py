@@ -112,6 +112,7 @@ class Spillover:
         self._model, self._priority, self._pin = model, priority, pin
         self._left: list[str] = []
         self._refusals: list[Refusal] = []
+        self._quick: list[str] = []  # the regions that have room only at the quick tier
         self._fleet_has_room = False
         self._retries = 0
         self._backed_off_s = 0.0
@@ -137,8 +138,13 @@ class Spillover:
         if self.refusal is None or (self.refusal.unreachable and not refusal.unreachable):
             self.refusal = refusal
         self._refusals.append(refusal)
+        if refusal.has_quick_room:
+            self._quick.append(region)
         if self._left:
-            return Step(self._left.pop(), 0.0, bool(self._left), True, self._fleet_has_room)
+            region = self._left.pop()
+            return Step(region, 0.0, bool(self._left or self._quick), True, self._fleet_has_room)
+        if self._quick:
+            return Step(self._quick.pop(0), 0.0, False, True, self._fleet_has_room)
         if now_s < self._outwait_until_s and any(each.unreachable for each in self._refusals):
             return self._round(now_s, PROBE_EVERY_S, repeat=True)
         return self._back_off(now_s)
@@ -162,5 +168,5 @@ class Spillover:
         route = None if self._pin else steering.routes(now_s).get(self._model)
         self._left = steering.choose(route, now_s)[::-1] if route else [steering.home]
         self._fleet_has_room = bool(route and route.fleet_has_room)
-        self.refusal, self._refusals = None, []
+        self.refusal, self._refusals, self._quick = None, [], []
         return Step(self._left.pop(), delay_s, bool(self._left), repeat, self._fleet_has_room)

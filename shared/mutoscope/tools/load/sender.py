@@ -26,6 +26,7 @@ LATE_REPLY_S = 2.0
 class _Reply(msgspec.Struct):
     region: str = ""
     timings: dict[str, float] = {}
+    quality: str | None = None
     error: Problem | None = None
 
 
@@ -51,8 +52,9 @@ class Sender:
             outcome, reply = await self._ask(arrival)
             # From when it was due, so that a sender that falls behind cannot hide a delay.
             latency_s = max(time.perf_counter() - start_s - arrival.at_s, 0.0)
-            work_s = reply.timings.get("work_s", 0.0)
-            self.fates.append(fate := Fate(arrival, outcome, latency_s, reply.region, work_s))
+            work_s, is_quick = reply.timings.get("work_s", 0.0), reply.quality == "quick"
+            fate = Fate(arrival, outcome, latency_s, reply.region, work_s, is_quick=is_quick)
+            self.fates.append(fate)
             on_fate(fate)
 
         async with asyncio.TaskGroup() as group:

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from mutoscope.errors import MutoscopeError
 from mutoscope.traffic.config import Config
@@ -15,7 +15,14 @@ OFF_BY_CONFIG: dict[str, dict[str, Any]] = {
     "delay": {"delay_share": 0},
     "cut": {"overload": math.inf},
 }
-MECHANISMS = ("wait", "priority", "cost", *OFF_BY_CONFIG)
+MECHANISMS = ("wait", "priority", "cost", "quick", *OFF_BY_CONFIG)
+
+
+class QuickTier(NamedTuple):
+    """It takes the share `cost` of a job's time, and the share `accepted` of jobs allow it."""
+
+    cost: float
+    accepted: float = 1.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +33,7 @@ class Fleet:
     job_s: float
     config: Config = field(default_factory=Config)
     max_wait_s: float | None = None
+    quick: QuickTier | None = None
     without: frozenset[str] = frozenset()
 
     def __post_init__(self) -> None:

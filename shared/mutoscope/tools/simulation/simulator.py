@@ -26,7 +26,7 @@ from mutoscope.protocol.internal import (
 )
 from mutoscope.protocol.jobs import JobRecord
 from mutoscope.protocol.public import PRIORITIES, AnimateRequest
-from mutoscope.tools.simulation.fleet import OFF_BY_CONFIG, Fleet
+from mutoscope.tools.simulation.fleet import OFF_BY_CONFIG, Fleet, QuickTier
 from mutoscope.tools.simulation.summary import SERVED, Fate
 from mutoscope.tools.simulation.workload import Arrival
 from mutoscope.traffic.aggregation import Aggregation, RoutingTable
@@ -36,8 +36,15 @@ from mutoscope.traffic.steering import Steering
 
 MODEL = "model"
 TABLES_A_JOB = 5
-REQUESTS = {each: AnimateRequest(prompt="", priority=each) for each in PRIORITIES}
-RECORD = JobRecord.of(REQUESTS["normal"], "", "", "", "", "", datetime.fromtimestamp(0, UTC))
+NO_QUICK_TIER = QuickTier(1.0, 0.0)
+REQUESTS = {
+    (priority, is_any): AnimateRequest(
+        prompt="", priority=priority, quality="any" if is_any else "best"
+    )
+    for priority in PRIORITIES
+    for is_any in (False, True)
+}
+RECORD = JobRecord.of(AnimateRequest(prompt=""), "", "", "", "", "", datetime.fromtimestamp(0, UTC))
 
 
 @dataclass(slots=True)
@@ -47,6 +54,8 @@ class _Flight:
     arrival: Arrival
     job: Job
     round_trip_s: float = 0.0
+    work_s: float = 0.0
+    is_quick: bool = False
 
 
 class Simulator:
@@ -66,6 +75,8 @@ class Simulator:
             Random(f"fleet {seed}"),
         )
         self._fleet, self._config = fleet, config
+        self._quick = fleet.quick if fleet.quick and "quick" not in fleet.without else NO_QUICK_TIER
+        self._draw_quality = Random(f"quality {seed}").random
         self._routers = {region: Matchmaker(max_wait_s, config) for region in fleet.workers}
         self._gateways = {region: Steering(region, config, rng, 0.0) for region in fleet.workers}
         self._aggregation = Aggregation(config)
@@ -117,7 +128,8 @@ class Simulator:
         now_s, name = self._now_s, str(next(self._numbers))
         priority = "normal" if "priority" in self._fleet.without else arrival.priority
         steering = self._gateways[arrival.region]
-        job = Job(REQUESTS[priority], replace(RECORD), steering, name, 0, now_s)
+        is_any = self._draw_quality() < self._quick.accepted
+        job = Job(REQUESTS[priority, is_any], replace(RECORD), steering, name, 0, now_s)
         job.advance(job.action, (USUAL[:2], ""), now_s)
         job.advance(job.action, (MODEL, USUAL, shape), now_s)
         flight = self._jobs[name] = _Flight(arrival, job)
@@ -130,7 +142,7 @@ class Simulator:
             job.advance(job.action, None, self._now_s + delay_s)
         if not isinstance(send := job.action, Send):
             self.refused += 1
-            return self._end(flight, "overloaded", self._now_s, "", 0.0)
+            return self._end(flight, "overloaded", self._now_s)
         flight.round_trip_s = self._config.distance_ms(flight.arrival.region, send.region) / 1000
         if delay_s := delay_s + flight.round_trip_s / 2:
             self._after(delay_s, self._offer, send.region, send.offer)
@@ -152,9 +164,10 @@ class Simulator:
             flight = self._jobs[action.offer.attempt.job]
             if isinstance(action, Assign):
                 router.accepted(action)
+                flight.is_quick = action.quick
+                flight.work_s = flight.arrival.seconds * (self._quick.cost if action.quick else 1)
                 # The worker is held while it asks the gateway for the input.
-                held_s = flight.round_trip_s + flight.arrival.seconds
-                self._after(held_s, self._finish, flight, action)
+                self._after(flight.round_trip_s + flight.work_s, self._finish, flight, action)
             elif isinstance(action, Refuse):
                 self._after(flight.round_trip_s / 2, self._refused, flight, action.refusal)
 
@@ -163,21 +176,20 @@ class Simulator:
         self._send(flight)
 
     def _finish(self, flight: _Flight, assign: Assign) -> None:
-        seconds, region, round_trip_s = (
-            flight.arrival.seconds,
-            flight.job.region,
-            flight.round_trip_s,
-        )
+        region, round_trip_s = flight.job.region, flight.round_trip_s
         self._gateways[flight.arrival.region].count_served(MODEL, region)
-        self._end(flight, SERVED, self._now_s + round_trip_s / 2, region, seconds)
-        self._claim(region, assign.worker, round_trip_s + seconds, assign.offer.shape)
+        self._end(flight, SERVED, self._now_s + round_trip_s / 2, region)
+        self._claim(region, assign.worker, round_trip_s + flight.work_s, assign.shape)
 
-    def _end(self, flight: _Flight, outcome: str, at_s: float, region: str, work_s: float) -> None:
+    def _end(self, flight: _Flight, outcome: str, at_s: float, region: str = "") -> None:
         del self._jobs[flight.job.name]
         arrival, offers = flight.arrival, flight.job.attempt.number
-        self._fates.append(Fate(arrival, outcome, at_s - arrival.at_s, region, work_s, offers))
+        latency_s = at_s - arrival.at_s
+        fate = Fate(arrival, outcome, latency_s, region, flight.work_s, offers, flight.is_quick)
+        self._fates.append(fate)
 
     def _claim(self, region: str, worker: str, took_s: float | None, shape: Shape | None) -> None:
         claim_id, router = str(next(self._numbers)), self._routers[region]
         report = Report(worker, MODEL, claim_id, self._fleet.job_s, 0.0, took_s, shape)
+        report.has_quick_tier = self._quick is not NO_QUICK_TIER
         self._carry_out(router, router.report(report, self._now_s))

@@ -7,12 +7,13 @@ from dataclasses import dataclass, field, replace
 from heapq import heapify, heapreplace
 from itertools import takewhile
 from statistics import fmean
+from typing import NamedTuple
 
 import numpy as np
 from msgspec import Struct
 
 from mutoscope.errors import MutoscopeError
-from mutoscope.tools.simulation.fleet import Fleet
+from mutoscope.tools.simulation.fleet import Fleet, QuickTier
 from mutoscope.tools.simulation.simulator import Simulator
 from mutoscope.tools.simulation.summary import SERVED
 from mutoscope.tools.simulation.trace import Trace
@@ -30,7 +31,10 @@ Workers = dict[str, int]
 
 @dataclass(frozen=True, kw_only=True)
 class Need:
-    """`rates` are jobs a second at the peak. A `trace` is traffic that must be served as well."""
+    """`rates` are jobs a second at the peak. A `trace` is traffic that must be served as well.
+
+    With a `quick` tier, `full_quality` is the least share of the jobs served that must not use it.
+    """
 
     rates: dict[str, float]
     seconds: Sequence[float]
@@ -40,7 +44,15 @@ class Need:
     trace: Trace | None = None
     config: Config = field(default_factory=Config)
     max_wait_s: float | None = None
+    quick: QuickTier | None = None
+    full_quality: float = 0.9
     seed: int = 0
+
+    @property
+    def least_work(self) -> float:
+        """The share of the demand's work that is left with as many quick jobs as are allowed."""
+        cost, accepted = self.quick or (1, 0)
+        return self.success * (1 - (1 - cost) * min(accepted, 1 - self.full_quality))
 
 
 class Sized(Struct):
@@ -50,6 +62,7 @@ class Sized(Struct):
     total: int
     served: float
     latency_s: float
+    full_quality: float
 
 
 class Plan(Struct):
@@ -67,7 +80,7 @@ def plan(need: Need, on_trial: Callable[[int], None] = lambda _: None) -> Plan:
     busy = {region: rate * job_s for region, rate in need.rates.items()}
     judge, offered = _Judge(need, sum(busy.values()), on_trial), sum(busy.values())
     most = math.ceil(3 * offered) + 256 * len(busy)
-    fewest = max(len(busy), math.floor(offered * need.success))
+    fewest = max(len(busy), math.floor(offered * need.least_work))
     total = _least_sure(lambda n, k: judge.accepts(_shared_out(n, busy), k), fewest, offered, most)
     if total is None:
         raise MutoscopeError(f"Even {most:,} GPUs miss that target. Allow a longer --latency.")
@@ -87,6 +100,12 @@ def plan(need: Need, on_trial: Callable[[int], None] = lambda _: None) -> Plan:
         judge.report(workers, [workers]),
         judge.report(spared, _losses(spared)) if spared else None,
     )
+
+
+class _Tried(NamedTuple):
+    served: float
+    latency_s: np.ndarray
+    full_quality: float
 
 
 class _Judge:
@@ -122,35 +141,41 @@ class _Judge:
 
     def _judge(self, workers: Workers, trial: int) -> bool:
         need, failures = self._need, FAILURE_MARGIN * (1 - self._need.success)
-        if sum(workers.values()) < self._offered * need.success:
+        if sum(workers.values()) < self._offered * need.least_work:
             return False
         for workload in self._workloads:
-            served, latency_s = self._try(workers, workload, need.seed + trial, failures)
+            served, latency_s, full = self._try(workers, workload, need.seed + trial, failures)
             late = np.mean(latency_s > (need.latency_s or math.inf))
             if 1 - served > failures or late > max(self._late_share, 0):
+                return False
+            if full < need.full_quality:
                 return False
         return True
 
     def report(self, workers: Workers, cases: list[Workers]) -> Sized:
         seed, percentile = self._need.seed + TRIALS, self._need.percentile
         tried = [self._try(case, each, seed) for case in cases for each in self._workloads]
-        latency_s = max(float(np.percentile(each, percentile)) for _, each in tried)
-        return Sized(workers, sum(workers.values()), min(s for s, _ in tried), latency_s)
+        latency_s = max(float(np.percentile(each.latency_s, percentile)) for each in tried)
+        served, full = min(e.served for e in tried), min(e.full_quality for e in tried)
+        return Sized(workers, sum(workers.values()), served, latency_s, full)
 
-    def _try(
-        self, workers: Workers, workload: Workload, seed: int, failures: float = 1
-    ) -> tuple[float, np.ndarray]:
-        """The share served, and the latencies. It stops once over `failures` of all are refused."""
+    def _try(self, workers: Workers, workload: Workload, seed: int, failures: float = 1) -> _Tried:
+        """It stops once over `failures` of all the jobs are refused."""
         need = self._need
         self._on_trial(sum(workers.values()))
         fleet = Fleet(
-            workers=workers, job_s=self._job_s, config=need.config, max_wait_s=need.max_wait_s
+            workers=workers,
+            job_s=self._job_s,
+            config=need.config,
+            max_wait_s=need.max_wait_s,
+            quick=need.quick,
         )
         simulator, arrivals = Simulator(fleet, seed), replace(workload, seed=seed).arrivals()
         most = failures * workload.jobs
         fates = simulator.run(takewhile(lambda _: simulator.refused <= most, arrivals))
         latency_s = [fate.latency_s for fate in fates if fate.outcome == SERVED]
-        return len(latency_s) / len(fates), np.array(latency_s or [0.0])
+        full = 1 - sum(fate.is_quick for fate in fates) / max(len(latency_s), 1)
+        return _Tried(len(latency_s) / len(fates), np.array(latency_s or [0.0]), full)
 
 
 def _least_sure(

@@ -23,6 +23,7 @@ class Fate(NamedTuple):
     region: str = ""
     work_s: float = 0.0
     offers: int = 0
+    is_quick: bool = False
 
 
 class Percentiles(Struct):
@@ -34,7 +35,7 @@ class Percentiles(Struct):
 
 
 class Figures(Struct):
-    """`served` is a share of `jobs`, and `at_home` a share of those served."""
+    """`served` is a share of `jobs`, and `at_home` and `full_quality` of those served."""
 
     jobs: int
     served: float
@@ -43,6 +44,7 @@ class Figures(Struct):
     latency_s: Percentiles | None
     refusal_s: Percentiles | None
     offers_per_job: float | None
+    full_quality: float | None
 
 
 class Summary(Figures):
@@ -70,6 +72,7 @@ def summarise(fates: list[Fate], workers: dict[str, int]) -> Summary:
     served = np.array([fate.outcome == SERVED for fate in fates])
     refused = np.array([fate.outcome == "overloaded" for fate in fates])
     at_home = np.array([fate.region == fate.arrival.region for fate in fates])
+    is_full = np.array([not fate.is_quick for fate in fates])
 
     def figures(chosen: NDArray[np.intp]) -> Figures:
         done, turned_away = chosen[served[chosen]], chosen[refused[chosen]]
@@ -81,6 +84,7 @@ def summarise(fates: list[Fate], workers: dict[str, int]) -> Summary:
             _percentiles(latency_s[done]),
             _percentiles(latency_s[turned_away]),
             float(offers[chosen].mean()) or None,
+            float(is_full[done].mean()) if len(done) else None,
         )
 
     def by(labels: list[str]) -> dict[str, Figures]:
@@ -92,7 +96,9 @@ def summarise(fates: list[Fate], workers: dict[str, int]) -> Summary:
     span_s, total = max(float(at_s.max()), 1e-3), sum(workers.values())
     ended_s = at_s + latency_s
     worked_s = float((ended_s.clip(max=span_s) - (ended_s - work_s).clip(0, span_s)).sum())
-    job_s = float(work_s[served].mean()) if served.any() else None
+    # Quick jobs would hide the load that brought them about.
+    timed = served & is_full if (served & is_full).any() else served
+    job_s = float(work_s[timed].mean()) if timed.any() else None
     regions = by([fate.arrival.region for fate in fates])
     room = {r: workers.get(r, 0) * span_s / job_s for r in regions} if job_s else None
     points = min(TIMELINE_POINTS, max(len(fates) // 10, 1))
