@@ -32,6 +32,7 @@ x-gateway: &gateway
   <<: *service
   environment:
     <<: *environment
+    MUTOSCOPE_DECLARE: ${MUTOSCOPE_DECLARE:-}
     MUTOSCOPE_OPERATOR_KEY: ${MUTOSCOPE_OPERATOR_KEY:?Run infra/make-env}
     MUTOSCOPE_POSTGRES_URL: postgresql://mutoscope:${POSTGRES_PASSWORD:?Run infra/make-env}@postgres:5432/mutoscope
 

@@ -12,6 +12,13 @@ groups:
         for: 10m
         annotations:
           summary: "{{ $labels.region }} wants more workers for {{ $labels.model }}."
+      - alert: ModelStaysCold
+        expr: >
+          sum by (model) (region_model:mutoscope_workers_wanted:max) > 0
+          unless sum by (model) (region_model:mutoscope_workers:sum) > 0
+        for: 20m
+        annotations:
+          summary: "{{ $labels.model }} is wanted, and has no worker in any region."
       - alert: JobsRefused
         expr: >
           sum by (region) (rate(mutoscope_jobs_total{outcome="overloaded"}[5m]))

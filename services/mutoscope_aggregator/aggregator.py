@@ -1,4 +1,4 @@
-"""The bus around a Aggregation."""
+"""The bus around an Aggregation."""
 
 import asyncio
 import time
@@ -38,12 +38,13 @@ class Aggregator(Service):
             self._changed.set()
 
     async def _keep_publishing(self) -> None:
-        interval_s = self.settings.config.interval_s
+        interval_s, aggregation = self.settings.config.interval_s, self._aggregation
         await asyncio.sleep(FIRST_INTERVALS * interval_s)
         while True:
             self._changed.clear()
-            for home, routes in self._aggregation.table(time.monotonic()).items():
-                await self.link.tell(subjects.TABLE, home, Routes(self.link.address, routes))
+            for home, models in aggregation.table(time.monotonic()).items():
+                routes = Routes(self.link.address, models, aggregation.times, aggregation.declared)
+                await self.link.tell(subjects.TABLE, home, routes)
             await asyncio.sleep(SOONEST_S)
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._changed.wait(), interval_s - SOONEST_S)

@@ -17,13 +17,19 @@ from mutoscope.bus.tracing import trace_id
 from mutoscope.errors import JobError
 from mutoscope.media.picture import check_header, check_pixels
 from mutoscope.protocol.geometry import Sides, Size
-from mutoscope.protocol.internal import Shape
+from mutoscope.protocol.internal import USUAL, Shape
 from mutoscope.protocol.jobs import BUS_CALLER, JobRecord
 from mutoscope.protocol.params import REF
-from mutoscope.protocol.public import AnimateRequest, check_picture_bytes, picture_from_text
+from mutoscope.protocol.public import (
+    AnimateRequest,
+    ModelState,
+    check_picture_bytes,
+    picture_from_text,
+)
 from mutoscope.traffic.steering import Steering
 from mutoscope_gateway.catalogue import Catalogue
 
+LEARNING_S = 2.5  # for a new gateway to hear of every model, from loading workers and the table
 DECODER = ThreadPoolExecutor(1, "decoder")  # one, as a decoded picture can take 300 MB
 
 
@@ -32,10 +38,18 @@ class Admission:
 
     def __init__(self, catalogue: Catalogue, steering: Steering, files: ObjectStore) -> None:
         self._catalogue, self._steering, self._files = catalogue, steering, files
+        self._learned_s = time.monotonic() + LEARNING_S
 
     @property
     def default_model(self) -> str | None:
         return self._catalogue.default(self._steering.routes(time.monotonic()))
+
+    @property
+    def states(self) -> dict[str, ModelState]:
+        """Of every model that a job may name."""
+        routed = self._steering.routes(now_s := time.monotonic())
+        state = self._steering.cold_starts.state
+        return {m: state(m, m in routed, now_s) for m in self._catalogue.all_names(routed)}
 
     async def inspect(self, request: AnimateRequest, caller: str) -> tuple[Sides, str]:
         """Puts stored pictures into the request. Gives the photo's sides, and a fingerprint."""
@@ -49,12 +63,16 @@ class Admission:
         return await asyncio.to_thread(_inspect, request)
 
     async def plan(self, request: AnimateRequest, photo: Sides) -> tuple[str, Size, Shape]:
+        name = request.model
+        while name and time.monotonic() < self._learned_s and name not in self.states:
+            await asyncio.sleep(0.05)
         catalogue, routed = self._catalogue, self._steering.routes(time.monotonic())
-        model = catalogue.choose(request.model, request.params, routed)
+        model = catalogue.choose(name, request.params, routed)
         for name in catalogue.pictures(model) if request.params else ():
             if text := request.params.get(name):
                 await asyncio.to_thread(_check_picture_param, name, text)
-        video = catalogue.info(model).geometry.choose(photo, request.framing)
+        info = catalogue.models.get(model)
+        video = info.geometry.choose(photo, request.framing) if info else USUAL
         return model, video, Shape.of(request, video)
 
     async def decode(self, request: AnimateRequest) -> None:

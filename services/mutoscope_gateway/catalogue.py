@@ -1,4 +1,4 @@
-"""The models that workers serve, and what each takes."""
+"""The models that were declared or that workers serve, and what each takes."""
 
 from collections.abc import Collection
 from typing import Any
@@ -10,7 +10,7 @@ from mutoscope.errors import JobError
 from mutoscope.protocol.internal import ModelInfo
 from mutoscope.protocol.params import PICTURE, bad_params, fields_of
 from mutoscope.protocol.public import check_params_bytes
-from mutoscope.traffic.matchmaker import NO_WORKER_RETRY_S
+from mutoscope.traffic.cold_starts import SOONEST_RETRY_S, ColdStarts
 
 USUAL_DEFAULT = "builtin"
 
@@ -18,9 +18,9 @@ USUAL_DEFAULT = "builtin"
 class Catalogue:
     """A model is never forgotten: while its workers restart, a job is early and not invalid."""
 
-    def __init__(self, default: str | None) -> None:
+    def __init__(self, default: str | None, cold_starts: ColdStarts) -> None:
         self.models: dict[str, ModelInfo] = {}  # also those that only other regions serve
-        self._default = default
+        self._default, self._cold_starts = default, cold_starts
         self._local: set[str] = set()
         self._named: set[str] = set()  # also those that have yet to be warm
         self._validators: dict[str, Draft202012Validator] = {}
@@ -34,6 +34,13 @@ class Catalogue:
     def schemas(self) -> dict[str, dict[str, Any]]:
         return {name: info.params_schema for name, info in self.models.items()}
 
+    def all_names(self, routed: Collection[str]) -> list[str]:
+        """Those that a job may name. `routed` are the routing table's models."""
+        return sorted({*self._named, *routed, *self._cold_starts.names})
+
+    def declare(self, names: Collection[str]) -> None:
+        self._named.update(names)
+
     def add(self, info: ModelInfo) -> None:
         self._named.add(info.name)
         if not info.loading:
@@ -46,25 +53,28 @@ class Catalogue:
     def choose(self, name: str | None, params: dict[str, Any], routed: Collection[str]) -> str:
         """The model for a request. Raises JobError if it is unknown, or its parameters are.
 
-        `routed` are the routing table's models.
+        Those of a model that has yet to be warm are checked when the job's turn comes.
         """
-        served, name = sorted({*self._local, *routed}), name or self.default(routed)
-        if not served or (name and name not in served and name in {*self._named, self._default}):
+        known, name = self.all_names(routed), name or self.default(routed)
+        if name is None and not known:
             raise JobError(
                 "overloaded",
-                f"No worker is ready {f'for the model {name!r}' if served else 'in this region'}. "
-                "Wait for one to warm up, or start one with `mutoscope run worker`.",
-                NO_WORKER_RETRY_S,
+                "No worker is ready in this region. Wait for one to warm up, or start one with "
+                "`mutoscope run worker`.",
+                SOONEST_RETRY_S,
             )
         if name is None:
             raise JobError(
                 "invalid",
-                f"Name a `model`, of: {', '.join(sorted(self._named))}. The gateway "
+                f"Name a `model`, of: {', '.join(known)}. The gateway "
                 "has no default, as it was started without --model.",
             )
-        if name not in served:
-            listed = ", ".join(served)
-            raise JobError("invalid", f"No worker serves the model {name!r}. They serve: {listed}.")
+        if name not in known:
+            raise JobError(
+                "invalid",
+                f"No worker serves the model {name!r}, and no gateway has it in --declare. "
+                f"The fleet's models are: {', '.join(known) or 'none'}.",
+            )
         if not (schema := self.info(name).params_schema):
             return name
         if params or any(field["required"] for field in fields_of(schema).values()):
@@ -86,9 +96,10 @@ class Catalogue:
         if self._default:
             return self._default
         self._named.update(routed)
-        if len(self._named) == 1:
-            return min(self._named)
-        return USUAL_DEFAULT if USUAL_DEFAULT in self._named else None
+        names = self._named or self._cold_starts.names
+        if len(names) == 1:
+            return min(names)
+        return USUAL_DEFAULT if USUAL_DEFAULT in names else None
 
     def _validator(self, model: str) -> Draft202012Validator:
         """A rollout may change a model's schema."""

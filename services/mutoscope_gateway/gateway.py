@@ -21,8 +21,10 @@ from mutoscope.protocol.internal import (
     Hello,
     Load,
     ModelInfo,
+    ModelTimes,
     Routes,
 )
+from mutoscope_gateway.backlog import BacklogReader
 from mutoscope_gateway.bus_api import BusApi
 from mutoscope_gateway.events_api import EventsApi
 from mutoscope_gateway.history import JobHistory
@@ -55,6 +57,12 @@ class Gateway(Service):
         )
         self._jobs = jobs = Jobs(link, jetstream, settings, recorder, self._history)
         self._ledger = Ledger(link, settings, recorder, jobs) if recorder else None
+        self._cold_starts = starts = jobs.steering.cold_starts
+        default = {settings.default_model: ModelTimes()} if settings.default_model else {}
+        starts.own |= default | settings.declared
+        jobs.catalogue.declare(starts.own)
+        interval_s = settings.config.interval_s
+        self._backlog = BacklogReader(database, starts, interval_s) if database else None
         self._ask_again_s: dict[str, float] = {}
         self._bus = BusApi(self, jobs)
         self._callers = Callers(settings.api_key, database)
@@ -69,6 +77,8 @@ class Gateway(Service):
         await self._jobs.open()
         await link.serve(subjects.TABLE, self.region, self._on_routes)
         await link.serve(subjects.SCHEMA, self.region, self._on_schema, "gateways")
+        if self._backlog:
+            link.spawn(self._backlog.keep_reading())
         await self._load_reporter.start()
         await link.tell(subjects.HELLO, self.region, Hello())
         await asyncio.gather(self._jobs.ids.open(), asyncio.sleep(DISCOVERY_S))
@@ -108,17 +118,19 @@ class Gateway(Service):
     def status(self) -> public.ServiceStatus:
         status = super().status()
         status.models, status.jobs = self._jobs.catalogue.names, len(self._jobs.held)
-        status.params = self._jobs.catalogue.schemas
+        status.params, status.states = self._jobs.catalogue.schemas, self._jobs.admission.states
         status.recent = self._jobs.stats.recent()
         status.ledger = self._ledger.status() if self._ledger else None
         return status
 
     async def _on_model(self, info: ModelInfo) -> None:
         self._jobs.catalogue.add(info)
+        self._cold_starts.hear(info, time.monotonic())
 
     async def _on_routes(self, routes: Routes) -> None:
         self._jobs.steering.learn(routes, now_s := time.monotonic())
         catalogue = self._jobs.catalogue
+        catalogue.declare(routes.declared)
         for model in routes.models.keys() - catalogue.names:
             if self._ask_again_s.get(model, 0) <= now_s:
                 self._ask_again_s[model] = now_s + ASK_AGAIN_S * (model in catalogue.models)
@@ -133,4 +145,7 @@ class Gateway(Service):
         return catalogue.models[model] if model in catalogue.names else None
 
     def _measure(self, load: Load) -> None:
-        load.demand = self._jobs.steering.take_demand(time.monotonic())
+        load.demand = self._jobs.steering.take_demand(now_s := time.monotonic())
+        load.times = self._cold_starts.report(now_s)
+        if self._backlog:
+            load.backlog = self._backlog.report(self._jobs.admission.default_model)

@@ -86,8 +86,8 @@ class Jobs:
     ) -> None:
         self.link, self._region = link, settings.region
         self.steering = Steering(self._region, settings.config, Random(), time.monotonic())
-        self.catalogue = Catalogue(settings.default_model)
         self._files = ObjectStore(settings.nats_url, self._region, subjects.SERVICE_INBOX)
+        self.catalogue = Catalogue(settings.default_model, self.steering.cold_starts)
         self.admission = Admission(self.catalogue, self.steering, self._files)
         self.ids = JobIds(jetstream.nats, self._region, self._files)
         self.stats = Stats(self._region)

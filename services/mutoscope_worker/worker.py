@@ -114,12 +114,15 @@ class Worker(Service):
         return status
 
     async def _announce(self, _: Hello) -> None:
+        self._info.load_s = self._claims.load_s
         await self.link.tell(subjects.MODELS, self.region, self._info)
         await self._report()
 
     async def _keep_announcing(self, info: ModelInfo) -> None:
         """So that no gateway takes a model that loads sooner for the fleet's only one."""
+        began_s = time.monotonic()
         while True:
+            info.load_s = time.monotonic() - began_s
             await self.link.tell(subjects.MODELS, self.region, info)
             await asyncio.sleep(REPORT_EVERY_S)
 

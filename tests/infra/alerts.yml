@@ -56,3 +56,17 @@ tests:
         exp_alerts:
           - exp_labels: { region: eu, service: router }
             exp_annotations: { summary: No router is ready in eu. }
+
+  - input_series:
+      - { series: 'mutoscope_workers_wanted{region="eu", model="cold"}', values: 1x30 }
+      - { series: 'mutoscope_workers_wanted{region="us", model="unwanted"}', values: 0x30 }
+      - { series: 'mutoscope_workers_wanted{region="us", model="far"}', values: 1x30 }
+      - { series: 'mutoscope_workers{region="eu", model="far", state="busy"}', values: 1x30 }
+    interval: 1m
+    alert_rule_test:
+      - { alertname: ModelStaysCold, eval_time: 15m }
+      - alertname: ModelStaysCold
+        eval_time: 25m
+        exp_alerts:
+          - exp_labels: { model: cold }
+            exp_annotations: { summary: "cold is wanted, and has no worker in any region." }

@@ -62,9 +62,11 @@ class AnimateApi:
     async def models(self, request: web.Request) -> web.Response:
         await self._callers.identify(request)
         default, models = self._jobs.admission.default_model, []
-        for name, info in sorted(self._jobs.catalogue.models.items()):
-            params, made = fields_of(info.params_schema), info.geometry
-            models.append(http.ServedModel(name, name == default, params, *made.native, made.fps))
+        for name, state in self._jobs.admission.states.items():
+            models.append(model := http.ServedModel(name, name == default, {}, state=state))
+            if info := self._jobs.catalogue.models.get(name):
+                model.params, model.fps = fields_of(info.params_schema), info.geometry.fps
+                model.width, model.height, model.frames = info.geometry.native
         return responses.as_json(http.ModelList(models))
 
     async def _store(self, asked: AnimateRequest, given: set[str], caller: str) -> web.Response:

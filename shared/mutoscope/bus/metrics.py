@@ -19,7 +19,7 @@ GAUGES = {
     "workers": "Workers that a router knows, by state.",
     "jobs.waiting": "Jobs that wait in a router.",
     "load": "A region's own interactive demand, over its capacity.",
-    "workers.wanted": "The workers that a region's interactive demand needs. Scale on this.",
+    "workers.wanted": "The workers that a region's demand and background jobs need. Scale on this.",
     "ledger.up": "1 if a gateway reaches its ledger.",
     "ledger.unwritten": "Records that a gateway has yet to write.",
     "background.unfinished": "Background jobs that wait or run, in the whole ledger.",

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from mutoscope.protocol.internal import ModelTimes
 from mutoscope.protocol.setup import Setup
 from mutoscope.traffic.config import Config
 
@@ -16,6 +17,7 @@ class Settings:
     model: str
     name: str  # the model's, in requests
     default_model: str | None  # a gateway's, for requests that name none
+    declared: dict[str, ModelTimes]  # the models that may have no worker
     max_wait_s: float | None
     device: str | None
     setup: Setup

@@ -17,10 +17,12 @@ from mutoscope.cli.service_options import (
     BACKLOG_MB,
     KEEP_S,
     Backlog,
+    Declare,
     Flight,
     HttpPort,
     Keep,
     Record,
+    read_declared,
 )
 from mutoscope.cli.setup import ParallelForm, Ranks, read_setup
 from mutoscope.errors import MutoscopeError
@@ -59,6 +61,7 @@ def run(
         list[str] | None,
         options.text("[NAME=]SPEC", f"{options.MODEL_HELP} Default: MUTOSCOPE_MODEL, or builtin."),
     ] = None,
+    declare: Declare = None,
     max_wait: options.MaxWait = None,
     device: options.Device = None,
     ranks: Ranks = 1,
@@ -133,7 +136,7 @@ def run(
     """Run one service. Each has /healthz, /readyz and /metrics on its HTTP port.
 
     A router takes --max-wait. A worker takes the flags for a model. It and a gateway take --grace
-    and --outage. A gateway also takes --keep, --record, MUTOSCOPE_POSTGRES_URL and
+    and --outage. A gateway also takes --declare, --keep, --record, MUTOSCOPE_POSTGRES_URL and
     MUTOSCOPE_OPERATOR_KEY, and its --model is the one for requests that name none. A store takes
     --store, --shard and --fold. It and a connector take --flight, --flight-host and --ticket-life.
     Give gateways, routers and aggregators the same --config, and gateways and stores the same
@@ -161,6 +164,7 @@ def run(
         model=spec,
         name=name,
         default_model=name if stated else None,
+        declared=read_declared(declare),
         max_wait_s=max_wait,
         device=device,
         setup=msgspec.structs.replace(setup, ranks=ranks, parallel=parallel),

@@ -1,10 +1,15 @@
 """The flags that `run` gives one service, and `up` gives all."""
 
+import math
 from typing import Annotated
 
 import typer
 
 from mutoscope.cli.options import number
+from mutoscope.errors import MutoscopeError
+from mutoscope.protocol.internal import ModelTimes
+from mutoscope.protocol.limits import MAX_TIMEOUT_S
+from mutoscope.protocol.model_file import name_and_spec
 
 KEEP_S, BACKLOG_MB = 7 * 86_400.0, 500
 
@@ -42,3 +47,38 @@ Backlog = Annotated[
         help="Live events are refused while so much of a table waits for its stores.",
     ),
 ]
+Declare = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="NAME[,job=S][,start=S]",
+        envvar="MUTOSCOPE_DECLARE",
+        help="A model that may have no worker, and the seconds that a job and a worker's start "
+        "should take. Repeatable.",
+    ),
+]
+
+
+def read_declared(given: list[str] | None) -> dict[str, ModelTimes]:
+    """NAME may also be whatever a worker's --model is."""
+    stated: dict[str, dict[str, float]] = {}
+    for each in given or ():
+        model, *parts = (part.strip() for part in each.split(","))
+        times = {key: _seconds(value) for key, _, value in (p.partition("=") for p in parts)}
+        are_times = all(0 < seconds <= MAX_TIMEOUT_S for seconds in times.values())
+        if not (model and model.isprintable() and times.keys() <= {"job", "start"} and are_times):
+            raise MutoscopeError(
+                "--declare takes one name, and perhaps times in seconds, as in "
+                f"wan,job=60,start=300. It got {each!r}."
+            )
+        stated.setdefault(name_and_spec(model)[0], {}).update(times)
+    return {
+        name: ModelTimes(stated_job_s=times.get("job", 0), stated_start_s=times.get("start", 0))
+        for name, times in stated.items()
+    }
+
+
+def _seconds(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        return math.nan

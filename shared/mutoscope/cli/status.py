@@ -56,7 +56,7 @@ def _parts(processes: list[ServiceStatus]) -> Iterator[RenderableType]:
     routes = FleetStatus.of(processes).regions
     tables: dict[str, list[list[object]]] = {
         "region,model,idle,busy,waiting,job time,max wait": loads,
-        "from,model,jobs/s,load,once routed,sends to": list(map(_route, routes)),
+        "from,model,jobs/s,load,once routed,sends to,workers wanted": list(map(_route, routes)),
         "model,parameter,type,default": list(_params(processes)),
         "region,process,pid,state,jobs,HTTP,models": [
             [p.region, p.id, p.pid, p.state, p.jobs, p.http_url, ", ".join(p.models)]
@@ -73,6 +73,11 @@ def _parts(processes: list[ServiceStatus]) -> Iterator[RenderableType]:
     )
     for service in sorted(needed - {p.service for p in processes}):
         yield f"No {service} is running. Start one with `mutoscope run {service}`."
+    for model in sorted({model for process in processes for model in process.states}):
+        states = {process.states.get(model) for process in processes}
+        if "warm" not in states:
+            state = "loading" if "loading" in states else "cold"
+            yield f"{model} is {state}. Its background jobs wait for a worker."
     for process in processes:
         if process.ledger and not process.ledger.up:
             yield f"{process.id} has lost the ledger. {process.ledger.unwritten:,} records wait."
@@ -102,5 +107,6 @@ def _params(processes: list[ServiceStatus]) -> Iterator[list[object]]:
 def _route(row: RegionStatus) -> list[object]:
     absent = "drained" if row.drained else "-"
     loads = [absent if load is None else f"{load:.0%}" for load in (row.load, row.routed_load)]
+    wanted = f"{round(row.workers_wanted, 2):g}"
     sends = ", ".join(f"{region} {share:.0%}" for region, share in row.shares.items())
-    return [row.region, row.model, f"{row.jobs_per_s:.2f}", *loads, sends]
+    return [row.region, row.model, f"{row.jobs_per_s:.2f}", *loads, sends or "-", wanted]

@@ -14,10 +14,12 @@ from mutoscope.cli.service_options import (
     BACKLOG_MB,
     KEEP_S,
     Backlog,
+    Declare,
     Flight,
     HttpPort,
     Keep,
     Record,
+    read_declared,
 )
 from mutoscope.cli.setup import ParallelForm, Ranks, as_flags, read_setup, setup_per_model
 from mutoscope.errors import MutoscopeError
@@ -51,6 +53,7 @@ def up(
             help=f"{options.MODEL_HELP} Repeatable. The first is the default.",
         ),
     ] = None,
+    declare: Declare = None,
     max_wait: options.MaxWait = None,
     port: Annotated[
         int | None,
@@ -92,6 +95,9 @@ def up(
         find_model(specs[name], own)
         models[name] = [f"--model={given[name]}", *as_flags(own)]
     options.read_config(config)
+    read_declared(declare)
+    # --declare would split a name at a comma. Such a model is known once its worker loads.
+    declared = [*(name for name in given.values() if "," not in name), *(declare or ())]
     names = list(dict.fromkeys(check_region(name.strip()) for name in regions.split(",")))
     found = visible_gpus() if device in (None, "cuda") else []
     gpus = [found[start : start + ranks] for start in range(0, len(found) - ranks + 1, ranks)]
@@ -117,6 +123,6 @@ def up(
     stack_config = StackConfig(
         folder=data.absolute(), regions=names, workers=workers, models=models, gpus=gpus,
         ranks=ranks, shards=shards, replicas=replicas, port=port, http_port=http_port,
-        ledger=ledger, settings=settings,
+        ledger=ledger, declared=declared, settings=settings,
     )  # fmt: skip
     launch(stack_config)

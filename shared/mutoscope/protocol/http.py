@@ -6,7 +6,14 @@ from msgspec import Meta, Struct
 
 from mutoscope.errors import ErrorCode
 from mutoscope.protocol.jobs import Moment
-from mutoscope.protocol.public import Priority, Problem, RegionStatus, ServiceStatus, VideoFormat
+from mutoscope.protocol.public import (
+    ModelState,
+    Priority,
+    Problem,
+    RegionStatus,
+    ServiceStatus,
+    VideoFormat,
+)
 from mutoscope.protocol.sequences import Stats
 
 JSON, EVENT_STREAM = "application/json", "text/event-stream"
@@ -47,7 +54,8 @@ class Caller(Struct):
 class ServedModel(Struct):
     """`params` has the JSON Schema of each parameter, and whether it is `required`.
 
-    The rest is what it makes of a 16:9 photo, for a job that names no size or length.
+    The rest is what it makes of a 16:9 photo, for a job that names no size or length. A model
+    that has yet to be warm has no `params`, and 0 for those.
     """
 
     name: str
@@ -57,6 +65,7 @@ class ServedModel(Struct):
     height: int = 0
     frames: int = 0
     fps: float = 0
+    state: ModelState = "warm"
 
 
 class ModelList(Struct):

@@ -44,13 +44,27 @@ class Hello(Struct):
 class ModelInfo(Struct):
     """A worker's model: the JSON Schema of its parameters, and the videos that it makes.
 
-    While it is `loading`, only its name is known.
+    While it is `loading`, only its name is known. `load_s` is how long that took, or has so far.
     """
 
     name: str
     params_schema: dict[str, Any]
     geometry: Geometry = Geometry()
     loading: bool = False
+    load_s: float = 0.0
+
+
+class ModelTimes(Struct, frozen=True):
+    """How long a model's job and its worker's start take, as measured and as declared.
+
+    `loading_s` is how long a worker has been loading. Any that is unknown is 0.
+    """
+
+    job_s: float = 0.0
+    start_s: float = 0.0
+    stated_job_s: float = 0.0
+    stated_start_s: float = 0.0
+    loading_s: float = 0.0
 
 
 class Shape(Struct, frozen=True):
@@ -147,6 +161,7 @@ class Refusal(Struct):
     sustained: bool = False
     unreachable: bool = False
     has_quick_room: bool = False
+    no_worker: bool = False
 
 
 class Receipt(Struct):
@@ -284,10 +299,32 @@ class Drain(Struct, frozen=True, order=True):
 
 
 class Demand(Struct):
-    """A gateway's arrivals for one model, and its jobs that each region did since last time."""
+    """A gateway's arrivals for one model, and its jobs that each region did since last time.
+
+    `recent` counts the requests that are recent enough to want a worker for.
+    """
 
     jobs_per_s: float
     served: dict[str, int]
+    recent: int | None = None
+
+
+class JobGroup(Struct):
+    """Unfinished background jobs that are alike. With no `model`, they are for the default."""
+
+    jobs: int
+    model: str | None = None
+    pinned_to: str | None = None
+    leased_by: str | None = None
+
+
+class Backlog(Struct):
+    """A whole ledger's background jobs, as a gateway read them `age_s` ago, and its `default`."""
+
+    ledger: str
+    groups: list[JobGroup]
+    default: str | None = None
+    age_s: float = 0.0
 
 
 class Supply(Struct):
@@ -301,7 +338,10 @@ class Supply(Struct):
 
 
 class Load(Struct):
-    """A gateway's `demand`, or the `supply` that one of a region's `routers` sees, by model."""
+    """A gateway's `demand`, or the `supply` that one of a region's `routers` sees, by model.
+
+    A gateway's `times` are of the models that were declared to it, or that its region has had.
+    """
 
     process: str
     region: str
@@ -309,6 +349,8 @@ class Load(Struct):
     supply: dict[str, Supply] = {}
     routers: int = 0
     drain: Drain = Drain()
+    times: dict[str, ModelTimes] = {}
+    backlog: Backlog | None = None
 
 
 class Route(Struct):
@@ -325,10 +367,15 @@ class Route(Struct):
 
 
 class Routes(Struct):
-    """One region's part of the routing table."""
+    """One region's part of the routing table. `times` has the cold models too.
+
+    Those that are not `declared` have had workers, which only the aggregator remembers.
+    """
 
     aggregator: str
     models: dict[str, Route]
+    times: dict[str, ModelTimes] = {}
+    declared: list[str] = []
 
 
 class ChunkRequest(Struct):

@@ -15,6 +15,7 @@ from mutoscope.protocol.geometry import USUAL_FRAMES, USUAL_SIZE, Framing
 
 VideoFormat = Literal["mp4", "webm", "webp", "gif"]
 Quality = Literal["best", "quick"]
+ModelState = Literal["warm", "loading", "cold"]
 Priority = Literal["high", "normal", "low"]
 PRIORITIES: tuple[Priority, ...] = get_args(Priority)  # the highest first
 Name = Annotated[str, Meta(pattern=r"^[^\x00]*$")]  # PostgreSQL cannot look a NUL up
@@ -306,7 +307,12 @@ class RegionStatus(Struct, kw_only=True):
     load: float | None
     routed_load: float | None
     shares: dict[str, float]
-    workers_wanted: Annotated[float, Meta(description="For its own demand, at the threshold.")]
+    workers_wanted: Annotated[
+        float, Meta(description="For its own demand, at the threshold, and for `background`.")
+    ]
+    background: Annotated[
+        int, Meta(description="The unfinished background jobs that count in this region.")
+    ] = 0
 
 
 class Recent(Struct, kw_only=True):
@@ -351,6 +357,9 @@ class ServiceStatus(Struct, kw_only=True):
     regions: list[RegionStatus] = []
     params: Annotated[
         dict[str, dict[str, Any]], Meta(description="From a gateway: each model's, as JSON Schema.")
+    ] = {}
+    states: Annotated[
+        dict[str, ModelState], Meta(description="From a gateway: each model's, in the fleet.")
     ] = {}
     http_url: str | None = None
     recent: Recent | None = None

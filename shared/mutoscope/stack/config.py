@@ -13,6 +13,7 @@ class StackConfig:
     regions: list[str]
     workers: int  # of each model, in each region
     models: dict[str, list[str]]  # the flags of each one's workers, by its name
+    declared: list[str]  # each --declare of the gateways
     gpus: list[list[str]]  # in sets for one worker each
     ranks: int
     shards: int
@@ -28,8 +29,9 @@ class StackConfig:
 
     def services(self) -> Iterator[tuple[str, str, list[str]]]:
         """Each one's name, region and flags. The first is the gateway that `stack.json` names."""
+        declared = [f"--declare={each}" for each in self.declared]
         for region in self.regions:
-            yield "gateway", region, [f"--model={next(iter(self.models))}"]
+            yield "gateway", region, [f"--model={next(iter(self.models))}", *declared]
             yield "router", region, []
             for flags in [*self.models.values()] * self.workers:
                 yield "worker", region, flags

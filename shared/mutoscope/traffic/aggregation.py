@@ -1,12 +1,17 @@
-"""The aggregator's decisions: from every process's load to the routing table."""
+"""The aggregator's decisions: from every process's load to the routes and the workers wanted."""
 
+import math
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from statistics import fmean
 
-from mutoscope.protocol.internal import Load, Route, Supply
+from msgspec.structs import replace
+
+from mutoscope.protocol.internal import Load, ModelTimes, Route, Supply
 from mutoscope.protocol.public import RegionStatus
+from mutoscope.traffic.backlogs import Backlogs, Unfinished, jobs_per_worker, share_out
 from mutoscope.traffic.balance import balance, nearest
+from mutoscope.traffic.cold_starts import USUAL_JOB_S, merge
 from mutoscope.traffic.config import Config
 from mutoscope.traffic.rates import with_hysteresis
 
@@ -41,18 +46,26 @@ class _Cost:
 
 
 class Aggregation:
-    """All that it knows comes from reports, so a new one can take over within an interval."""
+    """All that it knows comes from reports, so a new one can take over within an interval.
+
+    `times` keeps each model that has had workers, and what was measured of it, through a spell
+    without any.
+    """
 
     def __init__(self, config: Config) -> None:
         self.regions: list[RegionStatus] = []
+        self.times: dict[str, ModelTimes] = {}
+        self.declared: list[str] = []
         self._config = config
+        self._backlogs = Backlogs()
         self._latest: dict[str, tuple[float, Load]] = {}
         self._costs: defaultdict[tuple[str, str], _Cost] = defaultdict(_Cost)
 
     def hear(self, load: Load, now_s: float) -> bool:
-        """True if a process, a worker or a drain came or went, so that the table is out of date."""
+        """True if a process, worker, model or drain came or went, so the table is out of date."""
         _, before = self._latest.get(load.process, (0, None))
         self._latest[load.process] = (now_s, load)
+        self._backlogs.hear(load, now_s)
         for model, demand in load.demand.items():
             for region, jobs in demand.served.items():
                 self._costs[model, region].jobs += jobs
@@ -61,7 +74,7 @@ class Aggregation:
         return before is None or _outline(before) != _outline(load)
 
     def table(self, now_s: float) -> RoutingTable:
-        """Also renews `regions`."""
+        """Has the models with workers. Also renews `regions`, `times` and `declared`."""
         since_s = now_s - SILENT_INTERVALS * self._config.interval_s
         self._latest = {name: each for name, each in self._latest.items() if each[0] >= since_s}
         loads = [load for _, load in sorted(self._latest.values(), key=lambda each: each[0])]
@@ -75,9 +88,23 @@ class Aggregation:
                 supply[model][load.region] = workers  # each router of a region sees them all
         table: RoutingTable = {home: {} for home in sorted(drains)}
         drained = {region for region, drain in drains.items() if drain.on}
+        unfinished = self._backlogs.unfinished(since_s)
+        self._renew_times(loads)
         self.regions = []
-        for model in sorted(supply):
-            self._route(table, model, {h: demand[model][h] for h in table}, supply[model], drained)
+        for model in sorted({*supply, *self.times, *unfinished}):
+            jobs = unfinished.get(model) or Unfinished(Counter(), Counter())
+            rows = {
+                region: RegionStatus(
+                    region=region, model=model, workers=0, drained=region in drained,
+                    jobs_per_s=demand[model][region], job_s=None, load=None, routed_load=None,
+                    shares={}, workers_wanted=0.0,
+                )
+                for region in sorted({*table, *jobs.tied}.union(*jobs.free))
+            }  # fmt: skip
+            if model in supply:
+                self._route(table, model, rows, supply[model], drained)
+            self._want_workers(model, rows, jobs, supply.get(model, {}), loads)
+            self.regions += rows.values()
         for model, region in list(self._costs):
             if region not in supply.get(model, ()):
                 del self._costs[model, region]
@@ -87,11 +114,11 @@ class Aggregation:
         self,
         table: RoutingTable,
         model: str,
-        demand: dict[str, float],
+        rows: dict[str, RegionStatus],
         supply: dict[str, Supply],
         drained: set[str],
     ) -> None:
-        config = self._config
+        config, demand = self._config, {home: rows[home].jobs_per_s for home in table}
         job_s = {r: self._costs[model, r].update(each.job_s) for r, each in supply.items()}
         capacity = {r: supply[r].workers / job_s[r] for r in sorted(supply.keys() - drained)}
         flows = balance(demand, capacity, config)
@@ -114,21 +141,62 @@ class Aggregation:
             delay_s = DELAY_JOB_TIMES * min(job_s[home], supply[home].max_wait_s) if is_hot else 0.0
             has_room = bool(near) and sum(capacity.get(r, 0) - sent[r] for r in (home, *near)) > 0
             table[home][model] = Route(shares, spill[: config.spill_regions], delay_s, has_room)
-            self.regions.append(
-                RegionStatus(
-                    region=home,
-                    model=model,
-                    workers=supply[home].workers if home in supply else 0,
-                    drained=home in drained,
-                    jobs_per_s=jobs,
-                    job_s=job_s.get(home),
-                    load=load,
-                    routed_load=sent[home] / capacity[home] if home in capacity else None,
-                    shares=shares,
-                    workers_wanted=jobs * job_s.get(home, fmean(job_s.values())) / config.threshold,
-                )
+            row = rows[home]
+            row.workers = supply[home].workers if home in supply else 0
+            row.job_s, row.load, row.shares = job_s.get(home), load, shares
+            row.routed_load = sent[home] / capacity[home] if home in capacity else None
+
+    def _renew_times(self, loads: list[Load]) -> None:
+        views = defaultdict(list)
+        for load in loads:
+            for model, times in load.times.items():
+                views[model].append(times)
+        self.declared = sorted(views)
+        remembered, self.times = self.times, {}
+        for model in {*views, *(m for m, each in remembered.items() if each.job_s or each.start_s)}:
+            old, new = remembered.get(model, ModelTimes()), merge(views[model])
+            self.times[model] = replace(
+                new, job_s=new.job_s or old.job_s, start_s=new.start_s or old.start_s
             )
+
+    def _want_workers(
+        self,
+        model: str,
+        rows: dict[str, RegionStatus],
+        jobs: Unfinished,
+        supply: dict[str, Supply],
+        loads: list[Load],
+    ) -> None:
+        config, times = self._config, self.times.get(model, ModelTimes())
+        # Until its workers have done a job, a region's job time may be only the model's own guess.
+        measured = {r: each.job_s for r, each in supply.items() if self._costs[model, r].worked_s}
+        if measured:
+            times = self.times[model] = replace(times, job_s=fmean(measured.values()))
+        guess_s = fmean([each.job_s for each in supply.values()] or [USUAL_JOB_S])
+        job_s = times.job_s or times.stated_job_s or guess_s
+        hosts = {load.region for load in loads if model in load.times or model in load.supply}
+        recent: defaultdict[str, float] = defaultdict(float)
+        for load in loads:
+            if demand := load.demand.get(model):
+                recent[load.region] += math.inf if demand.recent is None else demand.recent
+
+        def choose(regions: tuple[str, ...]) -> list[str]:
+            """Those where the model was declared or has run, the warmest first."""
+            ranks = {r: (rows[r].drained, r not in hosts) for r in regions}
+            best = min(ranks.values())
+            return sorted((r for r in regions if ranks[r] == best), key=lambda r: -rows[r].workers)
+
+        per_worker = jobs_per_worker(job_s, config.clear_s)
+        shares = share_out(jobs, per_worker, choose)
+        for region, row in rows.items():
+            cost_s = row.job_s if row.job_s and region in measured else job_s
+            wanted = row.jobs_per_s * cost_s / config.threshold
+            # A rate makes much of one request, and never quite returns to 0.
+            wanted = min(wanted if supply else max(wanted, 1.0), recent[region])
+            row.background = shares[region]
+            row.workers_wanted = wanted + math.ceil(row.background / per_worker)
 
 
 def _outline(load: Load) -> object:
-    return load.drain, {model: supply.workers for model, supply in load.supply.items()}
+    workers = {model: supply.workers for model, supply in load.supply.items()}
+    return load.drain, workers, {model: bool(each.loading_s) for model, each in load.times.items()}

@@ -365,7 +365,8 @@ class Matchmaker:
                 f"No worker is ready for the model {model!r}. Wait for one to warm up, or start "
                 "one with `mutoscope run worker`."
             )
-            return Refuse(queued.offer, Refusal(Problem("overloaded", message, NO_WORKER_RETRY_S)))
+            problem = Problem("overloaded", message, NO_WORKER_RETRY_S)
+            return Refuse(queued.offer, Refusal(problem, no_worker=True))
         limit_s = queued.limit_s
         sustained = _is_sustained(queued, pool) and limit_s > 0
         cause = "more jobs arrive than they can do"

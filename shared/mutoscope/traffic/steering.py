@@ -5,8 +5,11 @@ from collections import Counter, defaultdict
 from random import Random
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from mutoscope.protocol.internal import Demand, Receipt, Refusal, Route, Routes
 from mutoscope.protocol.public import Priority
+from mutoscope.traffic.cold_starts import ColdStarts
 from mutoscope.traffic.config import Config
 from mutoscope.traffic.liveness import PROBE_EVERY_S
 from mutoscope.traffic.rates import Rate
@@ -34,6 +37,7 @@ class Steering:
     def __init__(self, home: str, config: Config, rng: Random, now_s: float) -> None:
         self.home, self.config, self.rng = home, config, rng
         self.budget = RetryBudget(config.retry_share)
+        self.cold_starts = ColdStarts(config)
         self._routes = Routes("", {})
         self._learned_s = -math.inf
         self._shunned: dict[str, float] = {}
@@ -49,6 +53,7 @@ class Steering:
         is_quiet = now_s - self._learned_s > self.config.stale_s / 2
         if is_quiet or routes.aggregator == self._routes.aggregator:
             self._routes, self._learned_s = routes, now_s
+            self.cold_starts.learn(routes.times, now_s)
 
     def routes(self, now_s: float) -> dict[str, Route]:
         return self._routes.models if now_s - self._learned_s <= self.config.stale_s else {}
@@ -90,6 +95,14 @@ class Steering:
         self._missed_s.pop(region, None)
         self._shunned.pop(region, None)
 
+    def explain(self, model: str, refusal: Refusal, now_s: float) -> Refusal:
+        """A router knows that a model has no worker, and a gateway how soon one could come."""
+        starts = self.cold_starts
+        is_unseen = model in starts and not (starts.was_warm(model) or model in self.routes(now_s))
+        if refusal.no_worker or (refusal.unreachable and is_unseen):
+            return replace(refusal, problem=starts.refusal(model, now_s))
+        return refusal
+
     def count_served(self, model: str, region: str) -> None:
         self._served[model][region] += 1
 
@@ -97,8 +110,10 @@ class Steering:
         """For the aggregator: each model's rate, and where its jobs ran since the last call."""
         demand = {}
         for model in sorted({*self._rates, *self._arrived}):
-            self._rates[model].add(self._arrived.pop(model, 0), now_s - self._counted_s)
-            demand[model] = Demand(self._rates[model].per_s, dict(self._served.pop(model, {})))
+            rate, arrived = self._rates[model], self._arrived.pop(model, 0)
+            rate.add(arrived, now_s - self._counted_s)
+            recent = self.cold_starts.count_recent(model, arrived, now_s)
+            demand[model] = Demand(rate.per_s, dict(self._served.pop(model, {})), recent)
         self._counted_s = now_s
         return demand
 
@@ -132,6 +147,7 @@ class Spillover:
         return self._round(now_s, 0.0, repeat=True)
 
     def after_refusal(self, region: str, refusal: Refusal, now_s: float) -> Step | None:
+        refusal = self.steering.explain(self._model, refusal, now_s)
         if refusal.unreachable:
             restart_s = self.steering.miss(region, now_s)
             self._outwait_until_s = max(self._outwait_until_s, restart_s)
