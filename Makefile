@@ -58,6 +58,7 @@ bench-model: .venv/.dev
 	$(BIN)/python -m benchmarks.worker
 	$(BIN)/python -m benchmarks.wan
 	$(BIN)/python -m benchmarks.wan.count
+	$(BIN)/python -m benchmarks.wan.checkpoint
 
 bench-svd: .venv/.dev
 	$(BIN)/python -m benchmarks.svd

@@ -10,12 +10,11 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 
 import pipelines
 from mutoscope import JobError, MutoscopeError
 from mutoscope.diffusion.offloader import Offloader
-from mutoscope.diffusion.solver import State
 from mutoscope.media.video import ENCODINGS, write_video
 from mutoscope.models import Reporter
 from mutoscope.models.diffusers.families import WAN_NEGATIVE_PROMPT
@@ -145,21 +144,6 @@ def test_the_encoder_skips_blank_frames_that_repeat_and_changes_nothing(has_last
     wanted = stock.encode(frames[at].permute(3, 0, 1, 2)[None]).latent_dist.mode()[0]
     torch.testing.assert_close(encoder(vae.Video(frames, at)), wanted, atol=1e-4, rtol=1e-4)
     assert sum(y.shape[2] for y in convolved if y.shape[3] == 16) < 5 * 81 / 6
-
-
-def test_sampling_goes_on_from_a_saved_state_to_the_same_end(folders, tmp_path):
-    model = own(folders["wan_a14b"])
-    wan, task = model.runner.wan, task_for(model, SHAPE, steps=6)
-    conditions, schedule = wan.encode(task), wan.schedule(task, pipelines.unipc(5))
-    *_, third, _, _, last = wan.sample(conditions, schedule, wan.start(task))
-    tensors = (third.sample, third.previous, *third.predictions)
-    save_file({str(n): each.contiguous() for n, each in enumerate(tensors)}, tmp_path / "state")
-    sample, previous, *predictions = map(load_file(tmp_path / "state").get, "0123")
-    other = own(folders["wan_a14b"]).runner.wan
-    *rest, again = other.sample(
-        other.encode(task), schedule, State(sample, 3, previous, predictions)
-    )
-    assert len(rest) == 2 and torch.equal(again.sample, last.sample)
 
 
 def test_frames_are_decoded_only_as_they_are_drawn(folders):

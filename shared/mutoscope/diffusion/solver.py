@@ -66,12 +66,29 @@ class Solver(NamedTuple):
         x, step = state.sample, state.step
         if self.corrects and state.previous is not None:
             x = self._move(state.previous, self._hindsight(state, predicted), step - 1)
-        estimate = predicted
+        return self._stepped(x, (predicted, *state.predictions[:1]), step)
+
+    def essentials(self, state: State) -> list[Tensor]:
+        """The fewest tensors from which `restore` makes a state that goes on exactly as this."""
+        if self._is_corrected(state.step):
+            assert state.previous is not None
+            return [state.previous, *state.predictions[: 1 + self._is_second_order(state.step - 1)]]
+        return [state.sample, *state.predictions[: self._is_second_order(state.step)]]
+
+    def restore(self, step: int, essentials: Sequence[Tensor]) -> State:
+        first, *predictions = essentials
+        if self._is_corrected(step):
+            return self._stepped(first, tuple(predictions), step - 1)
+        return State(first, step, None, tuple(predictions))
+
+    def _is_corrected(self, step: int) -> bool:
+        return self.corrects and 0 < step < len(self.levels) - 1
+
+    def _stepped(self, x: Tensor, predictions: tuple[Tensor, ...], step: int) -> State:
+        estimate = predictions[0]
         if self._is_second_order(step):
-            estimate = predicted + (state.predictions[0] - predicted) / (2 * self._ratio(step))
-        return State(
-            self._move(x, estimate, step), step + 1, x, (predicted, *state.predictions[:1])
-        )
+            estimate = estimate + (predictions[1] - estimate) / (2 * self._ratio(step))
+        return State(self._move(x, estimate, step), step + 1, x, predictions)
 
     def _move(self, x: Tensor, estimate: Tensor, step: int) -> Tensor:
         keep, take = step_weights(*self.levels[step : step + 2])

@@ -35,12 +35,15 @@ class Reporter:
         self._quiet_until_s = 0.0
 
     @contextmanager
-    def stage(self, name: str) -> Iterator[None]:
-        """Gives a part of the job a span, a progress bar and the timing `NAME_s`."""
+    def stage(self, name: str, done: float = 0) -> Iterator[None]:
+        """Gives a part of the job a span, a progress bar and the timing `NAME_s`.
+
+        The bar starts at `done`, for a part that is resumed.
+        """
         name, start_s = sendable(name), time.perf_counter()
         self._stage, self._quiet_until_s = name, 0.0
         with tracer.start_as_current_span(name):
-            self.progress(0)
+            self.progress(done)
             yield
         self.timings[f"{name}_s"] = self.timings.get(f"{name}_s", 0) + time.perf_counter() - start_s
 

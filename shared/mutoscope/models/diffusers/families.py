@@ -183,6 +183,7 @@ class Family:
 
     `blocks` names the classes to compile, where those are not the denoiser's outermost layers.
     `fixed_blocks` are compiled only for declared shapes: for any size, that takes far too long.
+    It `resumes` if its loop is known to keep nothing between steps that a replay would miss.
     """
 
     pipeline: str
@@ -192,6 +193,7 @@ class Family:
     float32: tuple[str, ...] = ()
     blocks: tuple[str, ...] = ()
     fixed_blocks: tuple[str, ...] = ()
+    resumes: bool = True
 
     def traits(self, pipeline: Any, source: str) -> Traits:
         """Some checkpoints differ in nothing but their weights and their names."""
@@ -224,4 +226,4 @@ def family_of(class_name: str) -> Family:
     """LTX-Video and Wan's 5B model are published under their text-to-video classes."""
     known = {family.pipeline: family for family in (SVD, WAN, LTX, LATER_LTX, COGVIDEOX)}
     known |= {"LTXPipeline": LTX, "WanPipeline": WAN}
-    return known.get(class_name) or Family(class_name, PromptParams, _unknown)
+    return known.get(class_name) or Family(class_name, PromptParams, _unknown, resumes=False)

@@ -68,6 +68,10 @@ class Runner:
         if not shapes and self._device.type == "cuda":
             shapes = [only or geometry.native]
         tasks = [example(shape) for shape in shapes or [small]]
+        if self._compiler and (guidance := self._setup.quick.get("guidance")) is not None:
+            # Stock blocks see a batch of two with guidance, and of one without.
+            quick = [_with(task, guidance=guidance) for task in tasks]
+            tasks += quick if _is_guided(quick[0]) != _is_guided(tasks[0]) and not self.wan else []
         job_s = self._try_wan(tasks, example(small)) if self.wan else None
         job_s = job_s or self._rehearse(tasks)
         if self._compiler:
@@ -152,7 +156,7 @@ class Runner:
 
     def _measure(self, task: Task) -> float:
         timesteps = getattr(task.params, "timesteps", None)
-        steps = len(timesteps) if timesteps else task.params.steps or self._stock.usual_steps
+        steps = self._stock.steps_of(task)
         brief = _with(task, steps=min(steps, WARM_UP_STEPS))
         brief = _with(brief, timesteps=timesteps[:WARM_UP_STEPS]) if timesteps else brief
         if is_cuda := self._device.type == "cuda":

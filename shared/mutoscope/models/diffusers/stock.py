@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from typing import Any
 
 import msgspec
@@ -12,10 +13,14 @@ from mutoscope.errors import JobError
 from mutoscope.media.video import Frame
 from mutoscope.models.diffusers import ltx
 from mutoscope.models.diffusers.families import Family, Traits
+from mutoscope.models.diffusers.replay import Replay
 from mutoscope.models.interface import Task
 from mutoscope.models.reporter import Reporter
 
 IN_THE_SCHEDULER = ("shift", "solver", "timesteps")
+
+OnStep = Callable[[int, Tensor], Tensor | None]
+"""Gets a step's number, from 0, and its latents. It may return others to go on with."""
 
 
 class StockPipeline:
@@ -28,17 +33,27 @@ class StockPipeline:
         if type(pipeline.vae).__name__ == "AutoencoderKLLTXVideo":
             ltx.decode_in_chunks(pipeline.vae)
 
-    @property
-    def usual_steps(self) -> int:
-        return int(self._accepted["num_inference_steps"].default)
+    def steps_of(self, task: Task) -> int:
+        if timesteps := getattr(task.params, "timesteps", None):
+            return len(timesteps)
+        return int(task.params.steps or self._accepted["num_inference_steps"].default)
 
     def animate(self, task: Task, scheduler: Any, reporter: Reporter) -> Iterable[Frame]:
         pipeline = self._pipeline
+        resumes = self._family.resumes and Replay.suits(scheduler)
+        replay = Replay(pipeline, scheduler, task) if resumes else None
+        done = replay.done if replay else 0
 
-        def on_step(step: int, latents: Tensor) -> None:
+        def on_step(step: int, latents: Tensor) -> Tensor:
+            latents = replay.after(step + 1, latents) if replay else latents
+            if step < done:
+                return latents
             # This also waits for the device, or every step would be queued, and past cancelling.
             check_finite(bool(latents.isfinite().all()), f"step {step + 1}")
+            if replay:
+                reporter.checkpoint(replay.state(latents))
             reporter.progress((step + 1) / pipeline.num_timesteps)
+            return latents
 
         def on_chunk(_: Any, __: Any, decoded: Any) -> None:
             decoded = decoded[0] if isinstance(decoded, tuple) else decoded
@@ -46,18 +61,22 @@ class StockPipeline:
             if not self._in_step:
                 reporter.progress(1)
 
-        with reporter.stage("sample"), pipeline.vae.decoder.register_forward_hook(on_chunk):
+        with (
+            reporter.stage("sample", done / self.steps_of(task)),
+            pipeline.vae.decoder.register_forward_hook(on_chunk),
+            replay.running() if replay else nullcontext(),
+        ):
             video = self.call(task, scheduler, on_step)
             # The pipeline would bring floats back from the device, and round them on one core.
             frames = [(each.float() * 255).round_().byte().movedim(0, -1) for each in video]
             return [frame.contiguous().cpu().numpy() for frame in frames]
 
-    def call(self, task: Task, scheduler: Any, on_step: Callable[[int, Tensor], None]) -> Tensor:
+    def call(self, task: Task, scheduler: Any, on_step: OnStep) -> Tensor:
         """The video, [frames, 3, height, width], from 0 to 1."""
 
         def callback(_: Any, step: int, __: Any, tensors: dict[str, Any]) -> dict[str, Any]:
-            on_step(step, tensors["latents"])
-            return tensors
+            latents = on_step(step, tensors["latents"])
+            return tensors if latents is None else tensors | {"latents": latents}
 
         params = msgspec.structs.asdict(task.params)
         arguments = self._traits.arguments | {

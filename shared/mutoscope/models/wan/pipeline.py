@@ -14,6 +14,7 @@ from mutoscope.diffusion.acceleration import Compiler, wait_for
 from mutoscope.diffusion.offloader import Offloader
 from mutoscope.diffusion.solver import Level, Solver, State
 from mutoscope.media.video import Frame
+from mutoscope.models.diffusers.checkpoint import Checkpoints
 from mutoscope.models.diffusers.loader import denoisers
 from mutoscope.models.diffusers.stock import check_finite
 from mutoscope.models.interface import Task
@@ -88,12 +89,20 @@ class WanPipeline:
         with reporter.stage("condition"):
             conditions = self.encode(task)
             wait_for(self._device)
-        with reporter.stage("sample"):
+        solver, steps = schedule.solver, len(schedule.steps)
+        checkpoints = Checkpoints(task, f"wan 1 {solver.order} {solver.corrects}")
+        if saved := checkpoints.read():
+            essentials = [saved.tensors[name].to(self._device) for name in sorted(saved.tensors)]
+            state = solver.restore(saved.step, essentials)
+        else:
             state = self.start(task)
+        with reporter.stage("sample", state.step / steps):
             for state in self.sample(conditions, schedule, state):  # noqa: B020
                 # This also waits for the device, or every step would be queued at once.
                 check_finite(bool(state.sample.isfinite().all()), f"step {state.step}")
-                reporter.progress(state.step / len(schedule.steps))
+                named = {str(n): each for n, each in enumerate(solver.essentials(state))}
+                reporter.checkpoint(checkpoints.write(state.step, named))
+                reporter.progress(state.step / steps)
         return _as_bytes(self.decode(self.with_photo(state.sample, conditions)))
 
     def schedule(self, task: Task, scheduler: Any) -> Schedule:
