@@ -17,6 +17,7 @@ from mutoscope.errors import JobError, MutoscopeError
 from mutoscope.models.job import Run, model_failure, run_job
 from mutoscope.models.reporter import Reporter
 from mutoscope.models.spec import find_model
+from mutoscope.models.version import versioning
 from mutoscope.protocol.internal import JobInput, JobOutput
 from mutoscope_worker.frame_queue import FrameQueue
 from mutoscope_worker.group import Group
@@ -57,12 +58,16 @@ class Engine:
         return self._fault
 
     async def warm_up(self) -> None:
-        for step in (lambda: self.model.load(self._settings.device), self.model.warm_up):
-            work = self._call(self._thread, step)
-            while not (await asyncio.wait([work], timeout=WATCH_EVERY_S))[0]:
-                if self.fault:
-                    raise MutoscopeError(self.fault)
-            work.result()
+        def prepare() -> None:
+            with versioning(self.model):
+                self.model.load(self._settings.device)
+                self.model.warm_up()
+
+        work = self._call(self._thread, prepare)
+        while not (await asyncio.wait([work], timeout=WATCH_EVERY_S))[0]:
+            if self.fault:
+                raise MutoscopeError(self.fault)
+        work.result()
 
     async def run(
         self, job: JobInput, reporter: Reporter, on_free: Callable[[], Awaitable[None]]

@@ -46,6 +46,7 @@ class Group(Model):
 
     def __init__(self, model: Model, spec: str, flags: Setup) -> None:
         self.params, self.setup = model.params, model.setup
+        self.version, self.weight_files = model.version, model.weight_files
         self._model, self._spec, self._flags = model, spec, flags
         self._others: list[subprocess.Popen[bytes]] = []
 
@@ -70,6 +71,8 @@ class Group(Model):
         self._model.warm_up()
         model = self._model
         self.setup, self.geometry, self.expected_s = model.setup, model.geometry, model.expected_s
+        self.version, self.version_facts = model.version, model.version_facts
+        self.weight_files = model.weight_files
 
     def animate(self, task: Task, reporter: Reporter) -> Clip:
         for other in self._others:

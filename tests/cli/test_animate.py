@@ -22,6 +22,11 @@ def test_the_bus_and_local_make_the_same_video(fleet, tmp_path):
     for done in (over_bus, local):
         assert done.returncode == 0, done.stderr
     assert json.loads(over_bus.stdout).keys() == json.loads(local.stdout).keys()
+    tiers = [
+        (each["model_version"], each["quality"])
+        for each in map(json.loads, (over_bus.stdout, local.stdout))
+    ]
+    assert tiers[0] == tiers[1] and len(tiers[0][0]) == 12 and tiers[0][1] == "best"
     video = (tmp_path / "local.webm").read_bytes()
     assert video == (tmp_path / "new" / "bus.WEBM").read_bytes()
     assert frames_of(video).shape == (8, 128, 128, 3)

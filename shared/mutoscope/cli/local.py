@@ -13,6 +13,7 @@ from mutoscope.models.job import model_failure, run_job
 from mutoscope.models.params import read_params
 from mutoscope.models.reporter import Reporter
 from mutoscope.models.spec import find_model
+from mutoscope.models.version import versioning
 from mutoscope.protocol.internal import JobInput
 from mutoscope.protocol.public import AnimateRequest
 from mutoscope.protocol.setup import Setup
@@ -30,10 +31,11 @@ def animate_locally(
     check_pixels(job.image)
     if isinstance(model, DiffusersModel):
         model.only_job = (check_header(job.image), job.asked)
-    show("load", None)
-    model.load(device)
-    show("warm up", None)
-    model.warm_up()
+    with versioning(model):
+        show("load", None)
+        model.load(device)
+        show("warm up", None)
+        model.warm_up()
 
     reporter = Reporter(show)
     deadline = threading.Timer(request.timeout_s, reporter.cancelled.set)
@@ -58,6 +60,8 @@ def animate_locally(
         warnings=output.warnings,
         timings={name: round(seconds, 6) for name, seconds in timings.items()},
         model=request.model or spec,
+        model_version=model.version,
+        quality="best",
         width=output.width,
         height=output.height,
         frames=output.frames,

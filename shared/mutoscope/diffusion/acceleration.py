@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from mutoscope.diffusion.cache import cache_folder
 from mutoscope.errors import MutoscopeError
 
 log = logging.getLogger(__name__)
@@ -26,10 +27,6 @@ MUST_GAIN = 1.15  # bfloat16 costs accuracy, so a near tie goes to float32
 MAX_GRAPHS = 256  # of one function: a block is compiled for each of its widths and shapes
 
 T = TypeVar("T")
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "mutoscope"
 
 
 def choose_device(name: str | None) -> torch.device:

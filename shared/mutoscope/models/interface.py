@@ -1,7 +1,8 @@
 """The small interface between a worker and a model."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from msgspec import Struct
@@ -57,7 +58,11 @@ class Model:
     """About how long a job takes. Routers go by it until they have measured one."""
 
     version: str | None = None
-    """A short digest of all that decides its videos. The worker reads it once the model is warm."""
+    """Unless the model sets it, a digest of `weight_files`, `version_facts` and its settings."""
+    weight_files: Sequence[str | Path] = ()
+    """Files or folders. `load` may set it."""
+    version_facts: Any = None
+    """Whatever else decides its videos, in JSON's types."""
 
     def load(self, device: str | None) -> None:
         """`device` is a torch device's name, or None for the best at hand."""

@@ -14,8 +14,9 @@ from mutoscope.media.picture import read_picture
 from mutoscope.media.video import ENCODINGS, as_video_frame, video_sides, write_video
 from mutoscope.models.interface import Clip, Model, Task
 from mutoscope.models.params import read_params
+from mutoscope.models.quick import quick_limits
 from mutoscope.models.reporter import Reporter, sendable
-from mutoscope.protocol.geometry import Geometry, Sides, Size
+from mutoscope.protocol.geometry import Framing, Geometry, Sides, Size
 from mutoscope.protocol.internal import JobInput, JobOutput
 from mutoscope.protocol.limits import MAX_FRAMES
 
@@ -23,8 +24,11 @@ ENDLESS_FRAMES = 16 * MAX_FRAMES  # room for a model that adds frames between th
 
 
 class Decoded(NamedTuple):
+    """`asked` is what the video should be. The quick tier may have changed that."""
+
     task: Task
     photo: Sides
+    asked: Framing
 
 
 class Run:
@@ -32,8 +36,10 @@ class Run:
 
     def __init__(self, model: Model, job: JobInput, reporter: Reporter) -> None:
         self._start_s = time.perf_counter()
-        self._geometry, self._job, self._reporter = geometry_of(model), job, reporter
-        task, self._photo = decode(model, job, reporter)
+        self._job, self._reporter = job, reporter
+        task, self._photo, self._asked = decode(model, job, reporter)
+        shape = (task.width, task.height, task.frames)
+        self._geometry = msgspec.structs.replace(model.geometry, shapes=(shape,))
         self._expected_frames = task.frames
         self._clip = model.animate(task, reporter)
         if not isinstance(self._clip, Clip):
@@ -84,7 +90,9 @@ class Run:
         reporter.timings["encode_s"] -= waited_s
         reporter.timings["work_s"] = time.perf_counter() - self._start_s
         fps = float(self._clip.fps)
-        warnings = reporter.warnings + self._geometry.departures(self._photo, job.asked, made, fps)
+        warnings = reporter.warnings + self._geometry.departures(
+            self._photo, self._asked, made, fps
+        )
         return JobOutput(video, warnings, reporter.timings, *made, fps)
 
 
@@ -103,18 +111,27 @@ def geometry_of(model: Model) -> Geometry:
 def decode(model: Model, job: JobInput, reporter: Reporter) -> Decoded:
     geometry, photo = geometry_of(model), (1, 1)
 
+    def shapes() -> tuple[Size, Size]:
+        best = geometry.choose(photo, job.asked)
+        return best, geometry.reduce(best, quick_limits(model)) if job.quick else best
+
     def sides_for(width: int, height: int) -> Sides:
         nonlocal photo
         photo = (width, height)
-        return geometry.choose(photo, job.asked)[:2]
+        return shapes()[1][:2]
 
     with reporter.stage("decode"):
         picture = read_picture(job.image, sides_for)
-        shape = geometry.choose(photo, job.asked)
-        params = read_params(model, job.params, shape[:2])
+        best, shape = shapes()
+        params = read_params(model, job.params, shape[:2], job.quick)
         state = job.checkpoint.state if job.checkpoint else None
         task = Task(_cropped(picture, shape), job.prompt, job.seed, *shape, params, state)
-    return Decoded(task, photo)
+    asked = job.asked
+    if shape[:2] != best[:2]:
+        asked = msgspec.structs.replace(asked, size=max(shape[:2]))
+    if shape.frames != best.frames:
+        asked = msgspec.structs.replace(asked, frames=shape.frames, seconds=None)
+    return Decoded(task, photo, asked)
 
 
 def _cropped(picture: Image.Image, shape: Size) -> Image.Image:

@@ -1,5 +1,6 @@
 """Turns a `--model SPEC` into a model that is not loaded yet. This is quick, and needs no torch."""
 
+import hashlib
 import inspect
 import pkgutil
 import re
@@ -11,6 +12,7 @@ from mutoscope.models.builtin.model import SHIPPED, BuiltinModel
 from mutoscope.models.diffusers.model import DiffusersModel
 from mutoscope.models.interface import Model
 from mutoscope.models.params import check_defaults
+from mutoscope.models.quick import check_quick
 from mutoscope.models.sleep import SleepModel
 from mutoscope.protocol.limits import MAX_TIMEOUT_S
 from mutoscope.protocol.model_file import is_model_file, read_model_file
@@ -29,6 +31,8 @@ def find_model(spec: str, setup: Setup | None = None) -> Model:
         raise JobError("invalid", f"The model {spec} cannot split a job over several ranks.")
     if setup.defaults:
         check_defaults(model, spec)
+    if setup.quick:
+        check_quick(model, spec)
     return model
 
 
@@ -65,4 +69,18 @@ def _own_class(spec: str) -> Model:
         inspect.signature(found).bind()
     except TypeError as error:
         raise JobError("invalid", f"{spec} must be made with no arguments: {error}.") from error
-    return found()
+    model = found()
+    model.version_facts = [model.version_facts, _code_of(found)]
+    return model
+
+
+def _code_of(kind: type[Model]) -> list[str]:
+    """Its name, and a hash of its module and its bases' modules, as they were just imported."""
+    facts = [f"{kind.__module__}:{kind.__qualname__}"]
+    for base in kind.__mro__:
+        module = sys.modules.get(base.__module__)
+        is_own = issubclass(base, Model) and not base.__module__.startswith("mutoscope.")
+        if is_own and module and (path := getattr(module, "__file__", None)):
+            source = pkgutil.get_data(module.__name__, Path(path).name)  # it may be in a zip
+            facts.append(hashlib.sha256(source or b"").hexdigest())
+    return facts

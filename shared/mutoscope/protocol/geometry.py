@@ -24,6 +24,9 @@ class Size(NamedTuple):
     def __str__(self) -> str:
         return "x".join(map(str, self))
 
+    def fits_in(self, other: "Size") -> bool:
+        return all(own <= others for own, others in zip(self, other, strict=True))
+
     @classmethod
     def parse(cls, spelt: str) -> "Size":
         found = re.fullmatch(
@@ -108,6 +111,17 @@ class Geometry(Struct, frozen=True, kw_only=True):
                 "Ask for a smaller `size` or fewer `frames`.",
             )
         return shape
+
+    def reduce(self, shape: Size, limits: Framing) -> Size:
+        """The nearest that the model makes to `shape` cut down to `limits`. It is never larger."""
+        scale = min((limits.size or max(shape[:2])) / max(shape[:2]), 1)
+        width, height = shape.width * scale, shape.height * scale
+        most = limits.seconds * self.fps if limits.seconds else limits.frames or shape.frames
+        frames = min(shape.frames, most)
+        if not self.shapes:
+            return self.snap(width, height, frames)
+        smaller = tuple(each for each in self.shapes if Size(*each).fits_in(shape))
+        return _nearest(smaller, width / height, width * height, frames)
 
     def snap(self, width: float, height: float, frames: float) -> Size:
         """The nearest shape on the model's grid."""

@@ -10,6 +10,9 @@ into  = "transformer_2"
 
 [defaults]
 steps = 4
+
+[quick]                                                  # over [defaults], for the quick tier
+steps = 2
 """
 
 import math
@@ -40,6 +43,7 @@ class _ModelFile(Struct, forbid_unknown_fields=True):
     shapes: list[str | tuple[int, int, int]] = []
     loras: list[_Lora] = []
     defaults: dict[str, Any] = {}
+    quick: dict[str, Any] = {}
 
 
 def is_model_file(spec: str) -> bool:
@@ -65,6 +69,7 @@ def read_model_file(path: Path, flags: Setup) -> tuple[str, Setup]:
             shapes=flags.shapes or tuple(map(Size.parse, shapes)),
             loras=(*(_lora(each, path.parent) for each in file.loras), *flags.loras),
             defaults=file.defaults | flags.defaults,
+            quick=file.quick | flags.quick,
         )
         return _spec(file.model.strip(), path.parent), setup
     except OSError as error:
@@ -75,7 +80,7 @@ def read_model_file(path: Path, flags: Setup) -> tuple[str, Setup]:
         raise JobError(
             "invalid",
             f"{path}: {error}. A model file has `model`, `shapes`, [[loras]] with `file`, `scale` "
-            "and `into`, and [defaults].",
+            "and `into`, [defaults] and [quick].",
         ) from error
     except (ValueError, RecursionError, MutoscopeError) as error:
         raise JobError("invalid", f"{path}: {error}") from error

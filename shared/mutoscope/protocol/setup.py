@@ -24,7 +24,7 @@ class Lora(NamedTuple):
 class Setup(Struct, frozen=True, kw_only=True):
     """Jobs get the nearest of `shapes`, and `defaults` fill in what their `params` leave out.
 
-    `quick` overrides `defaults` for a job that runs at the quick tier.
+    `quick` overrides `defaults` for a job that runs at the quick tier, and may limit its shape.
     """
 
     compile: bool = True

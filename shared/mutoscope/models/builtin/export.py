@@ -11,7 +11,8 @@ import msgspec
 import torch
 
 from mutoscope.diffusion import attention, frozen_graph
-from mutoscope.diffusion.acceleration import cache_folder, hardware
+from mutoscope.diffusion.acceleration import hardware
+from mutoscope.diffusion.cache import cache_folder
 from mutoscope.errors import MutoscopeError
 from mutoscope.models.builtin import unet
 from mutoscope.models.builtin.sampling import example_inputs

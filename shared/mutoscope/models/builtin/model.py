@@ -23,6 +23,7 @@ from mutoscope.protocol.internal import JobInput
 
 SHIPPED = Path(__file__).parent / "shipped"
 EXAMPLE_PHOTOS = Path(__file__).parent / "photos"
+PARTS = ("reader", "teacher", "student", "captions")
 
 # For a prompt that it cannot perform: the first of these that the prompt does not forbid.
 STAND_INS = {"zoom_in": "zoom in", "pan_right": "pan right", "breathe": "pulse"}
@@ -50,6 +51,8 @@ class BuiltinModel(Model):
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        paths = (folder / f"{part}.safetensors" for part in PARTS)
+        self.weight_files = [path for path in paths if path.exists()]
 
     def load(self, device: str | None) -> None:
         from mutoscope.models.builtin.pipeline import Pipeline

@@ -68,12 +68,13 @@ def denoisers(pipeline: Any) -> dict[str, Any]:
 
 
 @torch.no_grad()
-def merge_loras(pipeline: Any, loras: tuple[Lora, ...]) -> None:
-    """Into the weights themselves, so that they cost a job nothing."""
+def merge_loras(pipeline: Any, loras: tuple[Lora, ...]) -> list[str]:
+    """Into the weights themselves, so that they cost a job nothing. Returns their files."""
     parts, merged = denoisers(pipeline), set()
-    for lora in loras:
+    paths = [_fetched(lora.path) for lora in loras]
+    for lora, path in zip(loras, paths, strict=True):
         try:
-            with safe_open(_fetched(lora.path), "pt") as file:
+            with safe_open(path, "pt") as file:
                 tensors, metadata = file.get_tensors(), file.metadata() or {}
         except (OSError, SafetensorError) as error:
             raise MutoscopeError(f"{lora.path} is no safetensors file: {error}") from error
@@ -88,6 +89,7 @@ def merge_loras(pipeline: Any, loras: tuple[Lora, ...]) -> None:
             merged.add(name)
     if merged and (bare := parts.keys() - merged):
         log.warning("No LoRA goes into %s. In a model file, `into` names its place.", min(bare))
+    return paths
 
 
 def _fetched(path: str) -> str:

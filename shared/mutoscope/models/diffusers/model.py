@@ -2,13 +2,19 @@
 
 import dataclasses
 import logging
+from pathlib import Path
 
 import msgspec
 from PIL import Image, ImageOps
 
 from mutoscope.errors import MutoscopeError
 from mutoscope.models.diffusers.families import family_of
-from mutoscope.models.diffusers.model_index import pipeline_class
+from mutoscope.models.diffusers.model_index import (
+    is_on_hub,
+    pipeline_class,
+    pipeline_files,
+    snapshot_folder,
+)
 from mutoscope.models.diffusers.warnings import unread_text, unused_params
 from mutoscope.models.interface import Clip, Model, Task
 from mutoscope.models.job import geometry_of
@@ -32,6 +38,9 @@ class DiffusersModel(Model):
         self._source = source
         self._family = family_of(pipeline_class(source))
         self.params = self._family.params
+        # A rollout may move a link at any time, and what is hashed must be what is loaded.
+        self._folder = None if is_on_hub(source) else Path(source).resolve()
+        self.weight_files = pipeline_files(self._folder) if self._folder else []
 
     def load(self, device: str | None) -> None:
         from mutoscope.diffusion.acceleration import choose_device
@@ -40,17 +49,25 @@ class DiffusersModel(Model):
 
         setup, family, place = self.setup, self._family, choose_device(device)
         dtype = speed_ups.choose_dtype(setup.precision, place)
-        self.pipeline = pipeline = loader.load_pipeline(self._source, family, dtype)
+        source = str(self._folder or self._source)
+        self.pipeline = pipeline = loader.load_pipeline(source, family, dtype)
         self._traits = traits = family.traits(pipeline, self._source)
         self.geometry = traits.geometry
         for shape in setup.shapes:
             if (nearest := self.geometry.snap(*shape)) != shape:
                 raise MutoscopeError(f"This model cannot make {shape}. The nearest is {nearest}.")
-        self.setup = msgspec.structs.replace(setup, defaults=traits.defaults | setup.defaults)
+        self.setup = msgspec.structs.replace(
+            setup, defaults=traits.defaults | setup.defaults, precision=str(dtype).split(".")[1]
+        )
         self._usual = read_params(self, {}, (MAX_SIZE, MAX_SIZE))
-        for warning in unused_params(self._usual, traits.defaults, traits):
+        for warning in unused_params(self._usual, [traits.defaults], traits):
             log.warning("Among the model's defaults: %s", warning)
-        loader.merge_loras(pipeline, setup.loras)
+        quick = read_params(self, {}, (MAX_SIZE, MAX_SIZE), quick=True)
+        for warning in unused_params(quick, [self.setup.defaults], traits):
+            log.warning("In the model's quick tier: %s", warning)
+        files = pipeline_files(self._folder or snapshot_folder(source))
+        self.weight_files = [*files, *loader.merge_loras(pipeline, setup.loras)]
+        self.version_facts = [type(pipeline).__name__, traits.arguments]
         self.runner = Runner(pipeline, family, traits, setup, place)
 
     def warm_up(self) -> None:
@@ -61,7 +78,7 @@ class DiffusersModel(Model):
         traits, tokenizer = self._traits, getattr(self.pipeline, "tokenizer", None)
         for warning in (
             *unread_text(task.prompt, task.params, tokenizer, traits),
-            *unused_params(task.params, self.setup.defaults, traits),
+            *unused_params(task.params, [self.setup.defaults, self.setup.quick], traits),
         ):
             reporter.warn(warning)
         if traits.needs_last_frame and task.params.last_frame is None:

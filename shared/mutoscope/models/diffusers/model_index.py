@@ -29,10 +29,36 @@ def pipeline_class(source: str) -> str:
     return index["_class_name"]
 
 
+def pipeline_files(folder: Path) -> list[Path]:
+    """Those that loading reads. A copy may have more: other variants, pickles, a README."""
+    index = msgspec.json.decode((folder / NAME).read_bytes(), type=dict[str, Any])
+    files = [folder / NAME]
+    for name in sorted(
+        name for name, part in index.items() if isinstance(part, list) and any(part)
+    ):
+        found = sorted((folder / name).glob("[!.]*"))
+        if weights := [path for path in found if path.suffix == ".safetensors"]:
+            usual = [path for path in weights if "." not in path.stem]  # not `model.fp16`
+            files += [path for path in found if path.name == "config.json"] + (usual or weights)
+        else:
+            files += [path for path in found if path.suffix in (".json", ".model", ".txt")]
+    return files
+
+
+def is_on_hub(source: str) -> bool:
+    is_path = Path(source).exists() or source.startswith((".", "/", "~"))
+    return not is_path and source.count("/") == 1
+
+
+def snapshot_folder(repository: str) -> Path:
+    """Where its latest download lies."""
+    from huggingface_hub import try_to_load_from_cache
+
+    return Path(str(try_to_load_from_cache(repository, NAME))).parent
+
+
 def _locate(source: str) -> Path:
-    if Path(source).exists() or source.count("/") != 1 or source.startswith((".", "/", "~")):
-        return Path(source, NAME)
-    return download(source, NAME)
+    return download(source, NAME) if is_on_hub(source) else Path(source, NAME)
 
 
 def download(repository: str, file: str) -> Path:

@@ -8,8 +8,8 @@ NO_PROMPT = "This model takes no prompt, so the prompt had no effect."
 ONLY_GUIDED = ("negative_prompt", "guidance_2", "guidance_rescale")
 
 
-def unused_params(params: Any, usual: dict[str, Any], traits: Traits) -> list[str]:
-    """A warning for each that has no effect, unless it has its `usual` value."""
+def unused_params(params: Any, usual: list[dict[str, Any]], traits: Traits) -> list[str]:
+    """A warning for each that has no effect, unless it has one of its `usual` values."""
     why: dict[str, str] = {}
     if params.guidance is not None and params.guidance <= 1:
         why |= dict.fromkeys(ONLY_GUIDED, "`guidance` is not above 1")
@@ -20,7 +20,7 @@ def unused_params(params: Any, usual: dict[str, Any], traits: Traits) -> list[st
     return [
         f"The parameter `{name}` had no effect, as {reason}."
         for name, reason in (why | traits.lacks).items()
-        if getattr(params, name, None) not in (None, "", usual.get(name))
+        if getattr(params, name, None) not in (None, "", *(each.get(name) for each in usual))
     ]
 
 
