@@ -13,7 +13,8 @@ from mutoscope.tools.faults.ledger import Row
 from mutoscope.tools.faults.scenario import MODEL, Scenario
 from mutoscope.tools.faults.world import Process, World, spawn
 from mutoscope.traffic.aggregation import Aggregation
-from mutoscope.traffic.matchmaker import Action, Assign, Matchmaker, Recall, Refuse
+from mutoscope.traffic.matchmaker import Action, Assign, Matchmaker, Refuse
+from mutoscope.traffic.recalls import Recall
 
 TICK_S = 0.25
 
