@@ -105,7 +105,7 @@ async def events_on_a_full_disk(disk: Path, part: str) -> Promise:
             ]
             still_reads = (events.numbers_in(store.table("t"))[:LOAD] == np.arange(LOAD)).all()
         if refusal:
-            stack.kill("nats")  # it turns JetStream off when its disk is full
+            stack.kill("nats")  # 2.9.10 deadlocks a stream when its disk is full
 
         async def is_whole() -> bool:
             found = events.numbers_in(Store.open(stack.folder / "store").table("t"))
