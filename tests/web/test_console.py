@@ -117,7 +117,7 @@ def test_progress_shows_and_cancel_ends_the_job(browser, stack):
         expect(page.locator("#job-list summary .pill").first).to_have_text("cancelled")
         for row, job_id in zip((2, 1), blockers, strict=True):
             page.locator("#job-list summary").nth(row).click()
-            expect(page.locator("#job-list details").nth(row)).to_contain_text("wait_around")
+            expect(page.locator("#job-list details").nth(row)).to_contain_text("min left")
             page.locator("#job-list details").nth(row).get_by_role("button", name="Cancel").click()
             stack.until(job_id, "cancelled")
 
