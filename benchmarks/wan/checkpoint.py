@@ -4,6 +4,7 @@ The latents are on the host. From a GPU they would first be copied there, which 
 """
 
 import time
+from collections import deque
 from statistics import mean
 
 import torch
@@ -25,13 +26,14 @@ def measure(channels: int, grid: tuple[int, int, int], latents: int) -> list[str
     tensors = {str(n): torch.randn(channels, *grid) for n in range(latents)}
     checkpoints = Checkpoints(Task(Image.new("RGB", (2, 2)), "", 0, 2, 2, 2, None), "")
     writers = [checkpoints.write, lambda _, tensors: save(tensors)]
-    held, times_s = [b"", b""], [[], []]  # as the worker holds the latest
+    # A worker holds the latest state, and the last that it shipped.
+    held, times_s = [deque(maxlen=2) for _ in writers], [[], []]
     for step in range(1, STEPS + 1):
         for number, write in enumerate(writers):
             start_s = time.process_time()
-            held[number] = write(step, tensors)
+            held[number].append(write(step, tensors))
             times_s[number].append(time.process_time() - start_s)
-    return [f"{len(held[0]) / 1e6:.1f}", *(f"{mean(each) * 1e3:.1f}" for each in times_s)]
+    return [f"{len(held[0][0]) / 1e6:.1f}", *(f"{mean(each) * 1e3:.1f}" for each in times_s)]
 
 
 def main() -> None:

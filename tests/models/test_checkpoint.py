@@ -205,6 +205,9 @@ def test_a_state_that_is_still_held_is_never_written_over():
     checkpoints = Checkpoints(decode(find_model("sleep:0"), job, Reporter()).task, "")
     states = [checkpoints.write(n, {"x": torch.full((9, 2), n * 1.0).T}) for n in range(6)]
     assert [load(state)["x"].tolist() for state in states] == [[[n] * 9] * 2 for n in range(6)]
+    del states[2]
+    assert load(checkpoints.write(6, {"x": torch.ones(3)}))["x"].tolist() == [1] * 3
+    assert len(checkpoints._buffers) == 6
 
 
 @pytest.fixture

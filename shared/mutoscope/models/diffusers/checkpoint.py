@@ -4,7 +4,7 @@ import hashlib
 import io
 import json
 import logging
-from collections import deque
+import sys
 from typing import NamedTuple
 
 import msgspec
@@ -40,7 +40,7 @@ class Checkpoints:
         job = [layout, task.prompt, task.seed, task.width, task.height, task.frames, task.params]
         digest = hashlib.sha256(msgspec.json.encode(job, enc_hook=lambda picture: None)).digest()
         self._job, self._state = torch.tensor(list(digest), dtype=torch.uint8), task.checkpoint
-        self._buffers = deque([io.BytesIO(), io.BytesIO()])
+        self._buffers: list[io.BytesIO] = []
 
     def read(self) -> Saved | None:
         """None if the job must start afresh."""
@@ -59,23 +59,29 @@ class Checkpoints:
         return Saved(step, tensors)
 
     def write(self, step: int, tensors: dict[str, Tensor]) -> bytes:
-        """Safetensors' own `save` takes 110 ms for the 5B's 63 MB, and this 11: it reuses pages.
-
-        A BytesIO gives its bytes out uncopied, and writes over them only once nobody else holds
-        them. The worker holds the latest, so two take turns.
-        """
+        """Safetensors' own `save` takes 110 ms for the 5B's 63 MB, and this 13: it reuses pages."""
         on_host = {name: each.to("cpu", non_blocking=True) for name, each in tensors.items()}
         for device in {each.device for each in tensors.values()}:
             wait_for(device)
         named = {"step": torch.tensor([step]), "job": self._job} | on_host
-        self._buffers.rotate()
-        buffer = self._buffers[0]
+        buffer = self._free_buffer()
         buffer.seek(0)
         buffer.write(_header(named))
         for tensor in named.values():
             buffer.write(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
         buffer.truncate()
         return buffer.getvalue()
+
+    def _free_buffer(self) -> io.BytesIO:
+        """A BytesIO gives out its own bytes, and copies them if they are held when it next writes.
+
+        So any would be safe, but the quick one is one whose state the worker has let go.
+        """
+        for buffer in self._buffers:
+            if sys.getrefcount(buffer.getvalue()) == 2:  # the buffer's own, and this call's
+                return buffer
+        self._buffers.append(io.BytesIO())
+        return self._buffers[-1]
 
 
 def _header(tensors: dict[str, Tensor]) -> bytes:
