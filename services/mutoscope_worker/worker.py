@@ -164,6 +164,7 @@ class Worker(Service):
     async def _on_recall(self, _: None) -> None:
         if work := self._claims.recall():
             work.reporter.yielding.set()
+            await self._report()  # so that other routers recall other workers
 
     async def _on_reload(self, _: None) -> bool:
         self._start_afresh("A rollout has reached this worker.")

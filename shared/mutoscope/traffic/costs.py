@@ -23,18 +23,24 @@ class _Mean:
     seconds: float
     count: int = 0
 
-    def add(self, seconds: float) -> None:
+    def add(self, seconds: float) -> float:
         self.count += 1
-        self.seconds += (seconds - self.seconds) / min(self.count, MEMORY_JOBS)
+        weight = self.count if self.count < MEMORY_JOBS else MEMORY_JOBS
+        self.seconds += (seconds - self.seconds) / weight
+        return self.seconds
 
 
 class Costs:
     """A shape that has run costs what it cost then. Any other is read off a fit to those.
 
     The means are of jobs at full quality, and a quick job counts as what it would have cost.
+    `running_s` is the mean length of the job that a busy worker is found with, so long ones weigh
+    more in it. `error_s` is how far an estimate is off, as a root mean square.
     """
 
     def __init__(self) -> None:
+        self.job_s = self.running_s = 1.0
+        self.error_s = 0.0
         self._all = _Mean(1.0)
         self._squares = _Mean(0.0)
         self._squared_errors = _Mean(0.0)
@@ -44,35 +50,19 @@ class Costs:
         self._fitted: Callable[[Shape], float] | None = None
         self._refit_at = 0
 
-    @property
-    def job_s(self) -> float:
-        return self._all.seconds
-
-    @property
-    def running_s(self) -> float:
-        """The mean length of the job that a busy worker is found with: long ones weigh more."""
-        weighted_s = self._squares.seconds / max(self.job_s, 1e-9)
-        return min(max(weighted_s, self.job_s), MOST_RUNNING * self.job_s)
-
-    @property
-    def error_s(self) -> float:
-        """How far an estimate is off, as a root mean square."""
-        return math.sqrt(self._squared_errors.seconds)
-
     def expect(self, job_s: float) -> None:
         """The model's own guess, which holds until a job has been measured."""
         if not self._all.count:
-            self._all.seconds = job_s
+            self.job_s = self.running_s = self._all.seconds = job_s
 
     def measure(self, shape: Shape | None, job_s: float) -> float:
         """Gives the job's cost at full quality."""
         if shape is not None and shape.quick:
             return self._measure_quick(shape, job_s)
         if self._all.count:
-            error_s = min(abs(job_s - self.estimate_s(shape)), MOST_RUNNING * self._all.seconds)
-            self._squared_errors.add(error_s**2)
-        self._all.add(job_s)
-        self._squares.add(job_s**2)
+            error_s = min(abs(job_s - self.estimate_s(shape)), MOST_RUNNING * self.job_s)
+            self.error_s = math.sqrt(self._squared_errors.add(error_s * error_s))
+        self._count(job_s, job_s * job_s)
         if shape is not None:
             _remember(self._shapes, shape, job_s)
         return job_s
@@ -81,12 +71,16 @@ class Costs:
         full_s = self.estimate_s(_in_full(shape))
         if not self._all.count:  # the model's guess may be far too low
             full_s = max(full_s, job_s / QUICK_SHARE)
-        self._all.add(full_s)
-        self._squares.add(full_s**2 + self._squared_errors.seconds)
+        self._count(full_s, full_s**2 + self.error_s**2)
         self._quick.add(job_s)
         self._quick_in_full.add(full_s)
         _remember(self._quick_shapes, shape, job_s)
         return full_s
+
+    def _count(self, job_s: float, square: float) -> None:
+        mean_s = self.job_s = self._all.add(job_s)
+        weighted_s = self._squares.add(square) / (mean_s or 1)
+        self.running_s = min(max(weighted_s, mean_s), MOST_RUNNING * mean_s)
 
     def estimate_s(self, shape: Shape | None) -> float:
         if shape is not None and shape.quick:

@@ -3,7 +3,8 @@
 import math
 from bisect import bisect
 from collections import OrderedDict
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from mutoscope.protocol.internal import (
     Assignment,
@@ -39,7 +40,7 @@ MAX_WAITING = 10_000
 BACKGROUND_PACE, BACKGROUND_BURST_S = 2, 0.05
 
 
-class Assign(NamedTuple):
+class Assign(Struct, frozen=True):
     offer: Offer
     worker: str
     claim_id: str
@@ -58,7 +59,7 @@ class Assign(NamedTuple):
         )
 
 
-class Refuse(NamedTuple):
+class Refuse(Struct, frozen=True):
     offer: Offer
     refusal: Refusal
 
@@ -66,7 +67,7 @@ class Refuse(NamedTuple):
 Action = Assign | Refuse | Recall
 
 
-class _Heard(NamedTuple):
+class _Heard(Struct):
     at_s: float
     pool: Pool
     number: int
@@ -114,14 +115,15 @@ class Matchmaker:
         pool.costs.expect(report.expected_s)
         self._heard[worker] = _Heard(now_s, pool, report.number)
         self._heard.move_to_end(worker)
-        pool.load_s, recalls = max(pool.load_s, report.load_s), self._recalls[pool]
+        if report.load_s > pool.load_s:
+            pool.load_s = report.load_s
         (pool.quick_workers.add if report.has_quick_tier else pool.quick_workers.discard)(worker)
         if report.claim_id is None:
             return self._on_busy(report, pool, now_s)
         if report.claim_id != self._claim_ids.get(worker):
             self._claim_ids[worker] = pool.idle[worker] = report.claim_id
             pool.busy.remove(worker)
-            recalls.end(worker)
+            self._recalls[pool].end(worker)
             if report.last_job_s is not None:
                 pool.worked_s += pool.costs.measure(report.shape, report.last_job_s)
         return self._match(pool, now_s)
@@ -138,9 +140,8 @@ class Matchmaker:
         job_s = pool.costs.estimate_s(as_quick(offer.shape) if is_quick else offer.shape)
         cost_s = full_s = _left_s(offer, job_s)
         if offer.background:
-            return self._offer_background(
-                Queued(offer, LANES["low"], cost_s, 0, now_s), pool, now_s
-            )
+            queued = Queued(offer, LANES["low"], cost_s, 0, now_s)
+            return [self._assign(queued, pool, now_s) if pool.idle else self._refuse(queued, pool)]
         if offer.quality == "any" and 0 < len(pool.quick_workers) == pool.workers:
             cost_s = min(pool.costs.estimate_s(as_quick(offer.shape)), full_s)
         limit_s = usual_limit_s = self._limit_s(pool, full_s)
@@ -162,10 +163,11 @@ class Matchmaker:
             if pool.busy and not offer.can_spill:
                 pool.refused_s = now_s
             return [refuse]
+        if pool.idle:
+            return [self._assign(queued, pool, now_s)]
         pool.add(queued)
-        actions += self._match(pool, now_s)
         actions += recalls.hasten(now_s, self.routers)
-        if pool.busy and pool.has_jobs_behind(lane):
+        if pool.has_jobs_behind(lane) and pool.busy:
             actions += self._hurry(pool, pool.crowded_out(lane, now_s, self.routers), now_s)
         return actions
 
@@ -256,12 +258,6 @@ class Matchmaker:
             pool.worked_s = 0.0
         return supply
 
-    def _offer_background(self, queued: Queued, pool: Pool, now_s: float) -> list[Action]:
-        if not pool.idle:
-            return [self._refuse(queued, pool)]
-        pool.add(queued)
-        return self._match(pool, now_s)
-
     def _on_busy(self, report: Report, pool: Pool, now_s: float) -> list[Action]:
         worker, recalls = report.worker, self._recalls[pool]
         job_s, before = pool.costs.estimate_s(report.shape), recalls.running.get(worker)
@@ -284,16 +280,14 @@ class Matchmaker:
 
     def _admit(self, queued: Queued, pool: Pool, now_s: float) -> Refuse | None:
         """Decides whether a job may wait, when no worker is idle."""
-        if not pool.busy:
+        if not (workers := len(pool.busy)):
             return self._refuse(queued, pool)
-        limit_s = queued.limit_s
-        is_cut = _is_sustained(queued, pool) and queued.offer.priority != "high"
-        by_s = queued.until_s - (1 - CUT_SHARE) * limit_s if is_cut else queued.until_s
-        if queued.offer.can_spill:
-            by_s = min(by_s, queued.until_s - SPILL_MARGIN * limit_s)
+        offer, limit_s = queued.offer, queued.limit_s
+        is_cut = _is_sustained(queued, pool) and offer.priority != "high"
         # A job that waits and is then refused fares worst, so allow for the error of the estimates.
-        doubt_s = DOUBT_ERRORS * pool.costs.error_s / math.sqrt(len(pool.busy))
-        by_s = min(by_s, queued.until_s - min(doubt_s, MOST_DOUBT * limit_s))
+        doubt_s = min(DOUBT_ERRORS * pool.costs.error_s / math.sqrt(workers), MOST_DOUBT * limit_s)
+        margin = 1 - CUT_SHARE if is_cut else SPILL_MARGIN if offer.can_spill else 0
+        by_s = queued.until_s - max(margin * limit_s, doubt_s)
         has_room = by_s > now_s and len(pool.waiting) < MAX_WAITING
         if has_room and pool.latest_start_s(now_s, self.routers) <= by_s:
             return self._spill_for_quality(queued, pool, now_s)
@@ -313,21 +307,24 @@ class Matchmaker:
         return refuse
 
     def _match(self, pool: Pool, now_s: float) -> list[Action]:
+        """Afterwards no job waits while a worker is idle."""
         assignments: list[Action] = []
         while pool.idle and pool.waiting:
-            worker, claim_id = pool.idle.popitem(last=False)
-            offer = (queued := pool.take_next()).offer
-            job_s = pool.costs.estimate_s(offer.shape)
-            pool.busy.put(worker, now_s + _left_s(offer, job_s))
-            quick = worker in pool.quick_workers and self._runs_quick(offer, pool, now_s)
-            if quick:
-                job_s = pool.costs.estimate_s(as_quick(offer.shape))
-                pool.busy.put(worker, now_s + _left_s(offer, job_s))
-            if offer.background:
-                self._recalls[pool].begin(worker, job_s, now_s)
-            self._assigning[offer.attempt] = queued
-            assignments.append(Assign(offer, worker, claim_id, quick, job_s))
+            assignments.append(self._assign(pool.take_next(), pool, now_s))
         return assignments
+
+    def _assign(self, queued: Queued, pool: Pool, now_s: float) -> Assign:
+        (worker, claim_id), offer = pool.idle.popitem(last=False), queued.offer
+        job_s = pool.costs.estimate_s(offer.shape)
+        pool.busy.put(worker, now_s + _left_s(offer, job_s))
+        quick = worker in pool.quick_workers and self._runs_quick(offer, pool, now_s)
+        if quick:
+            job_s = pool.costs.estimate_s(as_quick(offer.shape))
+            pool.busy.put(worker, now_s + _left_s(offer, job_s))
+        if offer.background:
+            self._recalls[pool].begin(worker, job_s, now_s)
+        self._assigning[offer.attempt] = queued
+        return Assign(offer, worker, claim_id, quick, job_s)
 
     def _runs_quick(self, offer: Offer, pool: Pool, now_s: float) -> bool:
         """The tier is chosen as a job starts, when the most is known of the jobs behind it.
@@ -382,10 +379,10 @@ class Matchmaker:
         return self._max_wait_s
 
     def _pool(self, model: str) -> Pool:
-        if model not in self._pools:
+        if (pool := self._pools.get(model)) is None:
             pool = self._pools[model] = Pool(self._overload)
             self._recalls[pool] = Recalls(pool)
-        return self._pools[model]
+        return pool
 
     def _forget(self, worker: str) -> list[Action]:
         """Jobs that are left with no worker move on, if they have anywhere to go."""

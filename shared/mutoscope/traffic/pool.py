@@ -4,9 +4,10 @@ import math
 from bisect import bisect_left, insort
 from collections import OrderedDict
 from collections.abc import Iterator
-from dataclasses import dataclass
 from heapq import heapreplace
 from itertools import chain
+
+from msgspec import Struct
 
 from mutoscope.protocol.internal import Attempt, Offer
 from mutoscope.traffic.costs import Costs
@@ -18,8 +19,7 @@ LANES = {"high": 1, "normal": 2, "low": 3}
 MOST_REPLAYED = 100  # jobs ahead: behind more than these, a start is worked out from their mean
 
 
-@dataclass(slots=True)
-class Queued:
+class Queued(Struct, gc=False):
     """The queue plans on `cost_s`, which is less than `full_s` if the job may yet run quick."""
 
     offer: Offer
@@ -42,7 +42,8 @@ class Busy:
         return len(self.free_s)
 
     def put(self, worker: str, free_s: float) -> None:
-        self.remove(worker)
+        if worker in self.of:
+            self.remove(worker)
         self.of[worker] = free_s
         insort(self.free_s, free_s)
 
@@ -70,7 +71,7 @@ class Pool:
 
     @property
     def workers(self) -> int:
-        return len(self.idle) + len(self.busy)
+        return len(self.idle) + len(self.busy.free_s)
 
     def add(self, queued: Queued, *, first: bool = False) -> None:
         attempt, lane = queued.offer.attempt, self._lanes[queued.lane]
@@ -100,7 +101,8 @@ class Pool:
 
     def latest_start_s(self, now_s: float, routers: int) -> float:
         """A quick bound on `start_s`, for any lane."""
-        return max(self.busy.free_s[-1], now_s) + routers * sum(self._work_s) / len(self.busy)
+        free_s = self.busy.free_s
+        return max(free_s[-1], now_s) + routers * sum(self._work_s) / len(free_s)
 
     def start_s(self, lane: int, now_s: float, routers: int) -> float:
         """When a job at the end of this lane would start, while every worker is busy."""

@@ -6,6 +6,8 @@ from heapq import heapreplace, nsmallest
 from typing import NamedTuple
 from zlib import crc32
 
+from msgspec import Struct
+
 from mutoscope.protocol.internal import Attempt, Offer, Report
 from mutoscope.traffic.pool import Pool, Queued
 
@@ -15,7 +17,7 @@ IN_FLIGHT_S = 0.25  # a report that comes this soon after a recall may have cros
 STOP_JOB_TIMES, LEAST_STOP_S = 2, 60.0
 
 
-class Recall(NamedTuple):
+class Recall(Struct, frozen=True):
     """A worker must hand its background job back, for the sake of this offer."""
 
     offer: Offer
@@ -91,9 +93,10 @@ class Recalls:
 
     def hasten(self, now_s: float, routers: int) -> list[Recall]:
         """Recalls a worker for each job that would otherwise wait longer than the work lost."""
-        pool, recalls = self._pool, list[Recall]()
-        if not (pool.waiting and (self.running or self.stopping)):
-            return recalls
+        pool = self._pool
+        if not ((self.running or self.stopping) and pool.waiting):
+            return []
+        recalls = []
         provided = {q.offer.attempt for s in self.stopping.values() if (q := self._waiting_for(s))}
         # A job that has overrun its estimate is taken to need as long again.
         others = (abs(s - now_s) for w, s in pool.busy.of.items() if w not in self.stopping)

@@ -3,8 +3,8 @@
 import math
 from collections import Counter, defaultdict
 from random import Random
-from typing import NamedTuple
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from mutoscope.protocol.internal import Demand, Receipt, Refusal, Route, Routes
@@ -21,7 +21,7 @@ SHUN_S = 5.0
 MOST_DELAY_S = 0.5  # it comes before a refusal too
 
 
-class Step(NamedTuple):
+class Step(Struct, frozen=True):
     """Wait `delay_s`, then offer the job to `region`."""
 
     region: str
@@ -76,9 +76,9 @@ class Steering:
         for drawn, share in route.shares.items():  # noqa: B007
             if (draw := draw - share) < 0:
                 break
+        if drawn == self.home and not self._shunned:
+            return [drawn, *route.spill]
         regions = dict.fromkeys((drawn, self.home, *route.spill))
-        if not self._shunned:
-            return list(regions)
         answering = [r for r in regions if self._shunned.get(r, now_s) <= now_s]
         return list(dict.fromkeys((*answering, self.home)))
 

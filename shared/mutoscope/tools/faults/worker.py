@@ -72,6 +72,7 @@ class Worker(Service):
     def _on_recall(self, _: None) -> None:
         if work := self.claims.recall():
             work.is_recalled = True
+            self._report()
 
     async def _work(self, work: Work, start: Start) -> None:
         job = await self.ask("start", start.attempt.gateway, start, START_TIMEOUT_S)

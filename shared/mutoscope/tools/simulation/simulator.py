@@ -4,14 +4,15 @@ A message between regions takes half their round trip, and one within a region n
 process fails here: that is the subject of `tools.faults`.
 """
 
+import gc
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from datetime import UTC, datetime
 from heapq import heappop, heappush
 from itertools import count
 from random import Random
 from typing import Any
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from mutoscope.protocol.internal import (
@@ -35,7 +36,7 @@ from mutoscope.traffic.matchmaker import Action, Assign, Matchmaker, Refuse
 from mutoscope.traffic.steering import Steering
 
 MODEL = "model"
-TABLES_A_JOB = 5
+TABLES_A_JOB = 3
 NO_QUICK_TIER = QuickTier(1.0, 0.0)
 REQUESTS = {
     (priority, is_any): AnimateRequest(
@@ -47,8 +48,7 @@ REQUESTS = {
 RECORD = JobRecord.of(AnimateRequest(prompt=""), "", "", "", "", "", datetime.fromtimestamp(0, UTC))
 
 
-@dataclass(slots=True)
-class _Flight:
+class _Flight(Struct):
     """A job under way, with what only the simulation knows of it."""
 
     arrival: Arrival
@@ -65,8 +65,10 @@ class Simulator:
         config = fleet.config
         for name in sorted(fleet.without & OFF_BY_CONFIG.keys()):
             config = replace(config, **OFF_BY_CONFIG[name])
-        # Tables far more often than jobs end would only slow the simulation.
-        slower = max(fleet.job_s / (TABLES_A_JOB * config.interval_s), 1)
+        # Tables far more often than jobs end would only slow the simulation. A lone region's
+        # table routes nothing.
+        tables_a_job = TABLES_A_JOB if len(fleet.workers) > 1 else 1
+        slower = max(fleet.job_s / (tables_a_job * config.interval_s), 1)
         config = replace(
             config, interval_s=config.interval_s * slower, stale_s=config.stale_s * slower
         )
@@ -76,6 +78,11 @@ class Simulator:
         )
         self._fleet, self._config = fleet, config
         self._quick = fleet.quick if fleet.quick and "quick" not in fleet.without else NO_QUICK_TIER
+        self._round_trips_s = {
+            (home, region): config.distance_ms(home, region) / 1000
+            for home in fleet.workers
+            for region in fleet.workers
+        }
         self._draw_quality = Random(f"quality {seed}").random
         self._routers = {region: Matchmaker(max_wait_s, config) for region in fleet.workers}
         self._gateways = {region: Steering(region, config, rng, 0.0) for region in fleet.workers}
@@ -88,6 +95,14 @@ class Simulator:
 
     def run(self, arrivals: Iterable[Arrival], *, foreseeable: bool = False) -> list[Fate]:
         """`foreseeable` says that a job's parameters give its length away, as `sleep:` jobs' do."""
+        # Jobs leave no cycles behind, and looking for some takes a seventh of a large fleet's run.
+        gc.disable()
+        try:
+            return self._run(arrivals, foreseeable)
+        finally:
+            gc.enable()
+
+    def _run(self, arrivals: Iterable[Arrival], foreseeable: bool) -> list[Fate]:
         for region, workers in self._fleet.workers.items():
             for number in range(workers):
                 self._claim(region, str(number), None, None)
@@ -143,7 +158,7 @@ class Simulator:
         if not isinstance(send := job.action, Send):
             self.refused += 1
             return self._end(flight, "overloaded", self._now_s)
-        flight.round_trip_s = self._config.distance_ms(flight.arrival.region, send.region) / 1000
+        flight.round_trip_s = self._round_trips_s[flight.arrival.region, send.region]
         if delay_s := delay_s + flight.round_trip_s / 2:
             self._after(delay_s, self._offer, send.region, send.offer)
         else:
@@ -151,7 +166,8 @@ class Simulator:
 
     def _offer(self, region: str, offer: Offer) -> None:
         router = self._routers[region]
-        self._carry_out(router, router.offer(offer, self._now_s))
+        if actions := router.offer(offer, self._now_s):
+            self._carry_out(router, actions)
         if (due_s := router.due_s(offer)) is not None:
             heappush(self._events, (due_s, next(self._numbers), self._expire, (router, offer)))
 
@@ -192,4 +208,5 @@ class Simulator:
         claim_id, router = str(next(self._numbers)), self._routers[region]
         report = Report(worker, MODEL, claim_id, self._fleet.job_s, 0.0, took_s, shape)
         report.has_quick_tier = self._quick is not NO_QUICK_TIER
-        self._carry_out(router, router.report(report, self._now_s))
+        if actions := router.report(report, self._now_s):
+            self._carry_out(router, actions)
