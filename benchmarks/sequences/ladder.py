@@ -144,5 +144,5 @@ class FirstReads(Ours):
         for batch in super().batches(first):
             yield batch
             for snapshot, _ in self.dataset.table._source._caches[self.setting]._pinned.values():
-                for reader in (snapshot.view.chunks, *snapshot.view.segments):
+                for reader in (snapshot.segment_set.chunks, *snapshot.segment_set.segments):
                     reader._known.clear()

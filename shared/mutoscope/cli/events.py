@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 from rich.filesize import decimal as in_bytes
 
-from mutoscope.cli import forgetting, options, undoing, upkeep
+from mutoscope.cli import erasure, maintenance, options, rollback
 from mutoscope.cli.options import text
 from mutoscope.cli.output import harmless, print_json, print_table, printable, progress_bar, warn
 from mutoscope.cli.tables import (
@@ -184,7 +184,7 @@ def stats(
             ["lengths", ", ".join(f"{name} {value:,}" for name, value in found.lengths.items())],
             ["columns", _described(found.columns)],
             ["partitions", shown or "none"],
-            ["keeps", upkeep.kept(found.retention)],
+            ["keeps", maintenance.kept(found.retention)],
             ["segments", found.segments],
             ["stored", in_bytes(found.stored_bytes)],
             [
@@ -196,11 +196,11 @@ def stats(
     )
 
 
-app.command()(undoing.drop)
-app.command()(undoing.rollback)
+app.command()(rollback.drop)
+app.command()(rollback.rollback)
 for command in (
-    forgetting.forget, upkeep.retain, forgetting.compact, upkeep.backup, upkeep.restore,
-    upkeep.export, upkeep.reshard,
+    erasure.forget, maintenance.retain, erasure.compact, maintenance.backup, maintenance.restore,
+    maintenance.export, maintenance.reshard,
 ):  # fmt: skip
     app.command()(command)
 

@@ -125,8 +125,8 @@ class Streams:
             await self._jetstream.purge_stream(extent.name, seq=before - extent.base)
 
     async def _list(self, subject: str = "") -> list[_Info]:
-        """Not by nats-py's `streams_info`, which drops two things that a replica needs to tell that
-        a stream has lost records: the time of its last one, and the streams that did not answer."""
+        # nats-py's `streams_info` leaves out `last_ts` and `missing`. A replica needs the first to
+        # see that a stream has lost records, and the second not to take a silent stream for gone.
         infos: list[_Info] = []
         while True:
             asked = msgspec.json.encode({"offset": len(infos), "subject": subject})

@@ -107,7 +107,7 @@ class Acknowledge(Struct, frozen=True):
 
 
 class Flush(Struct, frozen=True):
-    """Write the log as a segment, and carry out the commands in it. `flushed`."""
+    """Write the log as a segment, and run the commands in it. `flushed`."""
 
 
 class Purge(Struct, frozen=True):

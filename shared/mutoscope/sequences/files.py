@@ -1,6 +1,6 @@
 """Durable file operations, and the envelope of the small JSON files that are replaced whole.
 
-envelope = {"format": N, "checksum": XXH3 of the content, "content": ...}
+The envelope is {"format": N, "checksum": XXH3 of the content, "content": ...}.
 """
 
 import fcntl

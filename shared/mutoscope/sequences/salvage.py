@@ -44,12 +44,14 @@ Stored = dict[Column, Column]
 def lacking_in(theirs: TableState, ours: TableState, since: int) -> Iterator[Batch]:
     """Our live events after a serial, each with its equals, where they have fewer such events."""
     snapshot = ours.snapshot(Token(ours.manifest.version, ours.serial))
-    late = [s for s in snapshot.view.segments if s.meta.serials and s.meta.serials[1] > since]
-    snapshot = snapshot._replace(view=SegmentSet(ours.manifest, late))
+    late = [
+        s for s in snapshot.segment_set.segments if s.meta.serials and s.meta.serials[1] > since
+    ]
+    snapshot = snapshot._replace(segment_set=SegmentSet(ours.manifest, late))
     stored, their_stored = _stored(ours), _stored(theirs)
     shared = {column: their_stored[column] for column in stored if column in their_stored}
-    for page in range(snapshot.view.pages):
-        scanner = scan_all(snapshot, keys := snapshot.keys(page, snapshot.view.pages))
+    for page in range(snapshot.segment_set.pages):
+        scanner = scan_all(snapshot, keys := snapshot.keys(page, snapshot.segment_set.pages))
         values = {column.name: scanner.read(own) for column, own in stored.items()}
         values[ARRIVAL] = arrivals = streams(scanner.read(ARRIVALS))[0]
         events = Events(np.repeat(keys, np.diff(scanner.offsets)), values)

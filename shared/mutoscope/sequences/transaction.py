@@ -83,6 +83,9 @@ class Target(Protocol):
     def manifests(self, table: str) -> list[Manifest]:
         """One for each shard. Unlike a transaction, this waits for no writer."""
 
+    def tombstones(self, table: str) -> Tombstones:
+        """Also waits until the stores have every acknowledged event."""
+
     def add_tombstones(self, table: str, added: Tombstones) -> Tombstones:
         """Returns all the table's tombstones, once every reader applies the added ones."""
 
@@ -112,6 +115,9 @@ class FolderTarget:
         if not manifest or manifest.dropped:
             raise self.no_table(table)
         return [manifest]
+
+    def tombstones(self, table: str) -> Tombstones:
+        return self.add_tombstones(table, Tombstones())
 
     def add_tombstones(self, table: str, added: Tombstones) -> Tombstones:
         if not read_manifest(folder := table_folder(self._store, table)):
@@ -148,9 +154,8 @@ class _FolderTransaction:
         self.manifests = [manifest] if manifest and self.exists and not replaces else []
         if manifest:
             check_shard(manifest, (0, 1))
-        self.tombstones = read_tombstones(
-            folder
-        )  # first, as a later format must be refused untouched
+        # Before the flush, as a later format must be refused untouched.
+        self.tombstones = read_tombstones(folder)
         if self.manifests:
             flush(folder, self.manifests[0], progress)
         self.identity = manifest.identity if manifest else ""

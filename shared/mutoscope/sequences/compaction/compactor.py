@@ -91,7 +91,10 @@ class Compactor:
         manifest, snapshot = self.manifest, self._snapshot(segments)
         groups = {group for segment in segments for group in segment.meta.groups}
         hidden = [HIDDEN[k] for k, at in manifest.places.items() if k in HIDDEN and at[0] in groups]
-        columns, pages = [c for c in manifest.stored if c.kind != "empty"], snapshot.view.pages
+        columns, pages = (
+            [c for c in manifest.stored if c.kind != "empty"],
+            snapshot.segment_set.pages,
+        )
 
         def part(page: int) -> Events:
             scanner = scan_all(snapshot, keys := snapshot.keys(page, pages))

@@ -227,13 +227,13 @@ def read_cursor(stored: bytes, identity: str, serial: int) -> Cursor:
 class EventIds:
     """The recent event ids. It keeps 8 bytes for each, in sorted runs that merge as they grow."""
 
-    def __init__(self, live: Path, log: int) -> None:
-        """Begins with the ids of the log's files before number `log`."""
+    def __init__(self, live: Path, log_number: int) -> None:
+        """Begins with the ids of the log's files before `log_number`."""
         self.window = 0
         self._runs: dict[int, list[Ints]] = {}
         for path in live.glob("seen-*"):
             with suppress(FileNotFoundError):  # a flush has found its window over
-                if int(path.name.split("-")[2]) <= log:
+                if int(path.name.split("-")[2]) <= log_number:
                     self.add(_window_of(path), ints_of(path.read_bytes()))
 
     def add(self, window: int, hashes: Ints) -> None:

@@ -36,7 +36,7 @@ PATIENCE_S = 5.0
 
 
 @dataclass
-class Forgetting:
+class ForgetResult:
     """What one forget did. `keys` has every table that it looked at, and None where in doubt."""
 
     users: dict[int, int | str]  # by id, as the caller wrote them
@@ -75,8 +75,8 @@ def forget(store: Address, table: str | None, users: Iterable[int | str]) -> lis
     return done.warnings + [f"No events were found for {user}." for user in done.not_found]
 
 
-def forget_in_tables(store: Address, table: str | None, users: Iterable[int | str]) -> Forgetting:
-    done = Forgetting(users_by_id(users))
+def forget_in_tables(store: Address, table: str | None, users: Iterable[int | str]) -> ForgetResult:
+    done = ForgetResult(users_by_id(users))
     if len(set(done.users.values())) > MAX_FORGOTTEN_AT_ONCE:
         raise MutoscopeError(f"Forget at most {MAX_FORGOTTEN_AT_ONCE:,} users at once.")
     ids = np.array(list(done.users), np.int64)
@@ -117,7 +117,7 @@ def prepare_to_erase(store: Address, table: str | None) -> Erasable:
             with suppress(MutoscopeError):  # its compaction will say so
                 if (key := keyed_by(target.manifests(name)[0])) == "person":
                     inherit_tombstones(target, name)
-                tombstones = target.add_tombstones(name, Tombstones())
+                tombstones = target.tombstones(name)
                 found.has_forgotten |= bool(tombstones.forgotten)
                 if key == "person":
                     found.people.update(ints_of(tombstones.forgotten).tolist())
@@ -147,15 +147,13 @@ def _check_whole(store: Address, target: Target) -> None:
 
 
 def _forget_in(
-    target: Target, reader: Store, table: str, done: Forgetting, whatever_its_key: bool
+    target: Target, reader: Store, table: str, done: ForgetResult, whatever_its_key: bool
 ) -> None:
     shards, ids = target.manifests(table), np.array(list(done.users), np.int64)
     done.keys[table] = keyed_by(shards[0])
     if not (whatever_its_key or done.keys[table] == "person"):
         return
-    target.add_tombstones(
-        table, Tombstones()
-    )  # which waits until the stores have every acknowledged event
+    target.tombstones(table)  # which waits until the stores have every acknowledged event
     try:
         done.found.update(_with_events(reader, table, shards, ids))
         ids = np.union1d(ids, reader.table(table)._own_ids(ids))  # as a scan takes a text's id

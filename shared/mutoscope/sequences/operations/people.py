@@ -38,11 +38,9 @@ def _meaning(word: str) -> Key | None:
 
 def store_tombstones(target: Target) -> Tombstones:
     """Whom a new table of people must leave out."""
-    return Tombstones(
-        target.add_tombstones(FORGOTTEN_USERS, Tombstones()).forgotten
-        if FORGOTTEN_USERS in target.tables()
-        else b""
-    )
+    if FORGOTTEN_USERS not in target.tables():
+        return Tombstones()
+    return Tombstones(target.tombstones(FORGOTTEN_USERS).forgotten)
 
 
 def add_store_tombstones(target: Target, users: Tombstones) -> None:
@@ -55,9 +53,8 @@ def add_store_tombstones(target: Target, users: Tombstones) -> None:
 
 def inherit_tombstones(target: Target, table: str) -> None:
     """Call it once a table of people is committed, as a forget until then could not find it."""
-    if (users := store_tombstones(target)).forgotten and not covers(
-        target.add_tombstones(table, Tombstones()), users
-    ):
+    users = store_tombstones(target)
+    if users.forgotten and not covers(target.tombstones(table), users):
         target.add_tombstones(table, users)
 
 

@@ -82,6 +82,9 @@ class BusTarget:
         stores = self.run(self.stores.until(table, lambda each: bool(each.identity)))
         return self.describe(table, stores)[0]
 
+    def tombstones(self, table: str) -> Tombstones:
+        return self.add_tombstones(table, Tombstones())
+
     def add_tombstones(self, table: str, added: Tombstones) -> Tombstones:
         extent = self.run(self.extent(table))
         if added != Tombstones():

@@ -140,7 +140,9 @@ class FolderReader:
         )
         found, *others = groups
         wanted = found[: len(scan.columns)]
-        gaps = [bool(others) or column.name not in snapshot.view.gapless for column in wanted]
+        gaps = [
+            bool(others) or column.name not in snapshot.segment_set.gapless for column in wanted
+        ]
         arrays: Arrays = {SEEN: np.array([serial, *gaps])}
         if len(snapshot.hidden) and (is_hidden := among(asked[0], snapshot.hidden)).any():
             arrays[FORGOTTEN] = users_of_keys(asked[0][is_hidden])
@@ -148,7 +150,7 @@ class FolderReader:
             return arrays | self._scan_in_groups(snapshot, groups, scan, asked)
         is_plain = snapshot.limits is None and not (scan.where or scan.position)
         if is_plain and (scan.is_small or not self._max_values):
-            places = snapshot.view.plain_places(wanted)
+            places = snapshot.segment_set.plain_places(wanted)
             if places is not None and (plain := scan_plainly(snapshot, asked, _last(scan), places)):
                 arrays["offsets"] = plain[0]
                 return arrays | {str(i): values for i, values in enumerate(plain[1])}
@@ -258,13 +260,13 @@ def scan_plainly(
     For one user, or for short histories, the calls around the kernels cost more than the kernels.
     Returns the offsets and a row of values for each column, or None if the first plan falls short.
     """
-    view, bounds = snapshot.view, snapshot.locate(asked)
+    segment_set, bounds = snapshot.segment_set, snapshot.locate(asked)
     floors, chunks = kernels.plan(bounds, last, False)
-    known = {TIME_GROUP: view.chunks.addresses(TIME_GROUP, chunks)}
+    known = {TIME_GROUP: segment_set.chunks.addresses(TIME_GROUP, chunks)}
     for group, _ in places:
         if group not in known:
-            known[group] = view.chunks.addresses(group, chunks)
-    times, ties = known[TIME_GROUP], view.ties(chunks)
+            known[group] = segment_set.chunks.addresses(group, chunks)
+    times, ties = known[TIME_GROUP], segment_set.ties(chunks)
     size = len(places) * (room := most_events(bounds, last))
     out = np.empty(size, np.int64) if size < OWN_VALUES else reusable(size)
     columns = np.array([(known[group].ctypes.data, block) for group, block in places], np.int64)

@@ -55,14 +55,14 @@ class Scanner:
     """
 
     def __init__(self, snapshot: Snapshot, asked: Ints, max_values: int = EVERYTHING) -> None:
-        self._snapshot, self._view = snapshot, snapshot.view
+        self._snapshot, self._segment_set = snapshot, snapshot.segment_set
         self._asked = asked
         self._bounds = snapshot.locate(asked)
         self._room = max_values
 
     def stop_at(self, positions: Ints) -> None:
         """Leaves each scan only the first `positions` events of its user's whole sequence."""
-        view, asked = self._view, all_times(self._asked[0])
+        segment_set, asked = self._segment_set, all_times(self._asked[0])
         whole = self._snapshot.locate(asked)
         lengths = whole[..., HIGH] - whole[..., LOW]
         earlier = lengths.cumsum(1) - lengths
@@ -71,12 +71,12 @@ class Scanner:
         newest = np.maximum.accumulate(np.where(lengths, whole[..., NEWEST], MISSING), axis=1)
         overlaps = (lengths[:, 1:] > 0) & (whole[:, 1:, OLDEST] < newest[:, :-1])
         merged = np.flatnonzero(
-            overlaps.any(1) | view.is_tangled | (self._snapshot.limits is not None)
+            overlaps.any(1) | segment_set.is_tangled | (self._snapshot.limits is not None)
         )
         cuts[merged] = whole[merged, :, LOW]
         for scans in _slices(merged, lengths[merged].sum(1)):
             runs = self._matching(whole, asked, scans, EVERYTHING, {})
-            kernels.cut_after(runs, positions, view.firsts * CHUNK, cuts)
+            kernels.cut_after(runs, positions, segment_set.firsts * CHUNK, cuts)
         for edge in (LOW, SURE, HIGH):
             np.minimum(self._bounds[..., edge], cuts, out=self._bounds[..., edge])
 
@@ -103,8 +103,11 @@ class Scanner:
 
     def read_packed(self, column: Column) -> Bytes | Values:
         """For the network: the values as blocks, if that is smaller."""
-        if not column.is_list and column.kind == self._view.kinds.get(column.name) != "empty":
-            pieces, block = self._pieces, self._view.manifest.places[column.name][1]
+        if (
+            not column.is_list
+            and column.kind == self._segment_set.kinds.get(column.name) != "empty"
+        ):
+            pieces, block = self._pieces, self._segment_set.manifest.places[column.name][1]
             addresses = self._addresses(column, pieces)
             size = kernels.packed_bytes(pieces, addresses, block) if addresses.all() else LATEST
             if size < 8 * self.offsets[-1]:
@@ -139,7 +142,7 @@ class Scanner:
                     wanted &= values == allowed if len(allowed) == 1 else np.isin(values, allowed)
                 if limits is not None:
                     kernels.hide_later(runs, self._gather(ARRIVALS, pieces), limits, wanted)
-                if limits is not None and self._view.has_revived:
+                if limits is not None and self._segment_set.has_revived:
                     versions = limits[runs[:, 0], 0].repeat(runs[:, 2])
                     wanted &= self._gather(REVIVALS, pieces) <= versions
                 kept = kernels.sift(runs, wanted, last)
@@ -154,22 +157,22 @@ class Scanner:
     def _doubted(self, runs: Ints, limits: Ints) -> NDArray[np.bool_]:
         """The scans whose runs may hold an event that arrived too late. Most hold none."""
         sure = np.minimum(
-            self._view.version_ends[limits[:, 0]], (limits[:, 1] + 1) * SERIAL_STEP - 1
+            self._segment_set.version_ends[limits[:, 0]], (limits[:, 1] + 1) * SERIAL_STEP - 1
         )
         pieces = kernels.pieces_of(runs)
         doubted = kernels.any_above(pieces, self._addresses(ARRIVALS, pieces), runs, sure)
-        if self._view.has_revived:
+        if self._segment_set.has_revived:
             revivals, versions = self._addresses(REVIVALS, pieces), limits[:, 0].copy()
             doubted |= kernels.any_above(pieces, revivals, runs, versions)
         return doubted
 
     def _latest(self, bounds: Ints, asked: Ints, scans: Ints, last: int) -> Ints:
-        view, found, reach, thorough = self._view, [], last, False
+        segment_set, found, reach, thorough = self._segment_set, [], last, False
         while True:
             some = bounds[scans]
             floors, chunks = kernels.plan(some, reach, thorough)
-            times = view.chunks.addresses(TIME_GROUP, chunks)
-            ties = view.ties(chunks)
+            times = segment_set.chunks.addresses(TIME_GROUP, chunks)
+            ties = segment_set.ties(chunks)
             runs, short = kernels.select(some, floors, asked.take(scans, 1), last, times, *ties)
             runs[:, 0] = scans[runs[:, 0]]
             found.append(runs)
@@ -180,17 +183,20 @@ class Scanner:
     def _addresses(self, column: Column, pieces: Ints) -> Ints:
         if column.kind == "empty":
             return np.zeros(len(pieces), np.int64)
-        chunks, (group, _) = pieces[:, 0].copy(), self._view.manifest.places[column.name]
-        return self._view.chunks.addresses(group, chunks)[chunks]
+        chunks, (group, _) = pieces[:, 0].copy(), self._segment_set.manifest.places[column.name]
+        return self._segment_set.chunks.addresses(group, chunks)[chunks]
 
     def _gather(self, column: Column, pieces: Ints) -> Ints:
-        out, (_, block) = reusable(pieces[:, 2].sum()), self._view.manifest.places[column.name]
+        out, (_, block) = (
+            reusable(pieces[:, 2].sum()),
+            self._segment_set.manifest.places[column.name],
+        )
         kernels.gather(pieces, self._addresses(column, pieces), block, out)
         return out if column.is_list else self._as_kind(column, out)
 
     def _as_kind(self, column: Column, values: Ints) -> Ints:
         """A version keeps its integers after a later load has widened the column to floats."""
-        kind = self._view.kinds.get(column.name, column.kind)
+        kind = self._segment_set.kinds.get(column.name, column.kind)
         return recast(values, kind, column.kind) if column.kind in NUMBERS else values
 
     def _reserve(self, values: int) -> int:

@@ -42,7 +42,7 @@ from mutoscope.sequences.values import (
 )
 
 PAGE_VALUES = 4_000_000
-PINNED_VIEWS, PINNED_IDLE_S = 16, 60.0
+PINNED_SNAPSHOTS, PINNED_IDLE_S = 16, 60.0
 AUDIT_SHARE = 0.01  # of the time, at most, goes on looking at segments' files
 
 
@@ -174,12 +174,13 @@ class SegmentSet:
 
 
 class Snapshot(NamedTuple):
-    """`hidden` are ascending keys. `limits` are a version and a serial, or a pair for each scan.
+    """What a read sees: these segments' events, within the `limits` and less the `hidden` users.
 
-    Without limits, every event of the view is seen.
+    `hidden` are ascending keys. `limits` are a version and a serial, or a pair for each scan.
+    Without limits, every event is seen.
     """
 
-    view: SegmentSet
+    segment_set: SegmentSet
     hidden: Ints = NOTHING
     limits: Ints | None = None
 
@@ -188,17 +189,17 @@ class Snapshot(NamedTuple):
         low, high = (MISSING + 2**64 * edge // pages for edge in (page, page + 1))
         found = (
             s.keys[s.keys.searchsorted(low) : s.keys.searchsorted(high - 1, "right")]
-            for s in self.view.segments
+            for s in self.segment_set.segments
         )
         keys = distinct(np.concatenate([NOTHING, *found]))
         return keys[~among(keys, self.hidden)]
 
     def locate(self, asked: Ints) -> Ints:
-        bounds = self.view.locate(asked)
+        bounds = self.segment_set.locate(asked)
         if len(self.hidden):
             bounds[among(asked[0], self.hidden)] = 0
         if self.limits is not None and self.limits.ndim > 1:
-            bounds[self.limits[:, :1] >= self.view.untils] = 0
+            bounds[self.limits[:, :1] >= self.segment_set.untils] = 0
         return bounds
 
 
@@ -226,7 +227,7 @@ class TableState:
         return self._columns[version]
 
     def reach(self, serial: int | None) -> int:
-        """The serial, or for None the latest, if the memtable goes so far."""
+        """The serial, or for None the latest, if the log goes so far."""
         if serial is not None and serial <= self.serial:
             return serial
         if self.damage:
@@ -247,17 +248,17 @@ class TableState:
         if not is_latest or (snapshot := self._snapshots.get(token.version)) is None:
             wanted = self.meta(token)
             limits = None if all(meta.shows_all(token) for meta in wanted) else np.array(token)
-            snapshot = Snapshot(self._view(wanted), self.hidden, limits)
+            snapshot = Snapshot(self._segment_set(wanted), self.hidden, limits)
         return self._snapshots.setdefault(token.version, snapshot) if is_latest else snapshot
 
     def everything(self) -> Snapshot:
         """What any version sees, for scans that each bring their own limits."""
         if (snapshot := self._snapshots.get(None)) is None:
             both = [*self.manifest.segments, *(segment.meta for segment in self.memtable)]
-            snapshot = self._snapshots[None] = Snapshot(self._view(both), self.hidden)
+            snapshot = self._snapshots[None] = Snapshot(self._segment_set(both), self.hidden)
         return snapshot
 
-    def _view(self, wanted: list[SegmentMeta]) -> SegmentSet:
+    def _segment_set(self, wanted: list[SegmentMeta]) -> SegmentSet:
         in_memory = {segment.meta.name: segment for segment in self.memtable}
         return SegmentSet(self.manifest, [in_memory.get(f.name) or self._open(f) for f in wanted])
 
@@ -280,7 +281,7 @@ class TableCache:
         self._audit_s = 0.0
 
     def state(self, hurried: bool = False) -> TableState | None:
-        """None if there is no table. A hurried caller does not wait while the memtable is read."""
+        """None if there is no table. A hurried caller does not wait while the log is read."""
         if time.monotonic() >= self._audit_s:
             self._audit()
         if latest := self._latest:
@@ -290,25 +291,25 @@ class TableCache:
                 return state
         with self._reading:
             while True:
-                # If the manifest changed meanwhile, a flush may have removed some of the memtable.
+                # If the manifest changed meanwhile, a flush may have removed some of the log.
                 self._latest = latest = self._read()
                 if latest is None or stamp_of(self._files[0]) == latest[1][0]:
                     return latest[2] if latest else None
 
     def pinned(self, state: TableState, token: Token) -> Snapshot:
-        """A training run keeps its view, as later ones mix its events with newer."""
+        """A training run keeps its snapshot, as later ones mix its events with newer."""
         key, now_s = (state.manifest.identity, token), time.monotonic()
         with self._pinning:
             snapshot, _ = self._pinned.pop(key, (None, 0))
             if snapshot is None or token == (state.manifest.version, state.serial):
                 snapshot = state.snapshot(token)
             self._pinned[key] = snapshot, now_s
-            if len(self._pinned) > PINNED_VIEWS:
+            if len(self._pinned) > PINNED_SNAPSHOTS:
                 self._pinned.popitem(last=False)
         return snapshot._replace(hidden=state.hidden)
 
     def tidy(self) -> None:
-        """Lets go of idle views, whose segments may be deleted files that still take up space."""
+        """Lets go of idle snapshots, whose segments may be deleted files that take up space."""
         with self._pinning:
             for key, (_, used_s) in list(self._pinned.items()):
                 if time.monotonic() - used_s > PINNED_IDLE_S:

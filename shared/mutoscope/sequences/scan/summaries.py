@@ -38,10 +38,10 @@ QUANTILES = {"min": 0, "p25": 0.25, "median": 0.5, "p75": 0.75, "p90": 0.9, "p99
 
 def words(snapshot: Snapshot, keys: list[str] | None, ids: Ints) -> list[str | None]:
     """From these columns' dictionaries, or the users'. None for an id that they have never held."""
-    places = snapshot.view.manifest.places
+    places = snapshot.segment_set.manifest.places
     names = [USER_WORDS] if keys is None else [words_name(places[k]) for k in keys if k in places]
     found = np.full(len(ids), None, object)
-    for segment, name in product(snapshot.view.segments, names):
+    for segment, name in product(snapshot.segment_set.segments, names):
         for batch in segment.words(name):
             known = batch["id"].to_numpy()
             slots = known.searchsorted(ids)
@@ -54,7 +54,7 @@ def words(snapshot: Snapshot, keys: list[str] | None, ids: Ints) -> list[str | N
 
 def pages_of(snapshot: Snapshot, column: Column) -> Iterator[Ints]:
     """Each page's distinct values."""
-    for page in range(pages := snapshot.view.pages):
+    for page in range(pages := snapshot.segment_set.pages):
         yield distinct(streams(scan_all(snapshot, snapshot.keys(page, pages)).read(column))[-1])
 
 
@@ -70,24 +70,26 @@ def values_of(snapshot: Snapshot, column: Column) -> Ints:
 
 def origins(snapshot: Snapshot) -> Ints:
     """The numbers of the files that it has events of. The dictionaries tell, if it sees all."""
-    if (place := snapshot.view.manifest.places.get(ORIGIN)) is None:
+    if (place := snapshot.segment_set.manifest.places.get(ORIGIN)) is None:
         return NOTHING
     if snapshot.limits is not None:
         return values_of(snapshot, HIDDEN[ORIGIN])
-    batches = (batch for each in snapshot.view.segments for batch in each.words(words_name(place)))
+    batches = (
+        batch for each in snapshot.segment_set.segments for batch in each.words(words_name(place))
+    )
     return distinct(np.concatenate([NOTHING, *(batch["id"].to_numpy() for batch in batches)]))
 
 
 def census(snapshot: Snapshot, version: int) -> Census:
     tally: Counter[int] = Counter()
-    manifest, pages = snapshot.view.manifest, snapshot.view.pages
+    manifest, pages = snapshot.segment_set.manifest, snapshot.segment_set.pages
     for page in range(pages):
         lengths, users = np.unique(
             sequence_lengths(snapshot, snapshot.keys(page, pages)), return_counts=True
         )
         tally.update(dict(zip(lengths.tolist(), users.tolist(), strict=True)))
     del tally[0]
-    meta = [segment.meta for segment in snapshot.view.segments]
+    meta = [segment.meta for segment in snapshot.segment_set.segments]
     files = map(read_origin, filter(None, words(snapshot, [ORIGIN], origins(snapshot))))
     loads = manifest.named_loads(version)
     return Census(
@@ -108,10 +110,10 @@ def with_digits(snapshot: Snapshot, ids: Ints, names: list[str | None]) -> list[
     table's text column. A hash cannot be undone, so a segment's integers are hashed on demand.
     """
     is_open = np.array([name is None for name in names], bool) & (np.abs(ids) >= LEAST_HASH)
-    for segment in snapshot.view.segments:
+    for segment in snapshot.segment_set.segments:
         is_open &= ~among(user_keys(ids), segment.keys)
     found, wanted = np.array(names, object), np.flatnonzero(is_open)
-    for segment in snapshot.view.segments if len(wanted) else ():
+    for segment in snapshot.segment_set.segments if len(wanted) else ():
         hashes, users = _index(segment)
         hits = wanted[among(ids[wanted], hashes)]
         integers = users[hashes.searchsorted(ids[hits])]

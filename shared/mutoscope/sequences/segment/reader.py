@@ -101,7 +101,7 @@ class Segment:
         self._known: dict[int, Ints] = {}
 
     def addresses(self, group: int, shape: int, chunks: Ints, afresh: bool) -> Ints:
-        """Of ascending chunks. Every view of the segment shares what one has fetched."""
+        """Of ascending chunks. Every snapshot of the segment shares what one has fetched."""
         if afresh or (known := self._known.get(group)) is None:
             known = self._known[group] = np.zeros(self.part_starts[-1], np.int64)
         if len(lacking := chunks[known[chunks] == 0]):

@@ -20,7 +20,7 @@ from mutoscope.stack.stores import stack_of
 
 if TYPE_CHECKING:
     from mutoscope.ledger.database import Database
-    from mutoscope.sequences.operations.erasure import Erasable, Forgetting
+    from mutoscope.sequences.operations.erasure import Erasable, ForgetResult
 
 NAMES_SHOWN = 10
 
@@ -121,7 +121,7 @@ def _report(found: int, not_found: list[str], flags: list[str]) -> None:
 
 
 def _forget_in_ledger(
-    done: "Forgetting", table: str | None, store: Path | None, data: Path | None
+    done: "ForgetResult", table: str | None, store: Path | None, data: Path | None
 ) -> None:
     """The ledger's users are people, so what is forgotten in a table of items is not theirs."""
     from mutoscope.sequences.operations.erasure import how_to_record_key

@@ -102,7 +102,9 @@ def test_a_ledger_that_is_switched_off_is_not_taken_for_none(stack):
     assert done.returncode == 1 and "--no-ledger" in done.stderr
 
 
-def test_the_table_of_jobs_bars_those_forgotten_before_it_and_their_rows_reach_no_trainer(stack):
+def test_the_table_of_jobs_leaves_out_those_forgotten_before_it_and_their_rows_reach_no_trainer(
+    stack,
+):
     stack.start("--record", "jobs")
     for user in ("xena", "vera", "ugo"):
         animate(stack, user)
