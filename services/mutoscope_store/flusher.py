@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from mutoscope.errors import Damaged, MutoscopeError
-from mutoscope.sequences.compaction.flush import FlushResult, flush_folder
+from mutoscope.sequences.compaction.flush import FlushResult, flush_folder, serve
 from mutoscope.sequences.manifest import IDLE_S, Manifest
 
 SMALL_VALUES = 2_000_000  # rewriting so many takes less than starting a process does
@@ -49,7 +49,7 @@ class Flusher:
 
     async def _ask(self) -> FlushResult:
         if not self._process or self._process.returncode is not None:
-            command = [sys.executable, "-m", flush_folder.__module__]
+            command = [sys.executable, "-c", f"from {serve.__module__} import serve; serve()"]
             self._process = await asyncio.create_subprocess_exec(*command, stdin=PIPE, stdout=PIPE)
         process = self._process
         assert process.stdin and process.stdout

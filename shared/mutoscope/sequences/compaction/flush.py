@@ -1,6 +1,6 @@
 """Flushes a table's log into segments, and runs the commands in it.
 
-A store runs this module as a process of its own for a large table.
+A store runs `serve` in a process of its own for a large table.
 """
 
 import json
@@ -107,7 +107,3 @@ def serve() -> None:
         except (MutoscopeError, OSError) as error:
             result = FlushResult(str(error), isinstance(error, Damaged))
         print(json.dumps(result), flush=True)
-
-
-if __name__ == "__main__":
-    serve()
