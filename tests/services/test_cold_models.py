@@ -84,10 +84,11 @@ def test_a_stack_with_no_workers_has_all_its_models_cold(tmp_path):
     flags = ["--workers", "0", "--model", "b=sleep:0"]
     with Stack(tmp_path / "data", *flags, MUTOSCOPE_DECLARE="c,job=600 d") as stack:
         assert states(stack) == dict.fromkeys(["b", "c", "d", "stand_ins:Scripted"], "cold")
+        (aggregator,) = processes(stack.facts["nats_url"], "aggregator")
+        assert metric(aggregator, "c") == {"local": 0}
         assert stack.post(ASYNC, model="e").status_code == 400
         for model in "bcc":
             stack.background(model=model)
-        (aggregator,) = processes(stack.facts["nats_url"], "aggregator")
         wait_for(lambda: metric(aggregator, "c") == {"local": 2})
         shown = stack.command("status").stdout
         assert "b is cold." in shown and re.search(r"local +c .* 2 *\n", shown), shown

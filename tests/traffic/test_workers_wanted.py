@@ -107,6 +107,8 @@ def test_waiting_jobs_count_where_workers_can_come():
 def test_a_job_that_names_no_model_counts_for_one_default():
     loads = [gateway(name, name, JobGroup(1), default=name) for name in "mn"]
     assert [(row.region, row.model) for row in rows(loads) if row.background] == [("m", "m")]
+    loads = [gateway(name, "a", JobGroup(1, leased_by="n"), default=name) for name in "mn"]
+    assert [row.model for row in rows(loads) if row.background] == ["n"]
 
 
 def test_the_latest_count_of_a_ledger_stands_and_outlasts_a_restart_of_its_gateways():

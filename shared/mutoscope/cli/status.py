@@ -109,4 +109,4 @@ def _route(row: RegionStatus) -> list[object]:
     loads = [absent if load is None else f"{load:.0%}" for load in (row.load, row.routed_load)]
     wanted = f"{round(row.workers_wanted, 2):g}"
     sends = ", ".join(f"{region} {share:.0%}" for region, share in row.shares.items())
-    return [row.region, row.model, f"{row.jobs_per_s:.2f}", *loads, sends or "-", wanted]
+    return [row.region, harmless(row.model), f"{row.jobs_per_s:.2f}", *loads, sends or "-", wanted]

@@ -116,8 +116,8 @@ def up(
         "CONFIG": config and config.absolute(),
     }
     settings = {f"MUTOSCOPE_{k}": str(v) for k, v in flags.items() if v is not None}
-    # Each worker has its share of these as flags, and must not read them all again.
-    settings |= {f"MUTOSCOPE_{name}": "" for name in ("SHAPE", "LORA", "DEFAULT")}
+    # Each process has its share of these as flags, and must not read them all again.
+    settings |= {f"MUTOSCOPE_{name}": "" for name in ("SHAPE", "LORA", "DEFAULT", "DECLARE")}
     start_logging("up")
     http_port = 0 if port == 0 and http_port is None else http_port
     stack_config = StackConfig(

@@ -173,9 +173,15 @@ class Stack:
                 return processes
 
     def _routes(self, found: list[ServiceStatus]) -> bool:
-        """Whether the routing table has every worker, if there are regions to choose from."""
-        routed = sum(row.workers for process in found for row in process.regions)
+        """Whether the routing table has every worker, if there are regions to choose from.
+
+        With no workers, it must have the models, or an autoscaler would find nothing to read.
+        """
+        rows = [row for process in found for row in process.regions]
         workers = sum(child.service == "worker" for child in self._services)
+        if not workers:
+            return {row.region for row in rows} >= set(self._config.regions)
+        routed = sum(row.workers for row in rows)
         return len(self._config.regions) == 1 or routed >= workers
 
     def _url(self, role: str) -> str:

@@ -77,7 +77,8 @@ class Backlogs:
                 region = runner.region if runner else group.pinned_to
                 able = [each for each in gateways if region in (None, each.region)] or gateways
                 # Any gateway may take a job that names no model, each for its own default.
-                defaults = filter(None, (each.backlog.default for each in able))
+                takers = [runner] if runner else able
+                defaults = filter(None, (each.backlog.default for each in takers))
                 if not (model := group.model or min(defaults, default=None)):
                     continue
                 tied, free = found.setdefault(model, Unfinished(Counter(), Counter()))
