@@ -15,7 +15,7 @@ def test_every_package_has_a_row_on_the_page():
         for source in SOURCES
         for file in source.glob("*/**/__init__.py")
     }
-    assert set(re.findall(r"^(?:\| \d )?\| `([\w/]+/)` \| [A-Z]", PAGE, re.M)) == packages
+    assert set(re.findall(r"^(?:\| \d+ )?\| `([\w/]+/)` \| [A-Z]", PAGE, re.M)) == packages
 
 
 def test_every_path_in_a_table_or_a_step_exists():
@@ -32,7 +32,7 @@ def test_the_layers_on_the_page_are_those_that_the_linter_holds(heading, package
     section = PAGE.partition(f"\n## {heading}\n")[2].partition("\n## ")[0]
     shown = {
         Path(path).stem: int(layer)
-        for layer, cell in re.findall(r"^\| (\d) \|(.*?)\|", section, re.M)
+        for layer, cell in re.findall(r"^\| (\d+) \|(.*?)\|", section, re.M)
         for path in re.findall("`(.*?)`", cell)
     }
     linter = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]
