@@ -71,6 +71,7 @@ bench-traffic: .venv/.dev
 bench-gateway: .venv/.dev
 	@infra/ensure nats-server postgresql
 	$(BIN)/python -m benchmarks.gateway
+	$(BIN)/python -m benchmarks.checkpoints
 
 bench-sequences: .venv/.dev .venv/peers/.installed
 	@infra/ensure nats-server iproute2

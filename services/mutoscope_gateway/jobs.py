@@ -136,6 +136,8 @@ class Jobs:
                 await self._advance(task, action)
         finally:
             del self._tasks[job.name]
+            if not record.is_open:
+                job.checkpoint = None
             for timer in timers:
                 timer.cancel()
         if self._history and token and record.status == "succeeded":  # and not a repeat

@@ -98,6 +98,7 @@ class Work:
     def close(self) -> None:
         for task in self._tasks:
             end_task(task)
+        self._latest, self._saved = None, (self.attempt, None)
         self.done.set()
 
     async def _watch(self, key: str | None, region: str, outage_s: float) -> None:
