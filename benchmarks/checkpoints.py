@@ -73,8 +73,8 @@ async def measure(stack: StackFile, diary: Path, size_mb: int, steps: int, round
             added.append(100 * (saving_s / plain_s - 1))
     database.close()
     print(
-        f"{size_mb} MB at each step of {plain_s / steps:.1f} s adds {spread(added, '.2f')} %. It is "
-        f"in the ledger after {spread(late_s, '.2f')} s, and {max(late_s):.2f} s at most."
+        f"{size_mb} MB at each step of {plain_s / steps:.1f} s adds {spread(added, '.2f')} %. "
+        f"It is in the ledger after {spread(late_s, '.2f')} s, and {max(late_s):.2f} s at most."
     )
 
 
