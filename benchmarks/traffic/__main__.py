@@ -8,6 +8,7 @@ from benchmarks.traffic import live, simulated, supercluster, table
 PARTS = {
     "table": lambda options: table.run(options.round_trips),
     "simulated": lambda options: simulated.run(options.trace),
+    "long-jobs": lambda _: simulated.long_jobs(),
     "mechanisms": lambda options: simulated.mechanisms(options.chart),
     "live": lambda options: live.run(options.jobs, options.cases),
     "supercluster": lambda options: supercluster.run(options.jobs),

@@ -3,6 +3,7 @@
 import time
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import product
 from pathlib import Path
 from statistics import fmean
 
@@ -125,6 +126,31 @@ def check_plan(need: sizing.Need) -> None:
         print(f"  {name}, {workers}: {got.served:.2%}, {got.latency_s.p95:.1f} s")
 
 
+def long_jobs() -> None:
+    for seed in range(5):
+        got = summary([1.5], 8, [60], quick=QuickTier(0.25), seed=seed)
+        print(
+            f"A quick tier at {got.load:.1%} load: {got.served:.2%} served, "
+            f"{got.full_quality:.1%} at full quality of a possible {(4 / got.load - 1) / 3:.1%}, "
+            f"median {got.latency_s.p50:.0f} s, p99 {got.latency_s.p99:.0f} s.",
+            flush=True,
+        )
+    print("10 s and 120 s jobs: the share served, and the refusal p90 of the worst of three seeds.")
+    print("| Durations | Regions | 90% load | 110% | 150% |")
+    for is_known, (shares, workers) in product((True, False), (([1], 8), ([1.25, 1, 0.75], 4))):
+        cells = []
+        for load in (0.9, 1.1, 1.5):
+            loads = [load * share for share in shares]
+            runs = [
+                summary(loads, workers, [10, 120], "", is_known, seed=seed, jobs=20_000)
+                for seed in range(3)
+            ]
+            p90_s = max(each.refusal_s.p90 for each in runs)
+            cells.append(f"{fmean(each.served for each in runs):.1%}, {p90_s:.1f} s")
+        kind = "Predictable" if is_known else "Unpredictable"
+        print(f"| {kind} | {len(shares)} of {workers} | {' | '.join(cells)} |", flush=True)
+
+
 def mechanisms(chart: str | None) -> None:
     print(
         "| Without | 90% load: served | 10 s and 120 s jobs: served | refusal p90 "
@@ -132,7 +158,8 @@ def mechanisms(chart: str | None) -> None:
         "| Spike: offers a job | recovery |"
     )
     curves = {}
-    for without in ("", *MECHANISMS, "table spill", BASELINE):
+    names = [name for name in MECHANISMS if name != "quick"]  # no fleet here has that tier
+    for without in ("", *names, "table spill", BASELINE):
         steady = summary([0.9], 8, without=without)
         mixed = summary([0.9], 8, [10, 120], without, foreseeable=True)
         over = summary([1.5], 8, without=without)
@@ -141,7 +168,7 @@ def mechanisms(chart: str | None) -> None:
         curve = curves[without] = spike(0.7, without, 100)
         print(
             f"| {without or 'nothing'} | {steady.served:.2%} | {mixed.served:.1%} "
-            f"| {mixed.refusal_s.p90:.0f} s "
+            f"| {mixed.refusal_s.p90:.1f} s "
             f"| {over.utilisation:.1%} | {over.latency_s.p50 / JOB_S:.2f} | {high.served:.1%} "
             f"| {six.served:.2%} | {six.at_home:.1%} | {six.offers_per_job:.2f} "
             f"| {curve[BEFORE : BEFORE + SPIKE, 2].mean():.2f} | {recovery(curve)} |",

@@ -27,8 +27,10 @@ WAIT_JOB_TIMES = 2
 CUT_SHARE = 0.2  # of the wait, what is left under sustained overload
 SPILL_MARGIN = 0.1  # of the wait: a job that would only just start in time does better elsewhere
 BACKOFF_SHARE = 0.5  # of the wait, what a gateway may add by backing off
-MOST_BACKOFF_S = 1.0  # however long the jobs, a caller should hear of a refusal at once
-DOUBT_ERRORS, MOST_DOUBT = 4.0, 0.6  # the most is a share of the wait
+PROMPT_S = 2.0  # however long the jobs, a caller should hear of a refusal this soon
+# A predicted start may be off by so many errors of one estimate, over the root of the workers.
+DOUBT_ERRORS = 4.0
+MOST_DOUBT = 0.6  # of the wait
 RERUN_WAIT_S, RERUN_LOAD_TIMES = 60.0, 2  # for a lost worker's replacement to warm up
 LEAST_LEFT = 0.05  # of its estimate, what a resumed job is taken to need however much is done
 LONG_SHARE = 0.375  # of the wait, the backlog at full quality that brings in the quick tier
@@ -287,14 +289,14 @@ class Matchmaker:
         # A job that waits and is then refused fares worst, so allow for the error of the estimates.
         doubt_s = min(DOUBT_ERRORS * pool.costs.error_s / math.sqrt(workers), MOST_DOUBT * limit_s)
         margin = 1 - CUT_SHARE if is_cut else SPILL_MARGIN if offer.can_spill else 0
-        by_s = queued.until_s - max(margin * limit_s, doubt_s)
+        by_s = queued.until_s - max(margin * limit_s, doubt_s if limit_s > PROMPT_S else 0)
         has_room = by_s > now_s and len(pool.waiting) < MAX_WAITING
         if has_room and pool.latest_start_s(now_s, self.routers) <= by_s:
             return self._spill_for_quality(queued, pool, now_s)
         late_s = pool.start_s(queued.lane, now_s, self.routers) - by_s
         if has_room and late_s <= 0:
             return self._spill_for_quality(queued, pool, now_s)
-        patience_s = 0 if is_cut else min(BACKOFF_SHARE * limit_s, MOST_BACKOFF_S)
+        patience_s = 0 if is_cut else BACKOFF_SHARE * min(limit_s, PROMPT_S)
         return self._refuse(queued, pool, max(late_s, 0), patience_s)
 
     def _spill_for_quality(self, queued: Queued, pool: Pool, now_s: float) -> Refuse | None:
