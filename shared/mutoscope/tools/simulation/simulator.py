@@ -36,7 +36,7 @@ from mutoscope.traffic.matchmaker import Action, Assign, Matchmaker, Refuse
 from mutoscope.traffic.steering import Steering
 
 MODEL = "model"
-TABLES_A_JOB = 3
+TABLES_A_JOB = 5
 NO_QUICK_TIER = QuickTier(1.0, 0.0)
 REQUESTS = {
     (priority, is_any): AnimateRequest(
