@@ -18,9 +18,9 @@ from mutoscope.tools.load.sender import Sender
 from mutoscope.tools.simulation.summary import Summary, summarise
 from mutoscope.tools.simulation.workload import Arrival, Workload
 
-SPEED = float(os.environ.get("CHAOS_SPEED", 20))
+SPEED = float(os.environ.get("CHAOS_SPEED", 10))
 REGION, WORKERS = "local", 8
-JOB_S, QUICK_S, QUICK_JOBS = 60 / SPEED, 15 / SPEED, 1000
+JOB_S, QUICK_S, QUICK_JOBS = 60 / SPEED, 15 / SPEED, 600
 MIX_S, MIX_JOBS = (10 / SPEED, 120 / SPEED), 600
 
 
