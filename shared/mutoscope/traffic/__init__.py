@@ -1,9 +1,9 @@
 """Decisions about traffic. They are handed the time and do no I/O, so they can be simulated.
 
-a client's       resending
-a gateway's      custody, with its attempts and steering; repeats; transfers
-a router's       matchmaker, with its pool, costs and pressure
+a client's       retries
+a gateway's      job, with its steering; cold_starts; transfers
+a router's       matchmaker, with its pool, costs, pressure and recalls
 a worker's       claims
-an aggregator's  survey, with its balance
-shared           backoff, bucket, config, liveness, rates
+an aggregator's  aggregation, with its balance and backlogs
+shared           config, liveness, rate_limiter, rates
 """

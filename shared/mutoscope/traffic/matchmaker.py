@@ -197,7 +197,7 @@ class Matchmaker:
         if queued := self._assigning.pop(assign.offer.attempt, None):
             pool.add(queued, first=True)
             if queued.offer.background:
-                self._recalls[pool].lose(assign.worker)
+                self._recalls[pool].end(assign.worker)
             elif not gone:
                 self._recalls[pool].adopt()
         if gone and self._claim_ids.get(assign.worker) == assign.claim_id:
@@ -395,7 +395,7 @@ class Matchmaker:
         pool.idle.pop(worker, None)
         pool.busy.remove(worker)
         pool.quick_workers.discard(worker)
-        self._recalls[pool].lose(worker)
+        self._recalls[pool].end(worker)
         stranded = [] if pool.workers else [h for h in pool.waiting.values() if h.offer.can_spill]
         return self._evict(pool, stranded)
 

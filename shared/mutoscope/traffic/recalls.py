@@ -53,14 +53,10 @@ class Recalls:
         self.running[worker] = _Running(now_s, job_s, False)
 
     def end(self, worker: str) -> None:
+        """The worker is free or gone."""
         self.running.pop(worker, None)
-        self.stopping.pop(worker, None)
-
-    def lose(self, worker: str) -> None:
-        """The job that counted on this worker has only its own wait left."""
-        if (stopping := self.stopping.get(worker)) and stopping.queued:
-            stopping.queued.until_s = stopping.due_s
-        self.end(worker)
+        if stopping := self.stopping.pop(worker, None):
+            _release(stopping)
 
     def adopt(self) -> None:
         """Another router won a claim, so a worker that it recalled is now to spare."""
@@ -77,7 +73,7 @@ class Recalls:
             if report.background and (queued := self._waiting_for(stopping)):
                 stopping.sent_s = now_s
                 return [Recall(queued.offer, worker)]
-            del self.stopping[worker]
+            _release(self.stopping.pop(worker))
         if report.background:
             self.running[worker] = _Running(since_s, job_s, report.resumable)
         elif running := self.running.pop(worker, None):
@@ -149,6 +145,13 @@ def _stopped_by_s(running: _Running, now_s: float) -> float:
     return now_s + max(STOP_JOB_TIMES * max(running.job_s, now_s - running.since_s), LEAST_STOP_S)
 
 
+def _release(stopping: _Stopping) -> None:
+    """The job that counted on this worker has only its own wait left."""
+    if stopping.queued:
+        stopping.queued.until_s = stopping.due_s
+
+
 def _count_on(stopping: _Stopping, queued: Queued) -> None:
+    _release(stopping)
     stopping.queued, stopping.due_s = queued, queued.until_s
     queued.until_s = max(queued.until_s, stopping.by_s)
