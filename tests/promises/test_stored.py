@@ -81,6 +81,15 @@ def test_the_weights_load(stored):
             assert (tensor == filling(name)).all()
 
 
+def includes(now, then):
+    """Whether it has all that it had, whatever keys it has gained."""
+    if isinstance(then, dict):
+        return all(key in now and includes(now[key], value) for key, value in then.items())
+    if isinstance(then, list):
+        return len(now) == len(then) and all(map(includes, now, then))
+    return now == then
+
+
 def test_a_stack_goes_on_from_the_data_folder_and_the_ledger(stored, postgres):
     async def load_ledger():
         connection = await asyncpg.connect(postgres.url)
@@ -98,9 +107,7 @@ def test_a_stack_goes_on_from_the_data_folder_and_the_ledger(stored, postgres):
         known = Http(stack.url, facts["caller"]["key"]).call("GET", "/v1/caller").json()
         assert known["name"] == facts["caller"]["name"]
         now = stack.call("GET", "/v1/animations").json()["jobs"]
-        assert len(now) == 2 and all(
-            a.items() >= b.items() for a, b in zip(now, facts["jobs"]["jobs"], strict=True)
-        )
+        assert len(now) == 2 and includes(now, facts["jobs"]["jobs"])
         (batch,) = JoinedDataset(store.table("jobs"), postgres.url)
         assert batch.rows["saved"].tolist() == [True]
 
