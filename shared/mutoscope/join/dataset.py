@@ -23,6 +23,7 @@ from mutoscope.bus.tracing import tracer
 from mutoscope.errors import MutoscopeError
 from mutoscope.join.batch import Batch, Tensors
 from mutoscope.join.rows import RowFile, Sampler, Wanted, is_query, read_rows
+from mutoscope.join.splits import LeaveOneOut, Window, rows_at
 from mutoscope.protocol.sequences import Column, Join, Scan
 from mutoscope.sequences import Table, arguments
 from mutoscope.sequences.history import FORGOTTEN, answer_join, part_of, unpacked
@@ -30,11 +31,10 @@ from mutoscope.sequences.names import find_name
 from mutoscope.sequences.operations.erasure import NOTICE_S
 from mutoscope.sequences.remote.client import Remote
 from mutoscope.sequences.sources.paths import Paths
-from mutoscope.sequences.values import EARLIEST, LATEST, NOTHING, Ints, Values, distinct
+from mutoscope.sequences.values import EARLIEST, LATEST, NOTHING, Ints, Values, distinct, take
 
 Span = timedelta | np.timedelta64
 STATE_FORMAT = 1
-USERS_A_SCAN = 50_000
 BUNDLE_VALUES, BUNDLE_BATCHES = 2**20, 8
 EPOCH, RESUME_AT, IN_WORKERS = range(3)
 MAX_WORKERS = 256
@@ -135,6 +135,7 @@ class JoinedDataset(IterableDataset[Batch]):
             _micros(lookback, "lookback"),
             _micros(horizon, "horizon"),
         )
+        self._cutter: LeaveOneOut | None = None
         self._asked = {"history": (last, columns, where)}
         if horizon is not None:
             self._asked["targets"] = (
@@ -178,22 +179,30 @@ class JoinedDataset(IterableDataset[Batch]):
         lookback_us = _micros(options.get("lookback"), "lookback")
         since = None if lookback_us is None else start - np.timedelta64(lookback_us, "us")
         table = Table(table._source, table.name, token=table.token)
-        users = table.users()
-        for least, after, before, where in (
-            (min_history, since, start, options.get("where")),
-            (min_targets, start, end, options.get("target_where")),
-        ):
-            if least and len(users):
-                scans = (
-                    table.scan(
-                        some, after=after, before=before, last=least, columns=[], where=where
-                    )
-                    for some in np.array_split(users, len(users) // USERS_A_SCAN + 1)
-                )
-                users = users[np.concatenate([np.diff(scan.offsets) for scan in scans]) == least]
-        rows = pa.table({table.user_column: users, table.time_column: np.full(len(users), start)})
-        dataset = cls(table, rows, horizon=horizon, **options)
+        windows = [
+            Window(min_history, since, start, options.get("where")),
+            Window(min_targets, start, end, options.get("target_where")),
+        ]
+        dataset = cls(table, rows_at(start, windows, table), horizon=horizon, **options)
         dataset._loses_rows = True
+        return dataset
+
+    @classmethod
+    def leave_one_out(cls, table: Table, *, split: str, **options: Any) -> "JoinedDataset":
+        """A row for each user. The target of "test" is the last event, and of "valid" the one
+        before. "train" has the events before those, and for each the next one as its target."""
+        cutter = LeaveOneOut(split)
+        for name in ("user", "time", "position", "token", "horizon", "target_where", "group_by"):
+            if options.get(name) is not None:
+                raise MutoscopeError(
+                    f"leave_one_out chooses rows and targets, so takes no `{name}`."
+                )
+        table = Table(table._source, table.name, token=table.token)
+        dataset = cls(table, cutter.rows(options.get("where"), table), **options)
+        wanted = options.get("target_columns")
+        dataset._asked["targets"] = None, options.get("columns") if wanted is None else wanted, None
+        dataset._loses_rows, dataset._cutter = True, cutter
+        dataset._pin(table)
         return dataset
 
     def __len__(self) -> int:
@@ -239,6 +248,11 @@ class JoinedDataset(IterableDataset[Batch]):
         self.table, self._token = table, table.token
         self._scans = {part: table._request(*asked) for part, asked in self._asked.items()}
         self._columns = {part: table._columns_of(scan) for part, scan in self._scans.items()}
+        if self._cutter:
+            scan = self._scans["history"]
+            names = [table.time_column, *scan.columns, *self._scans["targets"].columns]
+            scan.columns = list(dict.fromkeys(names))
+            scan.last = None if scan.last is None else scan.last + self._cutter.after_history
 
     def _batches(self, epoch: int, steps: range) -> Iterator[Batch]:
         size, ahead = self._bundle_size, deque[Future[_Bundle]]()
@@ -300,8 +314,8 @@ class JoinedDataset(IterableDataset[Batch]):
             arrays = source.answer(join) if is_away else answer_join(source, join)  # type: ignore[arg-type]
             edges = [0, *accumulate(map(len, chosen))]
             parts = {
-                part: Tensors._split(*unpacked(part_of(arrays, part), columns), edges)
-                for part, columns in self._columns.items()
+                part: Tensors._split(columns, found, offsets, edges)
+                for part, (columns, found, offsets) in self._events(arrays, values).items()
             }
             columns = [Column(self._rows.user, "integer"), *self._rows.columns]
             rows = Tensors._split(columns, [users, *values], np.arange(len(users) + 1), edges)
@@ -310,9 +324,24 @@ class JoinedDataset(IterableDataset[Batch]):
             forgotten = part_of(arrays, "history").get(FORGOTTEN, NOTHING)
             return _Bundle(batches, users, forgotten, asked_s)
 
+    def _events(self, arrays: Any, rows: list[Values]) -> dict[str, Any]:
+        if not self._cutter:
+            return {k: unpacked(part_of(arrays, k), v) for k, v in self._columns.items()}
+        scanned = self.table._columns_of(self._scans["history"])
+        columns, values, offsets = unpacked(part_of(arrays, "history"), scanned)
+        since = np.asarray(rows[0]) - (self._lookback_us or 2**62)
+        found = {c.name: (c, v) for c, v in zip(columns, values, strict=True)}
+        parts = {}
+        for part, (events, own) in self._cutter.cut(offsets, np.asarray(values[0]), since).items():
+            pairs = [found[column.name] for column in self._columns[part]]
+            parts[part] = [c for c, _ in pairs], [take(v, events) for _, v in pairs], own
+        return parts
+
     def _request(self, users: Ints, values: list[Values], limits: Ints | None) -> Join:
         times = np.asarray(values[0]) if self._rows.has_time else np.full(len(users), LATEST)
         since = times - self._lookback_us if self._lookback_us else np.full(len(users), EARLIEST)
+        if self._cutter:
+            since, times = np.full(len(users), EARLIEST), np.full(len(users), LATEST)
         parts = {"history": (history := _for(self._scans["history"], users, since, times))}
         if self._position is not None:
             history.position = np.asarray(values[self._position]).tobytes()

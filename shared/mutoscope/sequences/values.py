@@ -46,7 +46,7 @@ def reusable(count: int) -> Ints:
     return np.frombuffer(pa.allocate_buffer(8 * count), np.int64)
 
 
-def offsets_of(lengths: NDArray[np.integer]) -> Ints:
+def offsets_of(lengths: NDArray[np.integer | np.bool_]) -> Ints:
     offsets = np.zeros(len(lengths) + 1, np.int64)
     np.cumsum(lengths, out=offsets[1:])
     return offsets
