@@ -24,6 +24,9 @@ app = typer.Typer()
 
 UserColumn = Annotated[str | None, text("COL", "The users' column. Default: the table's.")]
 TimeColumn = Annotated[str | None, text("COL", "The times' column. Default: the table's.")]
+Static = Annotated[
+    bool, typer.Option("--static", help="The table has no times, and one row for each key.")
+]
 Types = Annotated[
     list[str] | None, text("COL=TYPE", "integer, float, boolean, time, text or 'list of' one.")
 ]
@@ -46,6 +49,7 @@ def load(
     data: Data = None,
     user: UserColumn = None,
     time: TimeColumn = None,
+    static: Static = False,
     partition: Annotated[
         str | None, text("NAME", "Replace the earlier load, or the folder, of this name.")
     ] = None,
@@ -83,6 +87,7 @@ def load(
             decimal=decimal, encoding=encoding, types=dict(_pairs(type, "--type")),
             skip_bad_rows=skip_bad_rows, scheduler=scheduler, keyed_by=keyed_by,
             replace_from=replace_from, replace_until=replace_until, allow_repeats=allow_repeats,
+            static=static,
         )  # fmt: skip
     for warning in loaded.warnings:
         warn(warning)
@@ -101,6 +106,7 @@ def create(
     table: TableName,
     user: UserColumn = None,
     time: TimeColumn = None,
+    static: Static = False,
     store: StoreFolder = None,
     data: Data = None,
     type: Types = None,
@@ -112,8 +118,9 @@ def create(
 
     types = dict(_pairs(type, "--type"))
     made = create_table(
-        store_to_change(store, data), table, user=user, time=time, types=types, keyed_by=keyed_by
-    )
+        store_to_change(store, data), table, user=user, time=time, static=static, types=types,
+        keyed_by=keyed_by,
+    )  # fmt: skip
     if json:
         print_json(made)
     else:

@@ -50,6 +50,8 @@ def parse_events(body: bytes) -> list[Event]:
 
 def check_events(events: list[Event], schema: Schema) -> Batch:
     """Raises JobError, which names the first event at fault in some column."""
+    if schema.is_static:
+        raise JobError("invalid", f"{schema.table} is static, so only a load can change it.")
     _hold("Events times columns", len(events) * len(schema.columns), limits.MAX_BATCH_VALUES)
     spellings = _spellings(events, schema)
 
@@ -177,7 +179,7 @@ def read_plain_events(body: bytes, schema: Schema) -> Batch:
     """Decodes straight into the table's types. Raises ValueError if that needs a closer look."""
     most_events = min(limits.MAX_BATCH_EVENTS, limits.MAX_BATCH_VALUES // len(schema.columns))
     is_small = len(body) <= limits.MAX_BATCH_VALUES  # and so has no more values than that
-    if not is_small or body.count(b"{") > most_events:
+    if schema.is_static or not is_small or body.count(b"{") > most_events:
         raise ValueError
     columns = [Column(c.name, c.kind, c.is_list) for c in schema.columns if c.kind != "empty"]
     events = _decoder(schema.user, *columns).decode(body).events

@@ -28,6 +28,15 @@ class Column(Struct, frozen=True):
         return f"list of {self.kind}" if self.is_list else self.kind
 
 
+NO_TIME = Column(" no-time", "time")
+"""The first column of a static table, which no user sees."""
+
+
+def shown(columns: list[Column]) -> dict[str, str]:
+    """Each column's type by its name, as users are told them."""
+    return {column.name: column.type for column in columns if column.name != NO_TIME.name}
+
+
 class Retention(Struct, frozen=True):
     """What a table keeps: events by their age and by a sequence's length, and old versions by
     their number and by the time since the next one came. None keeps all."""
@@ -57,6 +66,10 @@ class Schema(Struct, frozen=True):
     oldest: int = 1  # the first version that is still kept
     ancestors: list[tuple[str, int, int]] = []
     dropped: bool = False  # a dropped table, which no reader sees and which takes no events
+
+    @property
+    def is_static(self) -> bool:
+        return self.columns[0].name == NO_TIME.name
 
 
 class Tables(Struct, tag=True):

@@ -13,6 +13,8 @@ The hidden column ARRIVAL orders events of the same time, and says which snapsho
 
 A live event has its record's serial, and no version. A loaded one has its load's version, and the
 serial that the stream had reached by then.
+
+A static table has one row for each key. Its time is the hidden column NO_TIME, which holds ALWAYS.
 """
 
 from collections.abc import Mapping
@@ -35,6 +37,7 @@ NUMBERS = ("integer", "float")
 Places = dict[str, tuple[int, int]]
 """Each key's group, which is a value in RocksDB, and its block in that."""
 
+ALWAYS = -62_135_596_800 * 10**6  # the start of the year 1, before any event
 SERIAL_STEP = 1_000_000  # a power of ten, which blocks divide out
 WORDS = pa.schema([("id", pa.int64()), ("text", pa.large_string())])
 TYPES = {

@@ -17,7 +17,7 @@ from msgspec.structs import replace
 
 from mutoscope.errors import MutoscopeError
 from mutoscope.protocol.ids import check_table
-from mutoscope.protocol.sequences import Column, Key, Retention, Schema
+from mutoscope.protocol.sequences import NO_TIME, Column, Key, Retention, Schema
 from mutoscope.protocol.tokens import Token
 from mutoscope.sequences.columns import (
     ARRIVAL_GROUP,
@@ -134,6 +134,10 @@ class Manifest(Struct, kw_only=True):
     @property
     def columns(self) -> list[Column]:
         return self.columns_at(self.version)
+
+    @property
+    def is_static(self) -> bool:
+        return bool(self.versions) and self.columns[0].name == NO_TIME.name
 
     @property
     def retention(self) -> Retention:

@@ -17,5 +17,5 @@ def find_name(names: Sequence[str], wanted: str, owner: object) -> int:
 
 
 def find_column(schema: Schema, name: str) -> Column:
-    names = [column.name for column in schema.columns]
-    return schema.columns[find_name(names, name, f"The table {schema.table}")]
+    columns = schema.columns[schema.is_static :]
+    return columns[find_name([c.name for c in columns], name, f"The table {schema.table}")]

@@ -48,7 +48,8 @@ class Table:
         self._schema = schema = unwrap(self._source.answer(describe), asks.Schema)
         self._by_name = {column.name: column for column in schema.columns}
         self.version = schema.version
-        self.user_column, self.time_column = schema.user, schema.columns[0].name
+        self.user_column, self.is_static = schema.user, schema.is_static
+        self.time_column = None if schema.is_static else schema.columns[0].name
 
     @property
     def _pin(self) -> tuple[str, str, int, int | None]:
@@ -64,8 +65,8 @@ class Table:
 
     @property
     def columns(self) -> dict[str, str]:
-        """Each column's type, the time's first."""
-        return {column.name: column.type for column in self._schema.columns}
+        """Each column's type, the time's first. A static table has no time."""
+        return asks.shown(self._schema.columns)
 
     def scan(
         self,
@@ -88,6 +89,8 @@ class Table:
 
         The ids of another table's text column serve as `users` too.
         """
+        if self.is_static and (before is not None or after is not None):
+            raise MutoscopeError(f"{self.name} is static, so it has no `before` or `after`.")
         asked = arguments.read_users(users)
         ids = self._respelt(asked) if asked.respelt else asked.ids
         scan = self._request(last, columns, where)

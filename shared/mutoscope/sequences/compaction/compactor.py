@@ -11,7 +11,13 @@ import pyarrow as pa
 from mutoscope.errors import Damaged
 from mutoscope.protocol.sequences import Column
 from mutoscope.sequences.columns import BESIDE_TIME, HIDDEN, REVIVAL, keyed, recast, spelt
-from mutoscope.sequences.compaction.filters import Flags, Replaced, added_after, outlived
+from mutoscope.sequences.compaction.filters import (
+    Flags,
+    Replaced,
+    added_after,
+    outlived,
+    superseded,
+)
 from mutoscope.sequences.events import Events
 from mutoscope.sequences.files import link_folder, scratch_folder
 from mutoscope.sequences.manifest import Change, Manifest, Version, now_us
@@ -55,12 +61,14 @@ class Compactor:
         if pairs := recasts(manifest, version):
             self._recast(pairs)
         manifest.versions.append(version)
-        manifest.displaced = sum(s.events for s in manifest.segments if s.until == number)
         if change.segments and (segment := change.segments[manifest.shard[0]]):
             if not (staged / segment.name).is_dir():
                 raise Damaged(f"This store lacks the files of version {number}.")
             link_folder(staged / segment.name, self.table / segment.name)
             manifest.segments.append(segment)
+            if manifest.is_static:
+                self._split(manifest.current, superseded, number)
+        manifest.displaced = sum(s.events for s in manifest.segments if s.until == number)
 
     def compact_by_tiers(self) -> None:
         """Merges the newest segments by tiers, and drops the versions that retention lets go."""

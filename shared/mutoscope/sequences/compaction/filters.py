@@ -77,6 +77,11 @@ def outlived(trim: Version, events: Events) -> Flags:
     return is_outlived & came
 
 
+def superseded(events: Events) -> Flags:
+    """All but the newest row of each key, in sorted events."""
+    return np.append(events.keys[1:] == events.keys[:-1], False)[: len(events.keys)]
+
+
 def added_after(version: int, events: Events) -> Flags:
     """Those that a later version loaded or brought back."""
     return np.maximum(_hidden(events, ARRIVAL) % SERIAL_STEP, _hidden(events, REVIVAL)) > version

@@ -1,5 +1,6 @@
 """Adds event files to a table, as one new version."""
 
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -10,10 +11,10 @@ import numpy as np
 import pyarrow as pa
 
 from mutoscope.errors import MutoscopeError
-from mutoscope.protocol.sequences import Column, Key
-from mutoscope.sequences.columns import ARRIVAL, ORIGIN, SERIAL_STEP, WORDS, name_of
+from mutoscope.protocol.sequences import NO_TIME, Column, Key, shown
+from mutoscope.sequences.columns import ALWAYS, ARRIVAL, ORIGIN, SERIAL_STEP, WORDS, name_of
 from mutoscope.sequences.compaction.compactor import recasts
-from mutoscope.sequences.compaction.filters import within
+from mutoscope.sequences.compaction.filters import superseded, within
 from mutoscope.sequences.events import Events
 from mutoscope.sequences.files import scratch_folder
 from mutoscope.sequences.ingest import partitions
@@ -54,6 +55,7 @@ class Intent:
     span: tuple[int, int] | None = None
     allows_repeats: bool = False
     keyed_by: Key | None = None
+    is_static: bool = False
 
 
 class Load:
@@ -81,6 +83,8 @@ class Load:
             else Manifest(table=table, identity="")
         )
         self._columns = [msgspec.structs.replace(c, has_missing=False) for c in reader.columns]
+        if intent.is_static:
+            self._columns.insert(0, NO_TIME)
         origins = len(files) if any(file.partition for file in self._files) else 0
         version = Version(0, 0, 0, intent.partition, origins=origins, keyed_by=intent.keyed_by)
         self._manifest, self._change = manifest, manifest.change(version, self._columns)
@@ -90,7 +94,7 @@ class Load:
         version.serial = transaction.serial
         pairs = zip(manifest.columns, self._columns, strict=False)
         shared = [(old, new) for old, new in pairs if old.kind != "empty"]
-        is_checked = shared and not intent.allows_repeats
+        is_checked = shared and not (intent.allows_repeats or intent.is_static)
         self._sample = Sample(list(files), shared, intent.span) if is_checked else None
 
     def run(self, lookup: Lookup, builders: Builders, progress: Progress) -> Loaded:
@@ -110,10 +114,15 @@ class Load:
             places, report = change.places, partial(progress, "build")
             change.segments = [
                 build_segment(
-                    transaction.scratch, spill.parts(), places, dictionaries, report, builders
+                    transaction.scratch, self._parts(spill), places, dictionaries, report, builders
                 )
                 for spill in spills
             ]
+        if repeats := change.version.events - sum(meta.events for meta in change.segments if meta):
+            change.version.events -= repeats
+            self._warn(
+                f"{repeats:,} rows were left out, as a later row has the same {reader.user}."
+            )
         change.version.made_us = now_us()
         if transaction.manifests:
             transaction.commit(change)
@@ -122,8 +131,12 @@ class Load:
         return Loaded(
             self._table, change.number, change.version.events,
             sum(manifest.displaced for manifest in transaction.manifests), reader.skipped,
-            reader.first_skipped or None, {c.name: c.type for c in self._columns}, reader.warnings,
+            reader.first_skipped or None, shown(self._columns), reader.warnings,
         )  # fmt: skip
+
+    def _parts(self, spill: Spill) -> list[Callable[[], Events]]:
+        parts = spill.parts()
+        return [partial(_newest_rows, part) for part in parts] if self._intent.is_static else parts
 
     def _read(self, spills: list[Spill], dictionaries: Dictionaries) -> None:
         change, version, span = self._change, self._change.version, self._intent.span
@@ -135,6 +148,8 @@ class Load:
         forgotten = outside = 0
         for rows in self._reader.rows():
             file, events = self._numbers[rows.source], Events(user_keys(rows.users), rows.columns)
+            if self._intent.is_static:
+                events.columns = {NO_TIME.name: np.full(len(rows.users), ALWAYS), **rows.columns}
             events = events.only(~among(events.keys, hidden))
             version.events += (count := len(events.keys))
             forgotten += len(rows.users) - count
@@ -185,6 +200,11 @@ class Load:
 
     def _warn(self, warning: str) -> None:
         self._reader.warnings.append(warning)
+
+
+def _newest_rows(part: Callable[[], Events]) -> Events:
+    events = part()
+    return events.only(~superseded(events))
 
 
 def _check_exact(transaction: Transaction, pairs: list[tuple[Column, Column]]) -> None:

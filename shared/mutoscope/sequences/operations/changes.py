@@ -15,6 +15,7 @@ from mutoscope.sequences.files import scratch_folder
 from mutoscope.sequences.ingest.dask_cluster import builders_at
 from mutoscope.sequences.ingest.loader import Intent, Load, Loaded
 from mutoscope.sequences.ingest.partitions import under_name
+from mutoscope.sequences.manifest import Manifest
 from mutoscope.sequences.operations.people import inherit_tombstones, store_tombstones
 from mutoscope.sequences.operations.targets import StoreLookup, open_target
 from mutoscope.sequences.progress import Progress, quietly
@@ -27,7 +28,8 @@ from mutoscope.sequences.values import EARLIEST, LATEST
 
 TOKENS = timedelta(days=7)
 LONGEST = timedelta(days=365_000)
-FIRST_LOAD = "A table's first load needs --user and --time."
+IF_NO_TIME = " For a table with no times, pass --static in place of --time."
+FIRST_LOAD = f"A table's first load needs --user and --time.{IF_NO_TIME}"
 
 Moment = date | np.datetime64 | str
 
@@ -39,6 +41,7 @@ def load_events(
     *,
     user: str | None = None,
     time: str | None = None,
+    static: bool = False,
     partition: str | None = None,
     replace_from: Moment | None = None,
     replace_until: Moment | None = None,
@@ -58,25 +61,22 @@ def load_events(
         target.transaction(table) as transaction,
         closing(StoreLookup(store, transaction, table)) as lookup,
     ):
-        known = transaction.manifests[0].columns if transaction.manifests else []
-        user, time = (
-            (user or transaction.manifests[0].user, time or known[0].name)
-            if known
-            else (user, time)
-        )
-        if not (user and time):
-            raise MutoscopeError(FIRST_LOAD)
-        keyed_by = keyed_by or (None if known else "person")
+        user, time = _key_columns(transaction.manifests, user, time, static)
+        static, is_new = time is None, not transaction.manifests
+        if static and span:
+            raise MutoscopeError(f"{table} is static, so it has no span of time to replace.")
+        known = [] if is_new else transaction.manifests[0].columns[static:]
+        keyed_by = keyed_by or ("person" if is_new else None)
         if keyed_by == "person":
             transaction.tombstones = union(transaction.tombstones, store_tombstones(target))
-        options = ReadOptions(user=user, time=time, **reading)
+        options = ReadOptions(user=user, time=time, if_no_time=IF_NO_TIME * is_new, **reading)
         files = find_files(events)
         if partition:
             files = under_name(files, partition, lookup.origins)
-        names = [user, time, *(column.name for column in known)]
+        names = [user, *filter(None, [time]), *(column.name for column in known)]
         sources = open_files(files, options, scratch_folder(transaction.scratch), names)
         reader = Reader(sources, options, known, progress, lookup.held)
-        intent = Intent(partition, span, allow_repeats, keyed_by)
+        intent = Intent(partition, span, allow_repeats, keyed_by, static)
         load = Load(transaction, table, reader, dict(zip(sources, files, strict=True)), intent)
         loaded = load.run(lookup, builders, progress)
         if keyed_by == "person":
@@ -90,23 +90,40 @@ def create_table(
     *,
     user: str | None = None,
     time: str | None = None,
+    static: bool = False,
     types: Mapping[str, str] | None = None,
     keyed_by: Key | None = None,
 ) -> Loaded:
     """A table with no events, for live ones. To a table that exists, it adds the new columns."""
-    if not (user and time):
+    if not (user and (time or static)):
         with open_target(store, quietly) as target, target.transaction(table) as transaction:
             if not transaction.manifests:
                 raise MutoscopeError(f"There is no table {table!r}. {FIRST_LOAD}")
-            user, time = (
-                user or transaction.manifests[0].user,
-                time or transaction.manifests[0].columns[0].name,
-            )
-    names = [user, time, *(types := types or {})]
+            user, time = _key_columns(transaction.manifests, user, time, static)
+    names = [user, *filter(None, [time]), *(types := types or {})]
     empty = pa.table([pa.array([], pa.string())] * len(names), names)
     return load_events(
-        empty, store, table, user=user, time=time, keyed_by=keyed_by, types=dict(types)
-    )
+        empty, store, table, user=user, time=time, static=static, keyed_by=keyed_by,
+        types=dict(types),
+    )  # fmt: skip
+
+
+def _key_columns(
+    manifests: list[Manifest], user: str | None, time: str | None, static: bool
+) -> tuple[str, str | None]:
+    """The columns of the user and the time, as given or as the table has them. None if static."""
+    if static and time:
+        raise MutoscopeError("Give --time or --static, and not both.")
+    if not manifests:
+        if not (user and (time or static)):
+            raise MutoscopeError(FIRST_LOAD)
+        return user, time or None
+    manifest = manifests[0]
+    if manifest.is_static and time:
+        raise MutoscopeError(f"{manifest.table} is static, so leave out --time.")
+    if static and not manifest.is_static:
+        raise MutoscopeError(f"{manifest.table} has times, so leave out --static.")
+    return user or manifest.user, None if manifest.is_static else time or manifest.columns[0].name
 
 
 def retain(
@@ -132,6 +149,8 @@ def retain(
     with open_target(store, progress) as target, target.transaction(table) as transaction:
         if not transaction.manifests:
             raise target.no_table(table)
+        if age is not None and transaction.manifests[0].is_static:
+            raise MutoscopeError(f"{table} is static, so its rows have no age.")
         transaction.commit(transaction.manifests[0].trim(retention, transaction.serial))
     return retention
 

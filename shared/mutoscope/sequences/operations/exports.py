@@ -31,7 +31,7 @@ def export(table: Table, to: Address, *, progress: Progress = quietly) -> int:
     """
     writing = _whole_object(to) if is_url(to) else _whole_file(Path(to))
     table = Table(table._source, table.name, token=table.token)
-    users, columns = np.sort(table.users()), table._schema.columns
+    users, columns = np.sort(table.users()), table._schema.columns[table.is_static :]
     pages = np.array_split(users, len(users) // USERS_A_SCAN + 1)
     are_numbers = all((table.text(table.user_column, p) == p.astype(str)).all() for p in pages)
     fields = [(table.user_column, TYPES["integer" if are_numbers else "text"])]

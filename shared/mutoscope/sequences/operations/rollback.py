@@ -6,7 +6,7 @@ from numbers import Integral
 
 from mutoscope.errors import MutoscopeError
 from mutoscope.protocol.ids import folded
-from mutoscope.protocol.sequences import Retention
+from mutoscope.protocol.sequences import Retention, shown
 from mutoscope.sequences.ingest.partitions import files_named
 from mutoscope.sequences.manifest import Change, Manifest, Version, now_us
 from mutoscope.sequences.names import find_name
@@ -112,8 +112,9 @@ def _without_column(manifest: Manifest, version: Version, name: str) -> Change:
     columns = manifest.columns
     if folded(name) in (folded(manifest.user), folded(columns[0].name)):
         raise MutoscopeError(f"Every event needs its user and its time, so {name} must stay.")
-    index = find_name([column.name for column in columns], name, f"The table {manifest.table}")
-    return manifest.change(version, columns[:index] + columns[index + 1 :])
+    names = list(shown(columns))
+    dropped = names[find_name(names, name, f"The table {manifest.table}")]
+    return manifest.change(version, [column for column in columns if column.name != dropped])
 
 
 def _retention_warnings(manifest: Manifest, to: int) -> list[str]:

@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from mutoscope.protocol.sequences import Census, Column, Schema, Stats
+from mutoscope.protocol.sequences import Census, Column, Schema, Stats, shown
 from mutoscope.sequences.columns import HIDDEN, ORIGIN
 from mutoscope.sequences.origins import read_origin
 from mutoscope.sequences.scan.scanner import scan_all, sequence_lengths
@@ -150,7 +150,7 @@ def stats_of(shards: list[Census], schema: Schema) -> Stats:
         version=schema.version,
         users=tally.total(),
         events=events,
-        columns={column.name: column.type for column in schema.columns},
+        columns=shown(schema.columns),
         lengths={k: ascending[ranks.searchsorted(q * ranks[-1])] for k, q in QUANTILES.items()},
         partitions=list(dict.fromkeys(shards[0].partitions + sorted(folders, key=natural))),
         segments=sum(each.segments for each in shards),

@@ -176,7 +176,12 @@ def _find_layout(head: list[str], label: str, options: ReadOptions) -> tuple[str
         raise MutoscopeError(
             f"{label}: no header names a column {wanted}. {found} Check --time-column."
         )
+    if options.time is None:
+        raise MutoscopeError(
+            f"{label}: no header names a column {wanted}. {found} Check --user or, if the file has "
+            "no header, pass --names."
+        )
     raise MutoscopeError(
         f"{label}: no header names the columns {wanted}. {found} Check --user and --time or, if "
-        "the file has no header, pass --names."
+        f"the file has no header, pass --names.{options.if_no_time}"
     )

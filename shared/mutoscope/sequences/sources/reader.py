@@ -54,7 +54,10 @@ class _File:
         times = (options.time or "", *options.other_times)
         time = next((each for each in times if folded(each) in map(folded, names)), options.time)
         self.user = None if options.user is None else find_name(names, options.user, source.label)
-        self.time = None if time is None else find_name(names, time, source.label)
+        try:
+            self.time = None if time is None else find_name(names, time, source.label)
+        except MutoscopeError as error:
+            raise MutoscopeError(f"{error}{options.if_no_time}") from None
         if self.user == self.time:
             raise MutoscopeError("--user and --time name the same column.")
         self.parsers: dict[int, ColumnParser] = {}

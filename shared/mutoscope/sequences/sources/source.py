@@ -18,11 +18,13 @@ class ReadOptions:
     """`user` and `time` name columns. docs/event-files.md explains the rest.
 
     `other_times` are names to try, in order, in a file that has no column `time`.
+    `if_no_time` ends the error about a file that has none of them.
     """
 
     user: str | None
     time: str | None
     other_times: tuple[str, ...] = ()
+    if_no_time: str = ""
     names: list[str] | None = None
     delimiter: str | None = None
     encoding: str = "utf-8"
