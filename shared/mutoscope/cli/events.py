@@ -1,5 +1,6 @@
 """`mutoscope events load`, `create`, `scan` and `stats`."""
 
+import re
 from datetime import datetime
 from typing import Annotated
 
@@ -21,6 +22,8 @@ from mutoscope.errors import MutoscopeError
 from mutoscope.protocol.sequences import Key
 
 app = typer.Typer()
+
+FILTER, STRICT_FILTER = r"(.*?)([<>]?=)(.*)", r"(.*?)([<>])(.*)"
 
 UserColumn = Annotated[str | None, text("COL", "The users' column. Default: the table's.")]
 TimeColumn = Annotated[str | None, text("COL", "The times' column. Default: the table's.")]
@@ -137,16 +140,16 @@ def scan(
     before: Annotated[str | None, text("TIME", "Up to this time, which is left out.")] = None,
     last: Annotated[int | None, typer.Option(metavar="N", min=0, help="The latest N.")] = None,
     columns: Annotated[str | None, text("A,B", "Default: all.")] = None,
-    where: Annotated[list[str] | None, text("COL=VALUE", "Repeat it to allow several.")] = None,
+    where: Annotated[
+        list[str] | None, text("COL=VALUE", "Repeat it to allow several. For a range: < <= > >=.")
+    ] = None,
     version: Version = None,
     token: Annotated[str | None, text("TOKEN", "What an earlier scan saw.")] = None,
     with_token: Annotated[bool, typer.Option("--with-token", help="Print this scan's.")] = False,
     json: options.Json = False,
 ) -> None:
     """Print each user's events, oldest first."""
-    filters: dict[str, list[str]] = {}
-    for name, value in _pairs(where, "--where"):
-        filters.setdefault(name.strip().casefold(), []).append(value)
+    filters = _filters(where or [])
     with open_store(store, data) as opened:
         history = opened.table(table, version, token=token).scan(
             users, before=before, after=after, last=last, columns=_listed(columns), where=filters
@@ -221,6 +224,24 @@ def _pairs(flags: list[str] | None, flag: str) -> list[tuple[str, str]]:
         if "=" not in pair:
             raise MutoscopeError(f"{flag} takes a column, = and a value, and got {pair!r}.")
     return [pair.partition("=")[::2] for pair in flags or []]
+
+
+def _filters(flags: list[str]) -> dict[str, list[str] | dict[str, str]]:
+    found: dict[str, list[tuple[str, str]]] = {}
+    for flag in flags:
+        if not (parts := re.fullmatch(FILTER if "=" in flag else STRICT_FILTER, flag, re.S)):
+            raise MutoscopeError(f"--where takes a column, = and a value, and got {flag!r}.")
+        found.setdefault(parts[1].strip().casefold(), []).append((parts[2], parts[3]))
+    filters: dict[str, list[str] | dict[str, str]] = {}
+    for name, pairs in found.items():
+        bounds = dict(pairs)
+        if set(bounds) == {"="}:
+            filters[name] = [value for _, value in pairs]
+        elif "=" in bounds or len(bounds) < len(pairs):
+            raise MutoscopeError(f"--where takes values or one range for {name}, and no more.")
+        else:
+            filters[name] = bounds
+    return filters
 
 
 def _described(columns: dict[str, str]) -> str:

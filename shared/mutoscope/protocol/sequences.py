@@ -92,6 +92,13 @@ class Pinned(Struct, tag=True):
     serial: int | None
 
 
+class Range(Struct):
+    """The stored values from `least` to `most`, both included. Floats are compared as floats."""
+
+    least: int
+    most: int
+
+
 class Scan(Pinned):
     """`users`, `after`, `before` and `position` have an entry for each history.
 
@@ -104,7 +111,7 @@ class Scan(Pinned):
     position: bytes | None
     last: Annotated[int, Meta(ge=0)] | None
     columns: list[str]
-    where: dict[str, list[int]]
+    where: dict[str, list[int] | Range]
     tokens: bytes | None = None
 
     def check_size(self) -> None:

@@ -1,6 +1,8 @@
 """Turns a caller's users, times and values into the 64-bit forms that the store compares."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from datetime import date, datetime, time
 from decimal import Decimal
 from typing import Any, NamedTuple
@@ -12,14 +14,17 @@ from numpy.typing import NDArray
 from mutoscope.errors import MutoscopeError
 from mutoscope.protocol import dates, spellings
 from mutoscope.protocol.ids import ids_of, read_user, user_id
-from mutoscope.protocol.sequences import Column, Schema
+from mutoscope.protocol.sequences import Column, Range, Schema
 from mutoscope.protocol.tokens import read_token
 from mutoscope.sequences.sources.cells import are_rounded
 from mutoscope.sequences.sources.column_parser import PATTERNS, ColumnParser
 from mutoscope.sequences.sources.times import TimeParser
-from mutoscope.sequences.values import LATEST, MISSING, Ints, text_ids
+from mutoscope.sequences.values import EARLIEST, LATEST, MISSING, Ints, text_ids
 
-Times = datetime | date | np.datetime64 | str | Iterable[Any] | None
+Times = datetime | date | np.datetime64 | str | int | Iterable[Any] | None
+COMPARISONS = ("<", "<=", ">", ">=")
+# From 1973 to 2286. No time of those years has this size in seconds, milliseconds or nanoseconds.
+USUAL_US = 10**14, 10**16
 
 
 class Users(NamedTuple):
@@ -144,6 +149,30 @@ def as_times(times: Times, count: int, default: int, name: str) -> Ints:
     return one_for_each(moments, count, name)
 
 
+def as_integers(times: Times) -> Ints | None:
+    """None unless the times are given as integers, as a batch holds them."""
+    if isinstance(times, list | tuple):
+        times = _listed(times)
+        if set(map(type, times)) != {int}:
+            return None
+    elif not (isinstance(times, int) or hasattr(times, "__array__")):
+        return None
+    if (array := as_array(times)).dtype.kind != "i":
+        return None
+    return (array.ravel() if array.ndim else array).astype(np.int64, copy=False)
+
+
+def are_usual(micros: Ints) -> NDArray[np.bool_]:
+    return (USUAL_US[0] <= micros) & (micros < USUAL_US[1])
+
+
+def other_unit(number: int, name: str) -> MutoscopeError:
+    return MutoscopeError(
+        f"`{name}` reads an integer as microseconds since 1970, and {number} seems to have another "
+        f"unit. Pass a datetime, or a numpy.datetime64 with its unit."
+    )
+
+
 def one_for_each(values: Ints, count: int, name: str) -> Ints:
     if values.ndim and values.shape != (count,):
         raise MutoscopeError(f"`{name}` has {values.size} entries, for {count} users.")
@@ -159,6 +188,10 @@ def _micros(moment: object, name: str) -> int:
         return dates.micros(
             moment if isinstance(moment, datetime) else datetime.combine(moment, time())
         )
+    if type(moment) is int:
+        if not USUAL_US[0] <= moment < USUAL_US[1]:
+            raise other_unit(moment, name)
+        return moment
     if not isinstance(moment, str):
         raise MutoscopeError(
             f"`{name}` takes a datetime or a numpy.datetime64, and got {moment!r}."
@@ -167,6 +200,60 @@ def _micros(moment: object, name: str) -> int:
         return dates.read_lone_time(moment)
     except ValueError as error:
         raise MutoscopeError(f"`{name}`: {moment!r} {error}.") from None
+
+
+def as_filter(wanted: object, column: Column) -> list[int] | Range:
+    return _as_range(wanted, column) if isinstance(wanted, Mapping) else as_stored(wanted, column)
+
+
+def _as_range(bounds: Mapping[Any, object], column: Column) -> list[int] | Range:
+    """Such as {">=": 4, "<": 5}. A range that no value lies in becomes a list of none."""
+    if not bounds or not set(bounds) <= set(COMPARISONS):
+        raise MutoscopeError(
+            f"A range in `where` has the keys {', '.join(COMPARISONS)}, and got {dict(bounds)!r}."
+        )
+    if column.is_list or column.kind in ("text", "boolean"):
+        raise MutoscopeError(
+            f"A range needs numbers or times, and the column {column.name} is {column.type}."
+        )
+    if column.kind == "empty":
+        return []
+    is_float = column.kind == "float"
+    least, most = (-math.inf, math.inf) if is_float else (EARLIEST, LATEST)
+    for comparison, given in bounds.items():
+        bound = _bound(given, column)
+        if is_float:
+            above, below = math.nextafter(bound, math.inf), math.nextafter(bound, -math.inf)
+            is_beyond = bound == {">": math.inf, "<": -math.inf}.get(comparison)
+            if is_beyond:
+                return []
+            ends = {">": above, ">=": bound, "<": below, "<=": bound}
+        else:
+            bound = min(max(bound, MISSING), LATEST + 1)
+            down, up = math.floor(bound), math.ceil(bound)
+            ends = {">": down + 1, ">=": up, "<": up - 1, "<=": down}
+        if comparison.startswith(">"):
+            least = max(least, ends[comparison])
+        else:
+            most = min(most, ends[comparison])
+    if least > most:
+        return []
+    stored = np.array([least, most], np.float64 if is_float else np.int64).view(np.int64)
+    return Range(*stored.tolist())
+
+
+def _bound(given: object, column: Column) -> float:
+    """An integer stays exact, and a column of integers may have a bound with a fraction."""
+    if not _is_one(given):
+        raise MutoscopeError(f"`where`: a range's bound is one value, and got {given!r}.")
+    (value,) = _listed(given)
+    if column.kind == "integer":
+        with suppress(ValueError):
+            return value if type(value) is int else spellings.read_integer(str(value))
+        column = Column(column.name, "float")
+    if (stored := as_stored(value, column)[0]) == MISSING:
+        raise MutoscopeError(f"`where`: a range's bound cannot be missing, and got {given!r}.")
+    return float(np.int64(stored).view(np.float64)) if column.kind == "float" else stored
 
 
 def as_stored(wanted: object, column: Column) -> list[int]:

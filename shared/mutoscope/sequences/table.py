@@ -84,8 +84,8 @@ class Table:
 
         `before` is exclusive and `after` inclusive. `position` keeps the events that come before
         that index in the user's whole sequence, and `token` those that an earlier scan could see.
-        Each is one value, or one for each user. `where` gives a column's value, or several. Of the
-        events that pass all these, the `last` are kept.
+        Each is one value, or one for each user. `where` gives a column's value, or several, or a
+        range such as {">=": 4}. Of the events that pass all these, the `last` are kept.
 
         The ids of another table's text column serve as `users` too.
         """
@@ -95,8 +95,8 @@ class Table:
         ids = self._respelt(asked) if asked.respelt else asked.ids
         scan = self._request(last, columns, where)
         scan.users = ids.tobytes()
-        scan.after = arguments.as_times(after, len(ids), EARLIEST, "after").tobytes()
-        scan.before = arguments.as_times(before, len(ids), LATEST, "before").tobytes()
+        scan.after = self._times(after, ids, EARLIEST, "after").tobytes()
+        scan.before = self._times(before, ids, LATEST, "before").tobytes()
         if position is not None:
             scan.position = arguments.as_positions(position, len(ids)).tobytes()
         if token is not None:
@@ -119,6 +119,17 @@ class Table:
             token = write_token(scan.identity, Token(scan.version, int(arrays[SEEN][0])))
         one = token if isinstance(token, str) else None
         return History(arrays, self._columns_of(scan), to_text, one)
+
+    def _times(self, times: Times, ids: Ints, default: int, name: str) -> Ints:
+        """Integers are microseconds. If none looks it, the users' own times must be as unusual."""
+        if times is None or (micros := arguments.as_integers(times)) is None:
+            return arguments.as_times(times, len(ids), default, name)
+        if micros.any() and not arguments.are_usual(micros).any():
+            after, before = arguments.USUAL_US
+            usual = self.scan(ids, after=after, before=before - 1, last=1, columns=[])
+            if usual.offsets[-1]:
+                raise arguments.other_unit(int(micros[micros != 0][0]), name)
+        return arguments.as_times(micros.view("datetime64[us]"), len(ids), default, name)
 
     def users(self) -> Ints:
         """The id of every user with an event. `scan` takes these, and `text` names them."""
@@ -204,7 +215,7 @@ class Table:
         chosen = dict.fromkeys(self._column(name).name for name in names)
         filters = {find_column(self._schema, name): value for name, value in (where or {}).items()}
         stored = {
-            column.name: arguments.as_stored(value, column) for column, value in filters.items()
+            column.name: arguments.as_filter(value, column) for column, value in filters.items()
         }
         most = None if last is None else min(int(last), LATEST)
         return asks.Scan(*self._pin, b"", b"", b"", None, most, list(chosen), stored)

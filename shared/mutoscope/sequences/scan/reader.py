@@ -188,8 +188,7 @@ class FolderReader:
         if scan.position:
             scanner.stop_at(ints_of(scan.position)[rows])
         filters = zip(found[len(scan.columns) :], scan.where.values(), strict=True)
-        where = {column: np.array(allowed, np.int64) for column, allowed in filters}
-        scanner.choose(_last(scan), where, len(scan.columns))
+        scanner.choose(_last(scan), dict(filters), len(scan.columns))
         return scanner
 
 

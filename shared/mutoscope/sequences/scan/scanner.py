@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mutoscope.errors import MutoscopeError
-from mutoscope.protocol.sequences import Column
+from mutoscope.protocol.sequences import Column, Range
 from mutoscope.sequences.columns import (
     ARRIVAL,
     HIDDEN,
@@ -33,6 +33,7 @@ from mutoscope.sequences.values import (
 
 ARRIVALS, REVIVALS = HIDDEN[ARRIVAL], HIDDEN[REVIVAL]
 EVERYTHING = 2**62
+Filters = dict[Column, list[int] | Range]
 
 
 def scan_all(snapshot: Snapshot, keys: Ints) -> "Scanner":
@@ -80,7 +81,7 @@ class Scanner:
         for edge in (LOW, SURE, HIGH):
             np.minimum(self._bounds[..., edge], cuts, out=self._bounds[..., edge])
 
-    def choose(self, last: int, where: dict[Column, Ints], width: int = 0) -> None:
+    def choose(self, last: int, where: Filters, width: int = 0) -> None:
         """`width` columns will be read, so an answer past the limit is refused before any work."""
         scans = np.arange(len(self._bounds))
         if self._room < EVERYTHING and (where or width):
@@ -117,9 +118,7 @@ class Scanner:
                 return packed
         return self.read(column)
 
-    def _matching(
-        self, bounds: Ints, asked: Ints, scans: Ints, last: int, where: dict[Column, Ints]
-    ) -> Ints:
+    def _matching(self, bounds: Ints, asked: Ints, scans: Ints, last: int, where: Filters) -> Ints:
         """The runs of the `last` events that pass the filters, looking ever further back."""
         limits, found = self._snapshot.limits, [np.empty((0, 3), np.int64)]
         if limits is not None:
@@ -138,8 +137,7 @@ class Scanner:
                 pieces = kernels.pieces_of(runs)
                 wanted = np.ones(runs[:, 2].sum(), bool)
                 for column, allowed in where.items():
-                    values = self._gather(column, pieces)
-                    wanted &= values == allowed if len(allowed) == 1 else np.isin(values, allowed)
+                    wanted &= _passing(self._gather(column, pieces), column, allowed)
                 if limits is not None:
                     kernels.hide_later(runs, self._gather(ARRIVALS, pieces), limits, wanted)
                 if limits is not None and self._segment_set.has_revived:
@@ -210,6 +208,15 @@ class Scanner:
                 "The answer would be too large for one call to the service. Scan fewer users or "
                 "columns at once, or give `last`."
             )
+
+
+def _passing(values: Ints, column: Column, allowed: list[int] | Range) -> NDArray[np.bool_]:
+    if isinstance(allowed, list):
+        wanted = np.array(allowed, np.int64)
+        return values == wanted if len(wanted) == 1 else np.isin(values, wanted)
+    kind = np.float64 if column.kind == "float" else np.int64
+    least, most = np.array([allowed.least, allowed.most], np.int64).view(kind)
+    return (values != MISSING) & (least <= values.view(kind)) & (values.view(kind) <= most)
 
 
 def _lengths(runs: Ints, scans: int) -> Ints:
