@@ -131,13 +131,20 @@ def _kept_offsets(offsets: Tensor, kept: Tensor) -> Tensor:
 
 @dataclass(frozen=True, eq=False)
 class Batch:
-    """`rows` has an entry for each row, and `history` and `targets` one for each event."""
+    """`rows` has an entry for each row, and `history` and `targets` one for each event.
+
+    With `group_by` there is a history for each group, and row i has `history_index[i]`.
+    `histories` has the other tables' histories, by name.
+    """
 
     rows: Tensors
     history: Tensors
     targets: Tensors | None
     epoch: int
     step: int
+    history_index: Tensor | None = None
+    histories: dict[str, Tensors] = dataclasses.field(default_factory=dict)
+    _taken: int = 0  # how much of the epoch all ranks have had, with this step
 
     @property
     def offsets(self) -> Tensor:
@@ -150,12 +157,25 @@ class Batch:
         return self._map(Tensor.pin_memory)
 
     def _only(self, rows: Tensor) -> "Batch":
-        return self._with_parts(lambda part: part._only(rows))
+        """`rows` is a mask, which takes each group whole or not at all."""
+        kept, index = rows, self.history_index
+        if index is not None:
+            kept = rows.new_zeros(len(self.history.lengths)).index_fill_(0, index[rows], True)
+            index = kept.cumsum(0)[index[rows]] - 1
+        return self._with_parts(self.rows._only(rows), index, lambda part: part._only(kept))
 
     def _map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
-        return self._with_parts(lambda part: part._map(change))
+        index = None if self.history_index is None else change(self.history_index)
+        return self._with_parts(self.rows._map(change), index, lambda part: part._map(change))
 
-    def _with_parts(self, change: Callable[[Tensors], Tensors]) -> "Batch":
-        targets = None if self.targets is None else change(self.targets)
-        rows, history = change(self.rows), change(self.history)
-        return dataclasses.replace(self, rows=rows, history=history, targets=targets)
+    def _with_parts(
+        self, rows: Tensors, history_index: Tensor | None, change: Callable[[Tensors], Tensors]
+    ) -> "Batch":
+        return dataclasses.replace(
+            self,
+            rows=rows,
+            history=change(self.history),
+            targets=None if self.targets is None else change(self.targets),
+            history_index=history_index,
+            histories={name: change(part) for name, part in self.histories.items()},
+        )
