@@ -48,8 +48,8 @@ class Table:
         self._schema = schema = unwrap(self._source.answer(describe), asks.Schema)
         self._by_name = {column.name: column for column in schema.columns}
         self.version = schema.version
-        self.user_column, self.is_static = schema.user, schema.is_static
-        self.time_column = None if schema.is_static else schema.columns[0].name
+        self.user_column, self.time_column = schema.user, schema.columns[0].name
+        self.is_static = schema.is_static
 
     @property
     def _pin(self) -> tuple[str, str, int, int | None]:

@@ -44,7 +44,7 @@ def test_each_key_has_its_newest_row_in_every_version(store, served, tmp_path):
         assert store.table(name, version).scan(KEYS).events() == expected(rows)
 
     table = store.table(name)
-    assert table.is_static and table.time_column is None
+    assert table.is_static
     stats = table.stats()
     assert table.columns == stats.columns == loaded.columns == {"price": "integer", "genre": "text"}
     assert stats.events == stats.users == export(table, tmp_path / "out.parquet")
