@@ -44,7 +44,10 @@ def native_kind(kind: pa.DataType) -> Kind | None:
 def plain(values: pa.Array) -> pa.Array:
     """Numbers, booleans and times as they are, and all else as text."""
     if pa.types.is_dictionary(values.type):
-        values = values.dictionary_decode()
+        # Arrow cannot decode a dictionary of string views, which is what Polars gives.
+        is_views = pa.types.is_string_view(values.type.value_type)
+        words = values.dictionary.cast(pa.large_string()) if is_views else values.dictionary
+        values = words.take(values.indices)
     if native_kind(values.type):
         return values
     if pa.types.is_decimal(values.type) and values.type.scale > 0:
