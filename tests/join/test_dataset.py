@@ -6,6 +6,8 @@ from itertools import islice, pairwise
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
+import polars as pl
 import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet as pq
@@ -18,7 +20,7 @@ from torch.utils.data import DataLoader
 from histories import Twin, at, make_events
 from mutoscope import MutoscopeError
 from mutoscope.join import JoinedDataset
-from mutoscope.join.rows import Sampler
+from mutoscope.join.sampler import Sampler
 from mutoscope.sequences import Store
 
 
@@ -199,6 +201,27 @@ def test_rows_come_from_files_and_their_text_has_the_historys_ids(tmp_path, writ
     assert history.padded("item", 2, "right", -1).tolist() == [[twelve, x], [-1, -1], [x, -1]]
     assert history.mask(2, "right").tolist() == [[True, True], [False, False], [True, False]]
     assert history.padded(torch.ones(4, 5)).shape == (3, 3, 5)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda rows: pd.DataFrame(rows, index=[9, 2, 4]),
+        lambda rows: pd.DataFrame(rows).set_index(["user", "time"]),
+        lambda rows: pd.DataFrame(rows).astype({"action": "category"}),
+        pl.DataFrame,
+        lambda rows: pl.DataFrame(rows).cast({"action": pl.Categorical, "user": pl.Categorical}),
+    ],
+)
+def test_a_frame_gives_the_rows_of_an_arrow_table(served, twin, make):
+    rows = {"user": ["ann", "007", "7"], "time": [at(50), at(60), at(70)]}
+    rows |= {"action": ["buy", None, "view"], "words": [["a"], [], ["b", "c"]]}
+    table = Store.open(served.store).table("joined")
+    (ours,), (arrows,) = (JoinedDataset(table, each(rows)) for each in (make, pa.table))
+    assert lists(ours.history) == lists(arrows.history)
+    assert {k: v.tolist() for k, v in ours.rows.items()} == {
+        k: v.tolist() for k, v in arrows.rows.items()
+    }
 
 
 def test_rows_may_hold_lists(tmp_path):

@@ -89,14 +89,16 @@ def test_a_state_from_before_a_forget_resumes_at_the_same_step(tmp_path, workers
     assert plainly(DataLoader(resumed, None, num_workers=workers)) == without(whole[3:], "ann")
 
 
-def test_a_dataset_by_user_goes_on_though_it_has_lost_a_row(tmp_path):
+def test_a_state_of_format_1_goes_on_though_by_user_has_lost_a_row(tmp_path):
     Twin(tmp_path).load(make_events(0, 400, CROWD))
 
     def make():
         table = Store.open(tmp_path).table("t")
         return JoinedDataset.by_user(table, at=at(9), horizon=timedelta(hours=1), batch_size=1)
 
-    state = (dataset := make()).state_dict()
+    dataset = make()
+    state = {"format": 1, "epoch": 0, "step": 0, "version": 1, "token": dataset.table.token}
+    state |= {"rows": len(CROWD), "batch_size": 1, "world_size": 1, "shuffle": False, "seed": 0}
     forget(tmp_path, None, ["ann"])
     with pytest.warns(UserWarning, match="1 rows have gone"):
         (resumed := make()).load_state_dict(state)

@@ -1,37 +1,40 @@
-"""Training rows: read once into a temporary file, from which a Sampler picks each batch."""
+"""Training rows: read once into a temporary file, from which each batch is taken."""
 
 import os
 import shutil
 import tempfile
 import weakref
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from xxhash import xxh3_64
 
 from mutoscope.errors import MutoscopeError
 from mutoscope.join import postgres
+from mutoscope.join.groups import Groups
 from mutoscope.ledger.rows import FOR_TRAINING
+from mutoscope.protocol.events import Labels
 from mutoscope.protocol.ids import folded
 from mutoscope.protocol.sequences import Column, Schema
 from mutoscope.protocol.tokens import PREFIX, Token, read_token
 from mutoscope.sequences import Table
-from mutoscope.sequences.jit import kernel
+from mutoscope.sequences.history import typed
 from mutoscope.sequences.names import find_name
 from mutoscope.sequences.sources.cells import plain
 from mutoscope.sequences.sources.paths import Paths, open_sources
-from mutoscope.sequences.sources.reader import Reader
+from mutoscope.sequences.sources.reader import Reader, Rows
 from mutoscope.sequences.sources.source import ReadOptions, Source
-from mutoscope.sequences.values import MISSING, Ints, Lists, Values, ranges
+from mutoscope.sequences.values import MISSING, NOTHING, Ints, Lists, Values, ranges, streams
 
-ROWS_A_STEP = 4096
-ROUNDS = 8
 TOKEN = "token"
+INDEX = "__index_level_"  # Arrow makes such a column of a pandas index that has no name
 UNSET = Token(-1, -1)
 
 
@@ -46,6 +49,9 @@ class RowFile:
         self.count = 0
         self.columns: list[Column] = []
         self.user, self.has_time, self.has_tokens = "", False, False
+        self.position: int | None = None  # the index of that column
+        self.groups: Groups | None = None
+        self.fingerprint = ""
         weakref.finalize(self, _remove, self.folder, os.getpid())
 
     def __getstate__(self) -> dict[str, Any]:
@@ -65,11 +71,19 @@ class RowFile:
                 rows.write(np.stack(cells, axis=1).ravel().data)
                 self.count += len(users)
 
-    def least(self, index: int) -> int:
-        """Of a column of integers."""
-        starts = range(0, self.count, ROWS_A_STEP)
-        steps = (np.arange(start, min(start + ROWS_A_STEP, self.count)) for start in starts)
-        return min((int(np.min(self.take(step)[1][index])) for step in steps), default=0)
+    @property
+    def users(self) -> Ints:
+        return self._mapped[0][:, 0] if self.count else NOTHING
+
+    def column(self, index: int) -> Ints:
+        """A view of the file, for a column of single values."""
+        if not self.count or self.columns[index].kind == "empty":
+            return np.broadcast_to(np.int64(MISSING), self.count)
+        before = sum(1 + each.is_list for each in self.columns[:index] if each.kind != "empty")
+        return self._mapped[0][:, 1 + before]
+
+    def find(self, name: str) -> int:
+        return find_name([column.name for column in self.columns], name, "The rows' file")
 
     def take(self, indices: Ints) -> tuple[Ints, list[Values], Ints | None]:
         rows, items = self._mapped
@@ -94,83 +108,31 @@ def _remove(folder: Path, owner: int) -> None:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-@dataclass(frozen=True)
-class Sampler:
-    """Which rows make each batch: a function of the step, so that nothing need be remembered."""
-
-    rows: int
-    batch_size: int
-    world_size: int
-    shuffle: bool
-    seed: int
-
-    @property
-    def steps(self) -> int:
-        """The number of batches in an epoch, which is the same for every rank."""
-        return -(-self.rows // (self.batch_size * self.world_size))
-
-    def batch(self, epoch: int, step: int, rank: int) -> Ints:
-        # Ranks share the last step's rows evenly, or the last two steps' if some would get none.
-        a_step = self.batch_size * self.world_size
-        full = self.steps - 1
-        if full and self.rows - full * a_step < self.world_size:
-            full -= 1
-        if step < full:
-            start = step * a_step + rank * self.batch_size
-            end = start + self.batch_size
-        else:
-            left, shares = self.rows - full * a_step, (self.steps - full) * self.world_size
-            share = (step - full) * self.world_size + rank
-            start, end = (full * a_step + left * n // shares for n in (share, share + 1))
-        places = np.arange(start, end)
-        if not self.shuffle:
-            return places
-        keys = np.random.SeedSequence([self.seed, epoch]).generate_state(ROUNDS).astype(np.int64)
-        return _permuted(places, self.rows, max((self.rows - 1).bit_length() + 1 >> 1, 3), keys)
-
-
-@kernel
-def _permuted(places: Ints, count: int, half_bits: int, keys: Ints) -> Ints:
-    """A Feistel network shuffles all rows in no memory. A miss goes round again."""
-    mask, out = (1 << half_bits) - 1, np.empty_like(places)
-    for i, place in enumerate(places):
-        while True:
-            left, right = place >> half_bits, place & mask
-            for key in keys:
-                mixed = (right + key) * 0x2545F4914F6CDD1D
-                mixed = (mixed ^ mixed >> 29) * 0x1B873593CC9E2D51
-                left, right = right, left ^ (mixed >> 32 & mask)
-            place = left << half_bits | right
-            if place < count:
-                break
-        out[i] = place
-    return out
-
-
 class Wanted(NamedTuple):
     """JoinedDataset's arguments."""
 
     user: str | None
     time: str | None
-    has_position: bool
+    position: str | None
     token: str | None
+    group_by: str | None
     query: str | None
     read_options: Mapping[str, Any]
 
 
-def is_query(rows: Paths | pa.Table) -> bool:
+def is_query(rows: object) -> bool:
     return isinstance(rows, str) and rows.startswith(postgres.SCHEMES)
 
 
-def read_rows(rows: Paths | pa.Table, wanted: Wanted, table: Table) -> RowFile:
+def read_rows(rows: Paths | pa.Table, wanted: Wanted, table: Table, *others: Table) -> RowFile:
+    if hasattr(rows, "__arrow_c_stream__"):
+        rows = pa.table(rows)
+        rows = rows.drop_columns([name for name in rows.column_names if name.startswith(INDEX)])
     if wanted.query and not is_query(rows):
         raise MutoscopeError("With a `query`, `rows` is a postgresql:// URL.")
-    usual = (
-        ("user", "time")
-        if is_query(rows) and not wanted.query
-        else (table.user_column, table.time_column)
-    )
-    user, time = wanted.user or usual[0], wanted.time or (None if wanted.has_position else usual[1])
+    is_ledger = is_query(rows) and not wanted.query
+    usual = ("user", "time") if is_ledger else (table.user_column, table.time_column)
+    user, time = wanted.user or usual[0], wanted.time or (None if wanted.position else usual[1])
     with tempfile.TemporaryDirectory(prefix="mutoscope-") as folder:
         if is_query(rows):
             query, arguments = (wanted.query, ()) if wanted.query else (FOR_TRAINING, (table.name,))
@@ -188,20 +150,79 @@ def read_rows(rows: Paths | pa.Table, wanted: Wanted, table: Table) -> RowFile:
         if token and not wanted.time and folded(time or "") not in named:
             time = None
         # An item called 123 must get the same id in a row as in a history.
-        types = {k: v for k, v in table.columns.items() if v == "text" and folded(k) in named}
+        types = {
+            name: "text"
+            for each in (*others, table)
+            for name, kind in each.columns.items()
+            if kind == "text" and folded(name) in named
+        }
         if token:
             types[
                 sources[0].names[find_name(sources[0].names, token, sources[0].label)].strip()
             ] = "text"
-        if is_query(rows) and not wanted.query:  # the ledger has each name as its table does
+        if is_ledger:  # the ledger has each name as its table does
             types[user] = "text"
         types |= wanted.read_options.get("types", {})
         options = ReadOptions(user=user, time=time, **{**wanted.read_options, "types": types})
         reader, file = Reader(sources, options, [], held=table._has_names), RowFile()
-        file.fill(_with_limits(reader, token, table))
-    file.user, file.columns = reader.user, reader.columns
-    file.has_time, file.has_tokens = time is not None, token is not None
+        # The ledger's rows are labelled as time passes, and are the same rows for all that.
+        fingerprint = _Fingerprint(Labels.__struct_fields__ if is_ledger else ())
+        file.fill(_with_limits(map(fingerprint.add, reader.rows()), token, table))
+        file.user, file.columns, file.fingerprint = reader.user, reader.columns, str(fingerprint)
+        file.has_time, file.has_tokens = time is not None, token is not None
+        if wanted.position:
+            file.position = _find_position(file, wanted.position)
+        if wanted.group_by:
+            file.groups = _groups(file, wanted.group_by, token, reader)
     return file
+
+
+class _Fingerprint:
+    """A hash of the rows' values. It is the same however the rows are cut into files or batches."""
+
+    def __init__(self, ignored: Iterable[str]) -> None:
+        self._ignored = set(ignored)
+        self._hashes: defaultdict[int, xxh3_64] = defaultdict(xxh3_64)
+
+    def add(self, rows: Rows) -> Rows:
+        columns = (values for name, values in rows.columns.items() if name not in self._ignored)
+        for index, stream in enumerate(chain([rows.users], *map(streams, columns))):
+            self._hashes[index].update(np.ascontiguousarray(stream).data)
+        return rows
+
+    def __str__(self) -> str:
+        return xxh3_64(b"".join(each.digest() for each in self._hashes.values())).hexdigest()
+
+
+def _find_position(file: RowFile, name: str) -> int:
+    column = file.columns[index := file.find(name)]
+    if file.count and (column.type != "integer" or file.column(index).min() < 0):
+        raise MutoscopeError(
+            f"The rows' column {column.name} needs a whole number in every row, from 0."
+        )
+    return index
+
+
+def _groups(file: RowFile, name: str, token: str | None, reader: Reader) -> Groups:
+    shared = {file.user: file.users}
+    for index in (0 if file.has_time else None, file.position, token and file.find(token)):
+        if isinstance(index, int):
+            shared[file.columns[index].name] = file.column(index)
+    if folded(name) == folded(file.user):
+        return Groups(file.users, shared, partial(_spelt, reader, Column(file.user, "integer")))
+    column = file.columns[index := file.find(name)]
+    if file.count and (column.is_list or column.has_missing):
+        raise MutoscopeError(f"`group_by` needs one value of {column.name} in every row.")
+    return Groups(file.column(index), shared, partial(_spelt, reader, column))
+
+
+def _spelt(reader: Reader, column: Column, value: int) -> str:
+    """For an error. Only ids were kept, so a text is looked for in the rows again."""
+    key = None if column.name == reader.user else column.name
+    for words in (rows.words[key] for rows in reader.rows() if key in rows.words):
+        for index in np.flatnonzero(words["id"].to_numpy() == value):
+            return f"{column.name} = {words['text'][index].as_py()!r}"
+    return f"{column.name} = {typed(np.array([value]), column)[0]}"
 
 
 def _has_tokens(source: Source) -> bool:
@@ -216,10 +237,10 @@ def _has_tokens(source: Source) -> bool:
 
 
 def _with_limits(
-    reader: Reader, token: str | None, table: Table
+    batches: Iterable[Rows], token: str | None, table: Table
 ) -> Iterator[tuple[Ints, list[Values]]]:
     schema = table._schema
-    for rows in reader.rows():
+    for rows in batches:
         values = list(rows.columns.values())
         for name in (name for name in rows.columns if token and folded(name) == folded(token)):
             values += list(_limits(np.asarray(rows.columns[name]), rows.words.get(name), schema).T)

@@ -1,6 +1,7 @@
 """Rows that are made from the table itself: a split by time, and leave-one-out."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,38 +25,64 @@ class Window(NamedTuple):
     where: Mapping[str, Any] | None
 
 
-def rows_at(at: np.datetime64, windows: list[Window], table: Table) -> pa.Table:
-    users = table.users()
-    for least, after, before, where in windows:
-        if least:
-            scans = _scans(table, users, after=after, before=before, last=least, where=where)
-            users = users[np.concatenate([np.diff(scan.offsets) for scan in scans]) == least]
-    return pa.table({table.user_column: users, table.time_column: np.full(len(users), at)})
+@dataclass(frozen=True)
+class ByTime:
+    at: np.datetime64
+    windows: list[Window]
+
+    @property
+    def recipe(self) -> str:
+        """With the table, this decides the rows."""
+        return repr(
+            [self.at, *((*each[:3], _plain(each.where)) for each in self.windows if each.least)]
+        )
+
+    def rows(self, table: Table) -> pa.Table:
+        users = table.users()
+        for least, after, before, where in self.windows:
+            if least:
+                scans = _scans(
+                    table, users, after=after, before=before, last=least, columns=[], where=where
+                )
+                users = users[np.concatenate([np.diff(scan.offsets) for scan in scans]) == least]
+        return pa.table({table.user_column: users, table.time_column: np.full(len(users), self.at)})
 
 
+@dataclass(frozen=True)
 class LeaveOneOut:
     """Cuts histories and targets from each user's last events. It counts, so ties do no harm."""
 
-    def __init__(self, split: str) -> None:
-        if split not in AFTER_HISTORY:
-            raise MutoscopeError(f"`split` is 'train', 'valid' or 'test', and got {split!r}.")
-        self.split, self.after_history = split, AFTER_HISTORY[split]
+    split: str
+    where: Mapping[str, Any] | None
 
-    def rows(self, where: Mapping[str, Any] | None, table: Table) -> pa.Table:
+    def __post_init__(self) -> None:
+        if self.split not in AFTER_HISTORY:
+            raise MutoscopeError(f"`split` is 'train', 'valid' or 'test', and got {self.split!r}.")
+
+    @property
+    def recipe(self) -> str:
+        return repr([self.split, _plain(self.where)])
+
+    @property
+    def after_history(self) -> int:
+        return AFTER_HISTORY[self.split]
+
+    def rows(self, table: Table) -> pa.Table:
         """A row's time is that of its last target."""
         users, least = table.users(), max(self.after_history + 1, FEWEST_EVENTS)
+        columns = [table.time_column] if table.time_column else []
         enough, times = [], []
-        for scan in _scans(table, users, last=least, where=where):
+        for scan in _scans(table, users, last=least, columns=columns, where=self.where):
             enough.append(np.diff(scan.offsets) == least)
-            times.append(scan[table.time_column][scan.offsets[1:][enough[-1]] - self.after_history])
-        kept = users[np.concatenate(enough)]
-        return pa.table({table.user_column: kept, table.time_column: np.concatenate(times)})
+            times += [
+                scan[name][scan.offsets[1:][enough[-1]] - self.after_history] for name in scan
+            ]
+        rows = {table.user_column: users[np.concatenate(enough)]}
+        return pa.table(rows | {name: np.concatenate(times) for name in columns})
 
-    def cut(self, offsets: Ints, times: Ints, since: Ints) -> dict[str, tuple[Ints, Ints]]:
+    def cut(self, offsets: Ints, too_old: Ints | int) -> dict[str, tuple[Ints, Ints]]:
         """For the history and the targets: which of the scanned events they have, and offsets."""
-        lengths = np.diff(offsets)
-        too_old = np.diff(offsets_of(times < since.repeat(lengths))[offsets])
-        ends = offsets[1:] - self.after_history
+        lengths, ends = np.diff(offsets), offsets[1:] - self.after_history
         counts = (lengths - too_old - self.after_history).clip(min=0)
         history = ranges(ends - counts, counts), offsets_of(counts)
         if self.split == "train":
@@ -64,6 +91,17 @@ class LeaveOneOut:
         return {"history": history, "targets": (ends[has_target], offsets_of(has_target))}
 
 
+Split = ByTime | LeaveOneOut
+
+
 def _scans(table: Table, users: Ints, **options: Any) -> Iterator[History]:
     for some in np.array_split(users, len(users) // USERS_A_SCAN + 1):
-        yield table.scan(some, columns=[table.time_column], **options)
+        yield table.scan(some, **options)
+
+
+def _plain(where: Mapping[str, Any] | None) -> dict[str, Any]:
+    """A set of strings has another order in each process."""
+    return {
+        name: sorted(map(repr, value)) if isinstance(value, set | frozenset) else value
+        for name, value in (where or {}).items()
+    }
