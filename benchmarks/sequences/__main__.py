@@ -7,9 +7,9 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.report import draw_bars
-from benchmarks.sequences import data, live, loads, scans, service
+from benchmarks.sequences import data, groups, live, loads, scans, service
 
-PARTS = ("peers", "ladder", "service", "live", "shards", "disk", "load", "daily", "scale")
+PARTS = ("peers", "ladder", "groups", "service", "live", "shards", "disk", "load", "daily", "scale")
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
@@ -36,6 +36,7 @@ with tempfile.TemporaryDirectory(prefix="bench-", dir=".") as temporary:  # /tmp
             )
     for part, measure in {
         "ladder": lambda: scans.ladder(folder),
+        "groups": lambda: groups.measure(folder),
         "service": lambda: service.measure(folder),
         "live": lambda: live.measure(folder),
         "shards": lambda: subprocess.check_call(
