@@ -10,7 +10,7 @@ from mutoscope.protocol.stream import Extent, Listing, Tombstones
 from mutoscope.sequences.checkpoint import adopt
 from mutoscope.sequences.columns import place
 from mutoscope.sequences.files import decode_envelope
-from mutoscope.sequences.manifest import Manifest, Version, made_us_of, write_manifest
+from mutoscope.sequences.manifest import NO_BASELINE, Manifest, Version, made_us_of, write_manifest
 from mutoscope.sequences.remote.transfer import RemoteFiles
 from mutoscope.sequences.tombstones import (
     FORGOTTEN_USERS,
@@ -45,6 +45,7 @@ async def from_writer(
             Version(made_us_of(schema.identity), 0, columns=schema.columns, keyed_by="person")
         ],
         places=place(schema.columns, {}),
+        baseline=NO_BASELINE,
     )
 
     def create() -> None:

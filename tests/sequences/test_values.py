@@ -385,8 +385,10 @@ def test_a_filter_and_a_vocabulary_take_a_text_its_digits_or_its_id(tmp_path):
     ids = table(tmp_path).scan([1])["item"]
     for asked in ("7", 7, 7.0, ids[1], torch.from_numpy(ids[1:])):
         assert values(tmp_path, "item", where={"item": asked}) == ["7"]
-    assert table(tmp_path).vocabulary("item").indices([7, 8, *ids]).tolist() == [0, -1, 1, 0]
-    assert table(tmp_path).vocabulary("n").indices([1.5, 2.0]).tolist() == [-1, 1]
+    items, numbers = map(table(tmp_path).vocabulary, ["item", "n"])
+    seven, a = map(items.values.tolist().index, ["7", "A"])
+    assert items.indices([7, 8, *ids]).tolist() == [seven, -1, a, seven]
+    assert numbers.indices([1.5, 2.0]).tolist() == [-1, numbers.values.tolist().index(2)]
 
 
 def test_a_position_past_64_bits_keeps_every_event_and_a_negative_one_is_refused(tmp_path):

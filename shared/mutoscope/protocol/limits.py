@@ -17,3 +17,4 @@ MAX_BATCH_EVENTS, MAX_BATCH_VALUES, MAX_BATCH_BYTES = 10_000, 1_000_000, 8_000_0
 MAX_SCAN_USERS, MAX_SCAN_VALUES = 1_000_000, 2**27  # in one call to a service
 MAX_SPELLINGS = 8  # of one column's name, in a batch
 MAX_SHARDS = 1024
+MAX_MIN_COUNT = 100  # a store keeps the tallies of so many of a value's erased events

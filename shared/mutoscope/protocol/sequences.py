@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct, field
 
 from mutoscope.errors import MutoscopeError
-from mutoscope.protocol.limits import MAX_SCAN_USERS
+from mutoscope.protocol.limits import MAX_MIN_COUNT, MAX_SCAN_USERS
 
 Kind = Literal["integer", "float", "boolean", "time", "text", "empty"]
 """`empty` is a column that has had no value yet. The first load with one gives it a type."""
@@ -142,6 +142,13 @@ class Distinct(Pinned):
     column: str
 
 
+class Tally(Pinned):
+    """Asks when each value of a column, or for None each user, had its first `most` events."""
+
+    column: str | None
+    most: Annotated[int, Meta(ge=1, le=MAX_MIN_COUNT)]
+
+
 class Users(Pinned):
     """Asks for one of `pages` equal shares of the users."""
 
@@ -153,7 +160,7 @@ class Measure(Pinned):
     """Asks for a Census."""
 
 
-Read = Tables | Describe | Scan | Words | Distinct | Users | Measure
+Read = Tables | Describe | Scan | Words | Distinct | Tally | Users | Measure
 
 
 class Join(Struct, tag=True):

@@ -46,10 +46,14 @@ class Salvaged(_Record):
 
 
 class Tombstones(_Record, tag="Note"):
-    """Users to forget, and the address of a backup that must hear of those forgotten later."""
+    """Users to forget, and the address of a backup that must hear of those forgotten later.
+
+    Of the `forgotten`, the `unnumbered` went in format 2, and leave no holes in vocabularies.
+    """
 
     forgotten: bytes = b""
     backups: list[str] = []
+    unnumbered: bytes = b""
 
 
 class Command(_Record, tag="Order"):

@@ -12,7 +12,7 @@ from mutoscope.sequences.operations.erasure import forget
 from mutoscope.sequences.operations.exports import export
 from mutoscope.sequences.operations.rollback import drop, rollback
 from mutoscope.sequences.store import Store
-from mutoscope.sequences.table import Table
+from mutoscope.sequences.table import Table, shared_vocabulary
 from mutoscope.sequences.vocabulary import Vocabulary
 
 __all__ = [
@@ -30,4 +30,5 @@ __all__ = [
     "restore",
     "retain",
     "rollback",
+    "shared_vocabulary",
 ]

@@ -20,7 +20,14 @@ from mutoscope.sequences.files import (
     new_name,
 )
 from mutoscope.sequences.log.format import LAST_COMMAND, read_frames
-from mutoscope.sequences.manifest import MANIFEST, Manifest, NoTable, read_manifest, write_manifest
+from mutoscope.sequences.manifest import (
+    MANIFEST,
+    Manifest,
+    NoTable,
+    TalliesMeta,
+    read_manifest,
+    write_manifest,
+)
 from mutoscope.sequences.segment.format import SegmentMeta
 from mutoscope.sequences.tombstones import TOMBSTONES, add_tombstones, read_tombstones
 
@@ -65,7 +72,7 @@ class Checkpoint:
         self._contents[name] = content
         self.files[name] = len(content), checksum or xxh3_64_hexdigest(content)
 
-    def add_segment(self, parent: Path, meta: SegmentMeta) -> None:
+    def add_segment(self, parent: Path, meta: SegmentMeta | TalliesMeta) -> None:
         for name, checksum in meta.checksums.items():
             content = pa.memory_map(str(parent / meta.name / name)).read_buffer()
             self.add(f"{meta.name}/{name}", content, checksum)
@@ -77,7 +84,7 @@ class Checkpoint:
         return (self.piece(name, at) for at in range(0, self.files[name][0], PIECE_BYTES))
 
     def _add_events(self, table: Path, manifest: Manifest) -> None:
-        for meta in manifest.segments:
+        for meta in manifest.folders:
             self.add_segment(table, meta)
         if (live := table / manifest.live).exists():
             ends = {live / str(manifest.log_number): 0}
@@ -130,8 +137,8 @@ def adopt(table: Path, source: Path) -> None:
     """Makes the table what another folder on its disk holds. Whoever was forgotten stays so."""
     manifest = read_manifest(source)
     assert manifest
-    for meta in manifest.segments:
-        old, meta.name = meta.name, new_name("segment")
+    for meta in manifest.folders:
+        old, meta.name = meta.name, new_name("tallies" if meta is manifest.tallies else "segment")
         link_folder(source / old, table / meta.name)
     old, manifest.live = manifest.live, new_name("live")
     if (source / old).exists():

@@ -126,6 +126,13 @@ def spelt(values: Ints, kind: str) -> pa.RecordBatch:
     return pa.record_batch([text_ids(texts), texts], WORDS)
 
 
+def hashes_of(values: Ints, kind: str) -> Ints:
+    """The ids that values have as text, which a change of their column's type leaves alone."""
+    if kind == "text":
+        return values
+    return text_ids(_spellings(values, "float" if kind == "float" else "integer"))
+
+
 def _present(values: Ints) -> Ints:
     return distinct(values[values != MISSING])
 

@@ -22,7 +22,7 @@ from mutoscope.errors import Damaged, MutoscopeError
 FORMAT, OLDEST_FORMAT = 3, 2
 Stamp = tuple[int, int, int] | None
 T = TypeVar("T")
-OWN_NAME = re.compile(r"(segment|live)-[0-9a-f]{16}")
+OWN_NAME = re.compile(r"(segment|live|tallies)-[0-9a-f]{16}")
 FILE_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)*", re.ASCII)
 
 
@@ -51,6 +51,10 @@ def decode_envelope(data: bytes, kind: type[T], label: object) -> T:
         return msgspec.json.decode(envelope.content, type=kind)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise damaged(label) from error
+
+
+def format_of(envelope: bytes) -> int:
+    return msgspec.json.decode(envelope, type=_Envelope).format
 
 
 def read_envelope(path: Path, kind: type[T]) -> T | None:
@@ -98,7 +102,7 @@ def damaged(label: object, cause: object = "it fails its checksum") -> Damaged:
     return Damaged(f"{label} is damaged: {cause}.")
 
 
-def new_name(kind: Literal["segment", "live"]) -> str:
+def new_name(kind: Literal["segment", "live", "tallies"]) -> str:
     return f"{kind}-{secrets.token_hex(8)}"
 
 

@@ -77,6 +77,7 @@ class Version(Struct, omit_defaults=True):
     rollback_to: int | None = None
     retention: Retention | None = None
     keyed_by: Key | None = None  # if it said so
+    committed: int = 0  # the serial by then, where `serial` is the one at which it began
 
     def placed(self, places: Places) -> Places:
         """With a place for each column that it adds."""
@@ -107,8 +108,23 @@ def staged_name(serial: int, what: str) -> str:
     return f"staged-{serial}-{what}"
 
 
+class TalliesMeta(Struct):
+    """The folder with the tallies of erased events. See scan/tallies.py."""
+
+    name: str
+    checksums: dict[str, str]
+    has_order: bool = False
+
+
+NO_BASELINE = Token(0, 0)
+
+
 class Manifest(Struct, kw_only=True):
-    """The segments hold the stream's records up to `flushed`. The rest begin at `log_number`."""
+    """The segments hold the stream's records up to `flushed`. The rest begin at `log_number`.
+
+    `baseline` is what the table held as it left format 2, with which its vocabularies begin. It is
+    None until the first flush after that.
+    """
 
     table: str
     identity: str
@@ -126,6 +142,13 @@ class Manifest(Struct, kw_only=True):
     cursor: bytes = b""  # that of the last frame that it has flushed
     displaced: int = 0  # how many of this shard's events the latest version dropped
     dropped: bool = False  # a dropped table leaves a manifest, which keeps its tombstones
+    baseline: Token | None = None
+    tallies: TalliesMeta | None = None
+
+    @property
+    def folders(self) -> list[SegmentMeta | TalliesMeta]:
+        """Those that never change."""
+        return [*self.segments, *filter(None, [self.tallies])]
 
     @property
     def version(self) -> int:
@@ -299,9 +322,9 @@ def _is_valid(manifest: Manifest) -> bool:
             0 <= n < 2**43
             for n in (manifest.log_number, manifest.flushed, *(v.serial for v in manifest.versions))
         )
-        and all(
-            map(OWN_NAME.fullmatch, [manifest.live, *(meta.name for meta in manifest.segments)])
-        )
+        and all(map(OWN_NAME.fullmatch, [manifest.live, *(meta.name for meta in manifest.folders)]))
+        and all(FILE_NAME.fullmatch(name) for meta in manifest.folders for name in meta.checksums)
+        and 0 <= (manifest.baseline or NO_BASELINE).version <= manifest.version
         and all(
             {TIME_GROUP, ARRIVAL_GROUP} <= set(meta.groups)
             and len(meta.parts) == len(meta.files)
@@ -312,7 +335,6 @@ def _is_valid(manifest: Manifest) -> bool:
             and 0 <= meta.values <= 2**31 * meta.events <= 2**41 * sum(meta.parts)
             and (meta.until or 0) <= manifest.version
             and {*DIRECTORY, *filter(None, meta.files)} <= meta.checksums.keys()
-            and all(map(FILE_NAME.fullmatch, meta.checksums))
             for meta in manifest.segments
         )
     )

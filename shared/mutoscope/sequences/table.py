@@ -10,14 +10,15 @@ from numpy.typing import NDArray
 from mutoscope.errors import Expired, MutoscopeError
 from mutoscope.protocol import sequences as asks
 from mutoscope.protocol.ids import check_table, folded, user_id
+from mutoscope.protocol.limits import MAX_MIN_COUNT
 from mutoscope.protocol.tokens import Token, read_token, write_token
 from mutoscope.sequences import arguments
 from mutoscope.sequences.arguments import Times
 from mutoscope.sequences.history import SEEN, Arrays, History, Source, typed, unwrap, widen
 from mutoscope.sequences.names import find_column
 from mutoscope.sequences.scan.summaries import stats_of
-from mutoscope.sequences.values import EARLIEST, LATEST, LEAST_HASH, Ints
-from mutoscope.sequences.vocabulary import Vocabulary
+from mutoscope.sequences.values import EARLIEST, LATEST, LEAST_HASH, Ints, distinct
+from mutoscope.sequences.vocabulary import Lexicon, Vocabulary, extended, numbered
 
 USERS_A_PAGE = 2_000_000
 
@@ -186,18 +187,30 @@ class Table:
         own[large] = np.array([user_id(name) if name else id for name, id in pairs])[slots]
         return own
 
-    def vocabulary(self, column: str) -> Vocabulary:
-        """This version's values of a column, and a dense index for each."""
-        if folded(column) == folded(self.user_column):
-            ids = np.sort(self.users())
-            names = self.text(column, ids)
-            if (names == ids.astype(str)).all():
-                return Vocabulary(asks.Column(column, "integer"), ids, ids, is_users=True)
-            return Vocabulary(asks.Column(column, "text"), ids, names, is_users=True)
-        found = find_column(self._schema, column)
-        ids = np.array(self._source.answer(asks.Distinct(*self._pin, found.name))["values"])
-        values = self.text(column, ids) if found.kind == "text" else typed(ids, found)
-        return Vocabulary(found, ids, values)
+    def vocabulary(
+        self, column: str | Sequence[str], *, min_count: int = 1, extends: Any = None
+    ) -> Vocabulary:
+        """An index that never changes, for each value that `min_count` events have had.
+
+        Several columns share one. With `extends`, an earlier vocabulary or its `hashes`, it keeps
+        that one's indices, whatever has become of the table.
+        """
+        return shared_vocabulary({self: column}, min_count=min_count, extends=extends)
+
+    def _tally(self, column: str, most: int) -> tuple[Arrays, Lexicon]:
+        if folded(column) != folded(self.user_column):
+            found = find_column(self._schema, column)
+            answer = self._source.answer(asks.Tally(*self._pin, found.name, most))
+            ids = distinct(answer["values"])
+            values = self.text(column, ids) if found.kind == "text" else typed(ids, found)
+            return answer, Lexicon(found, ids, values)
+        if most > 1:
+            raise MutoscopeError(f"`min_count` does not apply to {column}, the user column.")
+        answer = self._source.answer(asks.Tally(*self._pin, None, most))
+        names = self.text(column, ids := distinct(answer["values"]))
+        if (names == ids.astype(str)).all():
+            return answer, Lexicon(asks.Column(column, "integer"), ids, ids, is_users=True)
+        return answer, Lexicon(asks.Column(column, "text"), ids, names, is_users=True)
 
     def stats(self) -> asks.Stats:
         shards = unwrap(self._source.answer(asks.Measure(*self._pin)), list[asks.Census])
@@ -225,3 +238,29 @@ class Table:
 
     def _column(self, name: str) -> asks.Column:
         return self._by_name.get(name) or find_column(self._schema, name)
+
+
+def shared_vocabulary(
+    columns: Mapping[Table, str | Sequence[str]], *, extends: Any, min_count: int = 1
+) -> Vocabulary:
+    """One vocabulary for columns of several tables.
+
+    Tables have no clock in common, which could say in which a value came first. So the caller must
+    give the last one, or its `hashes`, as `extends`. The first time, that is None.
+    """
+    if not isinstance(min_count, int | np.integer) or not 1 <= min_count <= MAX_MIN_COUNT:
+        raise MutoscopeError(
+            f"`min_count` is a whole number from 1 to {MAX_MIN_COUNT}, and got {min_count!r}."
+        )
+    if not all(isinstance(table, Table) for table in columns):
+        raise MutoscopeError('Give each table with its columns, as in {store.table("t"): "item"}.')
+    found = {
+        (table, folded(name)): table._tally(name, int(min_count))
+        for table, names in columns.items()
+        for name in ([names] if isinstance(names, str) else names)
+    }
+    if not found:
+        raise MutoscopeError("A vocabulary needs a column.")
+    answers, lexicons = map(list, zip(*found.values(), strict=True))
+    hashes = numbered(answers, lexicons, int(min_count), len(columns) == 1)
+    return Vocabulary(hashes if extends is None else extended(extends, hashes), lexicons)

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from mutoscope.protocol.stream import Tombstones
-from mutoscope.sequences.files import locked, read_envelope, write_envelope
+from mutoscope.sequences.files import decode_envelope, format_of, locked, write_envelope
 from mutoscope.sequences.values import Ints, distinct, ints_of, user_keys
 
 TOMBSTONES = "notes.json"
@@ -21,14 +21,21 @@ FORGOTTEN_USERS = "_forgotten-users"
 
 
 def read_tombstones(folder: Path) -> Tombstones:
-    return read_envelope(folder / TOMBSTONES, Tombstones) or Tombstones()
+    try:
+        data = (folder / TOMBSTONES).read_bytes()
+    except FileNotFoundError:
+        return Tombstones()
+    tombstones = decode_envelope(data, Tombstones, folder / TOMBSTONES)
+    if format_of(data) == 2:
+        tombstones.unnumbered = tombstones.forgotten
+    return tombstones
 
 
 def union(*several: Tombstones) -> Tombstones:
     users = distinct(ints_of(b"".join(each.forgotten for each in several)))
-    return Tombstones(
-        users.tobytes(), sorted({address for each in several for address in each.backups})
-    )
+    unnumbered = distinct(ints_of(b"".join(each.unnumbered for each in several)))
+    backups = sorted({address for each in several for address in each.backups})
+    return Tombstones(users.tobytes(), backups, unnumbered.tobytes())
 
 
 def add_tombstones(folder: Path, added: Tombstones) -> None:
@@ -39,6 +46,10 @@ def add_tombstones(folder: Path, added: Tombstones) -> None:
 
 def hidden_keys(tombstones: Tombstones) -> Ints:
     return np.sort(user_keys(ints_of(tombstones.forgotten)))
+
+
+def unnumbered_keys(tombstones: Tombstones) -> Ints:
+    return np.sort(user_keys(ints_of(tombstones.unnumbered)))
 
 
 def listed(tables: Iterable[str]) -> list[str]:

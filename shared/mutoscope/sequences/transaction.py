@@ -15,6 +15,7 @@ from mutoscope.sequences.events import Events
 from mutoscope.sequences.files import scratch_folder
 from mutoscope.sequences.manifest import (
     MANIFEST,
+    NO_BASELINE,
     Change,
     Manifest,
     NoTable,
@@ -166,7 +167,7 @@ class _FolderTransaction:
         (manifest,) = self.manifests
         compactor = flush(self._folder, manifest, self._progress)
         if change:
-            compactor.apply(change, self.scratch)
+            compactor.apply(change, self.scratch, manifest.flushed)
             check_won(change, manifest)
         if compacts:
             compactor.compact()
@@ -196,7 +197,7 @@ def begin_table(
             table=table, identity=identity, user=user, shard=(shard, transaction.shards)
         )
         manifest.versions, manifest.places = [change.version], change.places
-        manifest.dropped = dropped
+        manifest.dropped, manifest.baseline = dropped, NO_BASELINE
         if meta:
             manifest.segments.append(meta)
             (transaction.scratch / meta.name).rename(folder / meta.name)

@@ -1,5 +1,10 @@
-"""A column's values at one version, numbered densely, for an embedding table."""
+"""Numbers a column's values for an embedding table, so that no index ever changes.
 
+A value is numbered at the moment of its `min_count`-th event, and values of one moment in the order
+of their hashes. Readers work that out from the store's tallies, so they agree and write nothing.
+"""
+
+import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property
@@ -11,40 +16,46 @@ from numpy.typing import NDArray
 from mutoscope.errors import MutoscopeError
 from mutoscope.protocol.sequences import Column
 from mutoscope.sequences import arguments
+from mutoscope.sequences.columns import hashes_of
+from mutoscope.sequences.history import Arrays
+from mutoscope.sequences.scan.tallies import BASELINE, TALLY, counted_before, earliest
 from mutoscope.sequences.sources.cells import as_printed, exact_integers
-from mutoscope.sequences.values import LEAST_HASH, MISSING, Ints, digits_ids, float_bits, text_ids
+from mutoscope.sequences.values import (
+    LEAST_HASH,
+    MISSING,
+    Ints,
+    among,
+    digits_ids,
+    distinct,
+    float_bits,
+    text_ids,
+)
 
 Reading = Callable[[NDArray[Any]], Ints]
 
 
-class Vocabulary:
-    """`values` is ascending, so `values[index]` undoes `indices`."""
+class Lexicon:
+    """The values that a column has, by their ascending ids. It finds a caller's among them."""
 
     def __init__(
         self, column: Column, ids: Ints, values: NDArray[Any], is_users: bool = False
     ) -> None:
-        order = values.argsort()
-        self.values = values[order]
-        self._column, self._is_users = column, is_users
-        self._ids, self._indices = ids, order.argsort()
+        self._column, self._is_users = Column(column.name, column.kind), is_users
+        self._ids, self.values = ids, values
+        is_named = is_users and column.kind == "text"
+        self.hashes = text_ids(values) if is_named else hashes_of(ids, column.kind)
 
     def __len__(self) -> int:
         return len(self.values)
 
-    def __getitem__(self, index: Any) -> Any:
-        return self.values[index]
-
-    def indices(self, values: Any, unknown: int = -1) -> Any:
-        """Takes values, or the ids of text, in any shape. A tensor gives a tensor."""
-        array = arguments.as_array(values)
-        first, *others = self._readings(flat := array.ravel())
+    def slots(self, flat: NDArray[Any]) -> Ints:
+        """Where each is in `values`, or -1."""
+        first, *others = self._readings(flat)
         slots = _find(first(flat), self._ids)
         for reading in others:
             if len(unfound := np.flatnonzero(slots < 0)):
                 slots[unfound] = _find(reading(flat[unfound]), self._ids)
-        found = np.where(slots < 0, unknown, self._indices[slots] if len(self) else 0)
-        found = found.reshape(array.shape)
-        return values.long().new_tensor(found) if hasattr(values, "new_tensor") else found[()]
+        return slots
 
     def _readings(self, array: NDArray[Any]) -> list[Reading]:
         """The ways in which such values may stand for ids, the likeliest first."""
@@ -83,6 +94,89 @@ class Vocabulary:
     def _hashes(self) -> tuple[Ints, Ints]:
         order = (hashes := digits_ids(self._ids)).argsort()
         return hashes[order], self._ids[order]
+
+
+class Vocabulary:
+    """`values[index]` undoes `indices`, and `hashes` has the id of each index's value as text.
+
+    A hole is an index whose value the store no longer has. It counts in `len`, and its value is
+    None, so `values` is an array of objects if there is one.
+    """
+
+    def __init__(self, hashes: Ints, lexicons: list[Lexicon]) -> None:
+        self.hashes, self._lexicons = hashes, lexicons
+        self._indices = [_places(each.hashes, hashes) for each in lexicons]
+        self.holes = np.ones(len(hashes), bool)
+        for indices in self._indices:
+            self.holes[indices[indices >= 0]] = False
+        types = {each.values.dtype for each in lexicons}
+        self.values = np.empty(
+            len(hashes), object if self.holes.any() or len(types) > 1 else types.pop()
+        )
+        for lexicon, indices in zip(lexicons[::-1], self._indices[::-1], strict=True):
+            self.values[indices[indices >= 0]] = lexicon.values[indices >= 0]
+        self._indices = [np.append(indices, -1) for indices in self._indices]  # for the slot -1
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.values[index]
+
+    def indices(self, values: Any, unknown: int = -1) -> Any:
+        """Takes values, or the ids of text, in any shape. A tensor gives a tensor."""
+        array = arguments.as_array(values)
+        if array.dtype == object and set(map(type, array.flat)) == {int}:
+            array = np.array(array.tolist())  # as from `values` with holes, and far quicker to find
+        (lexicon, indices), *others = zip(self._lexicons, self._indices, strict=True)
+        found = indices[lexicon.slots(flat := array.ravel())]
+        for lexicon, indices in others:
+            if len(unfound := np.flatnonzero(found < 0)):
+                found[unfound] = indices[lexicon.slots(flat[unfound])]
+        found = np.where(found < 0, unknown, found).reshape(array.shape)
+        return values.long().new_tensor(found) if hasattr(values, "new_tensor") else found[()]
+
+
+def numbered(
+    answers: list[Arrays], lexicons: list[Lexicon], min_count: int, is_one_table: bool
+) -> Ints:
+    """The hash at each index, from the answer to each column's Tally."""
+    pages = []
+    for answer in answers:
+        horizon = min(each["horizon"].min() for each in (answers if is_one_table else [answer]))
+        page = np.stack([answer[name] for name in TALLY])
+        pages.append(page[:, page[1] <= horizon])
+    tallies = earliest(pages, min_count)
+    hashes, moments, _ = tallies[:, counted_before(tallies) + tallies[2] >= min_count]
+    ranks = np.zeros_like(hashes)
+    if len(answers) == 1 and (is_old := moments == BASELINE).any():
+        order = answers[0]["order"] if len(answers[0]["order"]) else _unkept_order(lexicons[0])
+        ranks[is_old] = _places(hashes[is_old], order) % (len(order) + 1)  # -1 goes last
+    return hashes[np.lexsort([hashes, ranks, moments])]
+
+
+def extended(earlier: Any, hashes: Ints) -> Ints:
+    """An earlier vocabulary's hashes, and then those that it lacks."""
+    earlier = arguments.as_array(earlier.hashes if isinstance(earlier, Vocabulary) else earlier)
+    if earlier.ndim != 1 or earlier.dtype != np.int64 or len(distinct(earlier)) < len(earlier):
+        raise MutoscopeError("`extends` is an earlier vocabulary, or its `hashes`.")
+    return np.append(earlier, hashes[~among(hashes, np.sort(earlier))])
+
+
+def _unkept_order(lexicon: Lexicon) -> Ints:
+    """No one shard can sort the baseline, and this cannot place a value that has gone."""
+    warnings.warn(
+        "This table's shards were written by an earlier release, so a forget or a retention can "
+        "move its indices. Run `mutoscope events reshard` once to keep them.",
+        stacklevel=5,
+    )
+    return lexicon.hashes[lexicon.values.argsort()]
+
+
+def _places(hashes: Ints, listed: Ints) -> Ints:
+    """Where each is in a list of any order, or -1."""
+    order = listed.argsort()
+    return np.append(order, -1)[_find(hashes, listed[order])]
 
 
 def _find(ids: Ints, ascending: Ints) -> Ints:

@@ -48,7 +48,7 @@ def _sweep(table: Path) -> None:
         manifest = read_manifest(table)
     except Damaged:
         return  # only a restore goes on from here
-    kept = {manifest.live, *(meta.name for meta in manifest.segments)} if manifest else set()
+    kept = {manifest.live, *(meta.name for meta in manifest.folders)} if manifest else set()
     doomed = [
         path for path in table.iterdir() if OURS.fullmatch(path.name) and path.name not in kept
     ]

@@ -44,7 +44,7 @@ def test_a_forgotten_user_is_gone_at_once_and_after_a_compaction_from_every_file
 
     forget(world.writable, None, ["zelda"])
     assert pinned.scan(["zelda"]).events() == live.scan(["zelda"], token=token).events() == [[]]
-    assert live.vocabulary("action").values.tolist() == ["buy", "view"]
+    assert set(live.vocabulary("action").values) == {"buy", "view", None}
     assert "zelda" not in live.vocabulary("user").values
     assert len(files_with(world.writable, "secret", "zelda")) > 3
 

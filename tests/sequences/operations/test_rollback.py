@@ -102,7 +102,7 @@ def test_a_dropped_column_is_erased_once_no_version_has_it(world, name):
     assert files_with(world.writable, f"{name} secret") == []
     put(world, 1, first="a", second="b")
     table = world.store.table("t")
-    assert column(table, name)[0] is None and len(table.vocabulary(name)) == 1
+    assert column(table, name)[0] is None and table.vocabulary(name).holes.tolist() == [True, False]
     assert len(files_with(world.writable, "secret")) == 1
 
 

@@ -164,11 +164,13 @@ def test_a_vocabulary_belongs_to_its_version(store, served, new_twin):
     add(served, name, user=["u", "u"], time=[at(1)] * 2, item=["bag", "hat"], shop=[5, 90])
     old, new = store.table(name, 1), store.table(name)
     items, ids = new.vocabulary("item"), new.scan(["u"])["item"]
-    assert items.values.tolist() == ["bag", "hat", "shoe"] and len(items) == 3
-    assert items.indices(ids).tolist() == [2, 0, 1] and items[items.indices("hat")] == "hat"
-    assert old.vocabulary("item").indices(torch.from_numpy(ids)[None]).tolist() == [[1, -1, 0]]
-    assert new.vocabulary("shop").indices([90, 5, 6], unknown=2).tolist() == [1, 0, 2]
-    assert new.vocabulary("user").indices(["u", "7"]).tolist() == [1, 0]
+    shoe, hat = items.indices(["shoe", "hat"]).tolist()
+    assert {shoe, hat} == {0, 1} and items.values[2] == "bag" and len(items) == 3
+    assert items.indices(ids).tolist() == [shoe, 2, hat] and items[items.indices("hat")] == "hat"
+    assert old.vocabulary("item").indices(torch.from_numpy(ids)[None]).tolist() == [[shoe, -1, hat]]
+    assert new.vocabulary("shop").indices([90, 5, 6], unknown=2).tolist() == [0, 1, 2]
+    users = new.vocabulary("user")
+    assert users[users.indices(["u", "7"])].tolist() == ["u", "7"]
 
 
 def test_stats_count_what_inline_histories_would_take(store, served, new_twin):

@@ -18,9 +18,10 @@ from mutoscope.sequences.compaction.filters import (
     outlived,
     superseded,
 )
+from mutoscope.sequences.compaction.tallies import Loss, TalliesBuilder, expiring, forgotten_in
 from mutoscope.sequences.events import Events
 from mutoscope.sequences.files import link_folder, scratch_folder
-from mutoscope.sequences.manifest import Change, Manifest, Version, now_us
+from mutoscope.sequences.manifest import NO_BASELINE, Change, Manifest, Version, now_us
 from mutoscope.sequences.progress import Progress
 from mutoscope.sequences.scan import summaries
 from mutoscope.sequences.scan.scanner import scan_all
@@ -28,6 +29,7 @@ from mutoscope.sequences.scan.snapshot import SegmentSet, Snapshot
 from mutoscope.sequences.segment.builder import Dictionaries, build_segment
 from mutoscope.sequences.segment.format import USER_WORDS, SegmentMeta, words_name
 from mutoscope.sequences.segment.reader import Readable, Segment
+from mutoscope.sequences.tombstones import read_tombstones, unnumbered_keys
 from mutoscope.sequences.values import NOTHING, Ints, among, of_streams, streams
 
 TIER_RATIO = 2  # each segment has over twice the events of all newer ones, so there are few
@@ -47,12 +49,12 @@ class Compactor:
     hidden: Ints
     progress: Progress
 
-    def apply(self, change: Change, staged: Path) -> None:
+    def apply(self, change: Change, staged: Path, serial: int) -> None:
         """A change that lost the race for its number does nothing, on every shard alike."""
         manifest, version, number = self.manifest, change.version, change.number
         if number != manifest.version + 1:
             return
-        manifest.places = change.places
+        manifest.places, version.committed = change.places, serial
         self._drop(Replaced.by(change, manifest), number)
         if version.rollback_to:
             self._roll_back(version.rollback_to, number)
@@ -120,10 +122,25 @@ class Compactor:
             meta.until = segments[0].meta.until
         return meta
 
+    def tally_forgotten(self, segments: Sequence[Readable]) -> None:
+        """For segments that a rewrite takes the place of."""
+        if losses := forgotten_in(self.manifest, segments, self.hidden):
+            self._tally(losses)
+
     def _expire(self) -> None:
-        manifest = self.manifest
-        manifest.oldest = oldest = manifest.oldest_at(now_us())
+        manifest, oldest = self.manifest, self.manifest.oldest_at(now_us())
+        if losses := expiring(self.table, manifest, oldest):
+            self._tally(losses)
+        manifest.oldest = oldest
         manifest.segments = [s for s in manifest.segments if not s.until or s.until > oldest]
+
+    def _tally(self, losses: list[Loss]) -> None:
+        builder = TalliesBuilder(self.table, unnumbered_keys(read_tombstones(self.table)))
+        builder.carry(self.table, self.manifest.tallies)
+        if self.manifest.baseline != NO_BASELINE and self.manifest.shard[1] == 1:
+            builder.keep_order([self.table])
+        builder.add(losses)
+        self.manifest.tallies = builder.finish()
 
     def _has_expired_column(self, meta: SegmentMeta) -> bool:
         kept = {*HIDDEN, *(column.name for column in self.manifest.stored)}
@@ -214,6 +231,8 @@ class Compactor:
         return [Segment(self.table, each) for each in meta]
 
     def _replace(self, old: list[SegmentMeta], *new: SegmentMeta | None) -> None:
+        if len(self.hidden):
+            self.tally_forgotten(self._open(old))
         kept = [segment for segment in self.manifest.segments if segment not in old]
         self.manifest.segments = kept + [segment for segment in new if segment]
 

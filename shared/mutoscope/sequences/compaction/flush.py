@@ -19,7 +19,7 @@ from mutoscope.protocol.stream import Command
 from mutoscope.sequences.compaction.compactor import Compactor
 from mutoscope.sequences.files import locked, make_durable, write_envelope
 from mutoscope.sequences.log.format import LAST_COMMAND, LOCK, Frame, last_file, read_frames
-from mutoscope.sequences.log.memtable import MemorySegment, contents_of
+from mutoscope.sequences.log.memtable import MemorySegment, Memtable, contents_of
 from mutoscope.sequences.log.writer import save_seen
 from mutoscope.sequences.manifest import Change, Manifest, read_manifest, write_manifest
 from mutoscope.sequences.progress import Progress, quietly
@@ -39,6 +39,9 @@ def flush(table: Path, manifest: Manifest, progress: Progress = quietly) -> Comp
     end = _close_last_file(live) if live.exists() else manifest.log_number
     # Read after the file is closed, as a tombstone is written before its record is in the log.
     compactor = Compactor(table, manifest, hidden_keys(read_tombstones(table)), progress)
+    if manifest.baseline is None:
+        (memtable := Memtable(table, manifest)).read_on()
+        manifest.baseline = memtable.baseline
     if end == manifest.log_number:
         return compactor
     make_durable(*(live / str(number) for number in range(manifest.log_number, end)))
@@ -52,7 +55,7 @@ def flush(table: Path, manifest: Manifest, progress: Progress = quietly) -> Comp
                 waiting.append(MemorySegment(batches, words, manifest.places, bool(waiting)))
             if command := run[-1].command:
                 _write_segment(compactor, waiting)
-                _run(command, compactor)
+                _run(command, run[-1].serial, compactor)
                 manifest.last_command, waiting = run[-1].serial, []
         manifest.flushed, manifest.cursor = frames[-1].serial, frames[-1].cursor
     _write_segment(compactor, waiting)
@@ -83,16 +86,17 @@ def _between_commands(frames: list[Frame]) -> Iterator[list[Frame]]:
 
 
 def _write_segment(compactor: Compactor, segments: list[Readable]) -> None:
+    compactor.tally_forgotten(segments)
     if segments and (meta := compactor.write(segments)):
         compactor.manifest.segments.append(meta)
 
 
-def _run(command: Command, compactor: Compactor) -> None:
+def _run(command: Command, serial: int, compactor: Compactor) -> None:
     if command.change:
         change, manifest = msgspec.msgpack.decode(command.change, type=Change), compactor.manifest
         if change.number == manifest.version + 1:
             write_envelope(compactor.table / manifest.live / LAST_COMMAND, Command(command.change))
-        compactor.apply(change, compactor.table / change.staged)
+        compactor.apply(change, compactor.table / change.staged, serial)
     if command.compacts:
         compactor.compact()
 

@@ -9,13 +9,20 @@ from mutoscope.errors import MutoscopeError
 from mutoscope.protocol.stream import Tombstones
 from mutoscope.sequences.compaction.compactor import Compactor
 from mutoscope.sequences.compaction.flush import flush
+from mutoscope.sequences.compaction.tallies import TalliesBuilder, expiring, forgotten_in
 from mutoscope.sequences.events import Events
 from mutoscope.sequences.files import new_name
 from mutoscope.sequences.log.writer import carry_seen
-from mutoscope.sequences.manifest import Manifest, read_manifest
+from mutoscope.sequences.manifest import NO_BASELINE, Manifest, read_manifest
 from mutoscope.sequences.progress import Progress
 from mutoscope.sequences.segment.reader import Segment
-from mutoscope.sequences.tombstones import add_tombstones, hidden_keys, read_tombstones, union
+from mutoscope.sequences.tombstones import (
+    add_tombstones,
+    hidden_keys,
+    read_tombstones,
+    union,
+    unnumbered_keys,
+)
 from mutoscope.sequences.values import shards_of
 
 
@@ -26,6 +33,11 @@ def rebuild(
 
     Returns the new manifests, for the caller to write, and the serial that every source reached.
     """
+    tombstones = union(tombstones, *map(read_tombstones, sources))
+    # The first shard gets all the tallies, as a read adds up every shard's.
+    tallies = TalliesBuilder(targets[0], unnumbered_keys(tombstones))
+    if not any((meta := _manifest(folder).tallies) and meta.has_order for folder in sources):
+        tallies.keep_order(sources)
     old = [flush(folder, _manifest(folder), progress).manifest for folder in sources]
     if sorted(m.shard for m in old) != [(n, len(old)) for n in range(len(old))]:
         found = ", ".join("{} of {}".format(*manifest.shard) for manifest in old)
@@ -34,14 +46,15 @@ def rebuild(
         raise MutoscopeError(
             f"The shards of {old[0].table} are at different versions. Serve them until they agree."
         )
-    tombstones, serial = (
-        union(tombstones, *map(read_tombstones, sources)),
-        max(m.flushed for m in old),
-    )
+    serial, hidden = max(m.flushed for m in old), hidden_keys(tombstones)
     oldest, groups = max(m.oldest for m in old), dict[int | None, list[Segment]]()
     for folder, manifest in zip(sources, old, strict=True):
-        for meta in (meta for meta in manifest.segments if (meta.until or oldest + 1) > oldest):
-            groups.setdefault(meta.until, []).append(Segment(folder, meta))
+        kept = [Segment(folder, m) for m in manifest.segments if (m.until or oldest + 1) > oldest]
+        for segment in kept:
+            groups.setdefault(segment.meta.until, []).append(segment)
+        tallies.carry(folder, manifest.tallies)
+        tallies.add(expiring(folder, manifest, oldest))
+        tallies.add(forgotten_in(msgspec.structs.replace(manifest, oldest=oldest), kept, hidden))
 
     def own(shard: int, events: Events) -> Events:
         return events.only(shards_of(events.keys, len(targets)) == shard)
@@ -51,8 +64,10 @@ def rebuild(
         manifest = msgspec.structs.replace(
             old[0], shard=(shard, len(targets)), oldest=oldest, live=new_name("live"), log_number=0,
             flushed=serial, last_command=min(m.last_command for m in old),
+            baseline=max(m.baseline or NO_BASELINE for m in old),
+            tallies=None if shard else tallies.finish(),
         )  # fmt: skip
-        compactor = Compactor(folder, manifest, hidden_keys(tombstones), progress)
+        compactor = Compactor(folder, manifest, hidden, progress)
         written = [compactor.write(group, partial(own, shard)) for group in groups.values()]
         manifest.segments = [meta for meta in written if meta]
         add_tombstones(folder, tombstones)

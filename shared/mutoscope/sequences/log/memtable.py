@@ -10,13 +10,14 @@ import numpy as np
 import pyarrow as pa
 
 from mutoscope.errors import MutoscopeError
+from mutoscope.protocol.tokens import Token
 from mutoscope.sequences.columns import Places
 from mutoscope.sequences.events import Events, joined
 from mutoscope.sequences.files import damaged
 from mutoscope.sequences.log.format import Frame, frames_in
 from mutoscope.sequences.manifest import Manifest
 from mutoscope.sequences.segment.format import chunk_values, directory_of, meta_of
-from mutoscope.sequences.values import Ints, offsets_of
+from mutoscope.sequences.values import LATEST, Ints, offsets_of
 
 Words = list[tuple[str, pa.RecordBatch]]
 TIER_RATIO, MERGED_EVENTS = 4, 100_000  # a segment of so many is merged with no more
@@ -99,6 +100,18 @@ class Memtable:
             0,
         )
         self._files: dict[int, list[MemorySegment]] = {}
+        self._changes: list[int] = []
+        self._last_of_format_2 = 0
+
+    @property
+    def pending(self) -> int:
+        """The serial of the first command that has yet to make its version."""
+        return next((serial for serial in self._changes if serial > self._manifest.flushed), LATEST)
+
+    @property
+    def baseline(self) -> Token:
+        serial = max(self._manifest.flushed, self._last_of_format_2)
+        return self._manifest.baseline or Token(self._manifest.version, serial)
 
     @property
     def segments(self) -> list[MemorySegment]:
@@ -142,6 +155,10 @@ class Memtable:
                 for frame, end in frames_in(file.read(), self.serial, path):
                     frames.append(frame)
                     self.serial, self._offset = frame.serial, start + end
+                    if frame.command and frame.command.change:
+                        self._changes.append(frame.serial)
+                    if not frame.cursor:
+                        self._last_of_format_2 = frame.serial
         except FileNotFoundError:
             self.damage = damaged(path, "it is missing") if self._number else None
         except MutoscopeError as error:

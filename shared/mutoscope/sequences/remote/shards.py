@@ -47,6 +47,9 @@ def answer(request: asks.Read, count: int, fan: Fan) -> Arrays:
             return {
                 "values": distinct(np.concatenate([each["values"] for each in fan(everywhere)]))
             }
+        case asks.Tally():
+            answers = fan(everywhere)
+            return {name: np.concatenate([each[name] for each in answers]) for name in answers[0]}
         case asks.Users():
             return {"users": np.concatenate([each["users"] for each in fan(everywhere)])}
     return wrap([unwrap(each, list[asks.Census])[0] for each in fan(everywhere)])

@@ -12,7 +12,7 @@ from mutoscope.protocol import sequences as asks
 from mutoscope.protocol import tokens
 from mutoscope.protocol.sequences import Column
 from mutoscope.protocol.tokens import Token
-from mutoscope.sequences.columns import ORIGIN, TIME_GROUP
+from mutoscope.sequences.columns import ORIGIN, TIME_GROUP, folded_name
 from mutoscope.sequences.events import chained
 from mutoscope.sequences.history import FORGOTTEN, SEEN, Arrays, wrap
 from mutoscope.sequences.manifest import (
@@ -24,7 +24,7 @@ from mutoscope.sequences.manifest import (
     table_folder,
     table_names,
 )
-from mutoscope.sequences.scan import kernels, summaries
+from mutoscope.sequences.scan import kernels, summaries, tallies
 from mutoscope.sequences.scan.kernels import most_events, select_and_gather
 from mutoscope.sequences.scan.scanner import EVERYTHING, Scanner, sequence_lengths
 from mutoscope.sequences.scan.snapshot import Snapshot, TableCache, TableState
@@ -107,6 +107,8 @@ class FolderReader:
             snapshot = _snapshot_of_each(state, request.tokens)
         elif isinstance(request, asks.Words):
             return wrap(_words(state, request))
+        elif isinstance(request, asks.Tally):
+            return _tally(state, request, token)
         elif request.serial is None:
             snapshot = state.snapshot(token)
         else:
@@ -229,6 +231,23 @@ def _words(state: TableState, asked: asks.Words) -> list[str | None]:
     if asked.of_any_version and None in found:
         found = summaries.words(own := state.everything(), keys, ids)
     return found if asked.column else with_digits(own, ids, found)
+
+
+def _tally(state: TableState, asked: asks.Tally, token: Token) -> Arrays:
+    """`values` are those that any kept version has, less the forgotten users'."""
+    everything, name = state.everything(), tallies.USERS
+    if asked.column is None:
+        values = users_of_keys(everything.keys(0, 1))
+    else:
+        column = state.columns(token.version).find(asked.column)
+        values, name = summaries.values_of(everything, column), folded_name(column.name)
+    until = tallies.horizon(state, token)
+    return {
+        "values": values,
+        "horizon": np.array([until]),
+        "order": tallies.baseline_order(state, name),
+        **dict(zip(tallies.TALLY, tallies.tallies_of(state, name, until, asked.most), strict=True)),
+    }
 
 
 def _check_version(manifest: Manifest, version: int, later: type[MutoscopeError]) -> None:

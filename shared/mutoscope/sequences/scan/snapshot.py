@@ -218,6 +218,8 @@ class TableState:
     memtable: list[MemorySegment]
     damage: MutoscopeError | None
     opened: dict[str, Segment]
+    pending: int
+    baseline: Token
     _snapshots: dict[int | None, Snapshot] = field(default_factory=dict)
     _columns: dict[int, VersionColumns] = field(default_factory=dict)
 
@@ -352,5 +354,7 @@ class TableCache:
             memtable.segments,
             memtable.damage,
             opened,
+            memtable.pending,
+            memtable.baseline,
         )
         return [*self._files, *watched], stamps + log_stamps, state
