@@ -1,17 +1,25 @@
 """Compiles numeric code with numba, and gives it the few LLVM operations that numba lacks."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numba
 from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
+from xxhash import xxh32_hexdigest
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+# A cached kernel holds a copy of those that it calls, yet numba renews it only when its own file
+# changes. So each one's name has a hash of the files whose kernels others call.
+CALLED = ("jit.py", "segment/blocks.py", "segment/reader.py")
+STAMP = xxh32_hexdigest(b"".join((Path(__file__).parent / name).read_bytes() for name in CALLED))
+
 
 def kernel(function: F) -> F:
+    function.__qualname__ += f"_{STAMP}"
     return numba.njit(cache=True, nogil=True, error_model="numpy")(function)
 
 
