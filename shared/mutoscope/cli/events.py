@@ -31,7 +31,8 @@ Static = Annotated[
     bool, typer.Option("--static", help="The table has no times, and one row for each key.")
 ]
 Types = Annotated[
-    list[str] | None, text("COL=TYPE", "integer, float, boolean, time, text or 'list of' one.")
+    list[str] | None,
+    text("COL=TYPE", "integer, float, float32, boolean, time, text or 'list of [N]' one."),
 ]
 KeyedBy = Annotated[
     Key | None,

@@ -12,7 +12,7 @@ from torch import Tensor
 from mutoscope.errors import MutoscopeError
 from mutoscope.protocol.ids import folded
 from mutoscope.protocol.sequences import Column
-from mutoscope.sequences.history import typed
+from mutoscope.sequences.history import items_of, typed
 from mutoscope.sequences.values import MISSING, Ints, Lists, Values
 
 Side = Literal["left", "right"]
@@ -23,7 +23,8 @@ class Tensors(Mapping[str, Tensor]):
     """Tensors by column, in any letter case. Row i is `offsets[i]:offsets[i + 1]` of each.
 
     Times are int64 microseconds, and text is int64 ids. `missing` has a mask for each column that
-    can lack values, and `item_offsets` says where each list of a list column lies.
+    can lack values, and `item_offsets` says where each list of a list column lies. Lists of a
+    fixed size need none, as they are [events, size].
     """
 
     tensors: dict[str, Tensor]
@@ -42,10 +43,10 @@ class Tensors(Mapping[str, Tensor]):
         ]
         spans = list(pairwise(offsets[edges].tolist()))
         for column, stored in zip(columns, values, strict=True):
-            cells, items = stored if isinstance(stored, Lists) else (stored, stored)
-            item_offsets = stored.offsets if isinstance(stored, Lists) else None
+            cells = stored.lengths if isinstance(stored, Lists) else stored
+            item_offsets = stored.offsets if isinstance(stored, Lists) and not column.size else None
             plain = Column("", "integer", has_missing=column.has_missing)
-            array = typed(items, plain if column.kind == "time" else column)
+            array = typed(items_of(stored, column), plain if column.kind == "time" else column)
             for each, (start, end) in zip(made, spans, strict=True):
                 if column.has_missing:
                     each.missing[column.name] = torch.from_numpy(cells[start:end] == MISSING)

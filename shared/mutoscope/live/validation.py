@@ -1,5 +1,6 @@
 """Decodes a caller's events, and checks them against a table's columns."""
 
+import math
 from collections.abc import Callable
 from functools import lru_cache
 from itertools import repeat
@@ -8,7 +9,7 @@ from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta
-from msgspec.structs import astuple
+from msgspec.structs import astuple, replace
 
 from mutoscope.errors import JobError
 from mutoscope.protocol import dates, limits
@@ -22,9 +23,11 @@ from mutoscope.protocol.stream import Batch
 Event = dict[str, Any]
 Integer = Annotated[int, Meta(ge=-LARGEST, le=LARGEST)]
 Float = Annotated[float, Meta(gt=-EXACT, lt=EXACT)]  # so that no integer was rounded
+FLOAT32_LIMIT = 2.0**128 - 2.0**103  # the least number that rounds to infinity
 PLAIN = {
     "integer": Integer | None,
     "float": Float | None,
+    "float32": Float | None,
     "boolean": bool | None,
     "text": str | None,
 }
@@ -64,7 +67,7 @@ def check_events(events: list[Event], schema: Schema) -> Batch:
             return values
         return _each(values, convert, name)
 
-    columns = [Column(c.name, c.kind, c.is_list) for c in schema.columns]
+    columns = [replace(c, has_missing=False) for c in schema.columns]
     users = column(schema.user, read_user, int, needed=True)
     values = [column(c.name, *_converter(c), needed=False) for c in columns[1:]]
     values.insert(0, column(columns[0].name, dates.read_lone_time, NoneType, needed=True))
@@ -111,11 +114,13 @@ def _each(values: list[Any], convert: Callable[[Any], Any], name: str) -> list[A
 
 def _converter(column: Column) -> tuple[Callable[[Any], Any], type]:
     """A function for one value, and the type of those that need none."""
-    convert, as_is = KINDS[column.kind]
+    convert, as_is = KINDS["float32" if column.is_float32 else column.kind]
 
     def of_list(value: Any) -> list[Any]:
         if not isinstance(value, list):
             raise ValueError("is not a list")
+        if column.size and len(value) != column.size:
+            raise ValueError(f"has {len(value)} items, and the column's lists have {column.size}")
         try:
             return [None if item is None else convert(item) for item in value]
         except ValueError as error:
@@ -144,6 +149,12 @@ def _boolean(value: Any) -> bool:
     return bool(value)
 
 
+def _float32(value: Any) -> float:
+    if FLOAT32_LIMIT <= abs(number := read_float(value)) < math.inf:
+        raise ValueError("is too large for a float32")
+    return number
+
+
 def _text(value: Any) -> str:
     if type(value) is float and value.is_integer():
         return str(read_integer(value))
@@ -159,6 +170,7 @@ def _untyped(_: Any) -> None:
 KINDS: dict[str, tuple[Callable[[Any], Any], type]] = {
     "integer": (_or_missing(read_integer), int),
     "float": (_or_missing(read_float), float),
+    "float32": (_or_missing(_float32), NoneType),
     "boolean": (_or_missing(_boolean), bool),
     "text": (_text, str),
     "time": (_or_missing(dates.read_lone_time), NoneType),
@@ -181,7 +193,7 @@ def read_plain_events(body: bytes, schema: Schema) -> Batch:
     is_small = len(body) <= limits.MAX_BATCH_VALUES  # and so has no more values than that
     if schema.is_static or not is_small or body.count(b"{") > most_events:
         raise ValueError
-    columns = [Column(c.name, c.kind, c.is_list) for c in schema.columns if c.kind != "empty"]
+    columns = [replace(c, has_missing=False) for c in schema.columns if c.kind != "empty"]
     events = _decoder(schema.user, *columns).decode(body).events
     users, times, *values, ids = map(list, zip(*map(astuple, events), strict=True))
     if str in set(map(type, users)):

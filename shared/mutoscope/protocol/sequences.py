@@ -18,14 +18,21 @@ Fault = Literal["behind", "expired"]
 
 
 class Column(Struct, frozen=True):
+    """`size` is the length of every list, if that is fixed. Neither it nor `is_float32` changes
+    what a value's 64 bits mean, so a column loses them with no rewrite."""
+
     name: str
     kind: Kind
     is_list: bool = False
     has_missing: bool = False
+    is_float32: bool = False
+    size: Annotated[int, Meta(ge=0)] = 0
 
     @property
     def type(self) -> str:
-        return f"list of {self.kind}" if self.is_list else self.kind
+        kind = "float32" if self.is_float32 else self.kind
+        items = f"{self.size} {kind}" if self.size else kind
+        return f"list of {items}" if self.is_list else kind
 
 
 NO_TIME = Column(" no-time", "time")

@@ -97,7 +97,10 @@ def can_fill(stored: Column, column: Column) -> bool:
 
 
 def arrow_type(column: Column) -> pa.DataType:
-    return pa.large_list(TYPES[column.kind]) if column.is_list else TYPES[column.kind]
+    item = pa.float32() if column.is_float32 else TYPES[column.kind]
+    if column.size:
+        return pa.list_(item, column.size)
+    return pa.large_list(item) if column.is_list else item
 
 
 def recast(values: Ints, kind: str, wanted: str, words: pa.RecordBatch | None = None) -> Ints:

@@ -14,7 +14,16 @@ from mutoscope.errors import MutoscopeError
 from mutoscope.protocol.sequences import Column, Join, Read
 from mutoscope.sequences.names import find_name
 from mutoscope.sequences.segment.blocks import decode_all
-from mutoscope.sequences.values import MISSING, Ints, Lists, Values, reusable
+from mutoscope.sequences.values import (
+    MISSING,
+    Ints,
+    Lists,
+    Values,
+    as_matrix,
+    of_size,
+    reusable,
+    streams,
+)
 
 Arrays = dict[str, NDArray[Any]]
 SEEN = "seen"  # in a scan's answer: its serial, and then whether each column can lack values
@@ -52,9 +61,22 @@ def typed(values: Ints, column: Column) -> NDArray[Any]:
     if column.kind == "time":
         return values.view("datetime64[us]")
     out = values.view(np.float64) if column.kind == "float" else values
+    if column.is_float32:
+        narrow = reusable(-(-values.size // 2)).view(np.float32)[: values.size]
+        np.copyto(narrow := narrow.reshape(values.shape), out, "same_kind")
+        if column.has_missing:
+            narrow[values == MISSING] = np.nan
+        return narrow
     if column.has_missing or column.kind == "empty":
         out = np.where(values == MISSING, np.nan if column.kind == "float" else 0, out)
     return out.astype(bool) if column.kind == "boolean" else out
+
+
+def items_of(values: Values, column: Column) -> Ints:
+    """[events], or [events, size] for lists of a fixed size. Other lists are flattened."""
+    if not isinstance(values, Lists):
+        return values
+    return as_matrix(values, column.size) if column.size else values.values
 
 
 def widen(arrays: Arrays, name: str) -> Ints:
@@ -69,12 +91,16 @@ def widen(arrays: Arrays, name: str) -> Ints:
 def unpacked(arrays: Arrays, columns: list[Column]) -> tuple[list[Column], list[Values], Ints]:
     """A scan's columns, their values and the offsets. A live event may have left a column out."""
     values: list[Values] = []
-    for name in map(str, range(len(columns))):
-        items, lengths = widen(arrays, name), f"{name}.lengths"
-        values.append(Lists(widen(arrays, lengths), items) if lengths in arrays else items)
+    gaps = arrays[SEEN].tolist()[1:]
+    for i, column in enumerate(columns):
+        items, lengths = widen(arrays, str(i)), f"{i}.lengths"
+        values.append(found := Lists(widen(arrays, lengths), items) if lengths in arrays else items)
+        if column.size and isinstance(found, Lists):  # a rollback keeps live lists of any length
+            values[i] = of_size(found, column.size)
+            gaps[i] |= values[i] is not found
     columns = [
         replace(column, has_missing=True) if has_gaps and not column.has_missing else column
-        for column, has_gaps in zip(columns, arrays[SEEN].tolist()[1:], strict=True)
+        for column, has_gaps in zip(columns, gaps, strict=True)
     ]
     return columns, values, widen(arrays, "offsets")
 
@@ -83,7 +109,8 @@ class History(Mapping[str, NDArray[Any]]):
     """Jagged arrays by column: scan i is `offsets[i]:offsets[i + 1]` of each, oldest first.
 
     A text column holds ids, and `text` gives the strings. A list column holds all its items, and
-    `item_offsets` says which belong to each event. `token` stands for the table as the scan saw
+    `item_offsets` says which belong to each event, but lists of a fixed size are the rows of a
+    matrix. `token` stands for the table as the scan saw
     it, and is None if each user's scan had a token of its own.
     """
 
@@ -96,7 +123,7 @@ class History(Mapping[str, NDArray[Any]]):
 
     def __getitem__(self, name: str) -> NDArray[Any]:
         column, values = self._find(name)
-        return typed(_items(values), column)
+        return typed(items_of(values, column), column)
 
     def __iter__(self) -> Iterator[str]:
         return (column.name for column in self._columns)
@@ -115,12 +142,14 @@ class History(Mapping[str, NDArray[Any]]):
 
     def item_offsets(self, name: str) -> Ints:
         """Event j's list is `history[name][item_offsets[j]:item_offsets[j + 1]]`."""
-        _, values = self._find(name)
-        return values.offsets if isinstance(values, Lists) else np.arange(len(values) + 1)
+        column, values = self._find(name)
+        if isinstance(values, Lists) and not column.size:
+            return values.offsets
+        return np.arange(self.offsets[-1] + 1)
 
     def text(self, name: str) -> NDArray[np.object_]:
         column, values = self._find(name)
-        return self._to_text(column.name, _items(values))
+        return self._to_text(column.name, items_of(values, column))
 
     def events(self) -> list[list[dict[str, Any]]]:
         """For each scan, its events as plain Python values. Slow: for looking, not for training."""
@@ -131,8 +160,12 @@ class History(Mapping[str, NDArray[Any]]):
 
     def _plain(self, name: str) -> list[Any]:
         column, values = self._find(name)
-        plain = (self.text(name) if column.kind == "text" else self[name]).astype(object)
-        plain[_items(values) == MISSING] = None
+        stored = streams(values)[-1]
+        if column.kind == "text":
+            plain = self._to_text(column.name, stored)
+        else:  # as a float32, 19.99 would print as 19.989999771118164
+            plain = typed(stored, replace(column, is_float32=False)).astype(object)
+        plain[stored == MISSING] = None
         items = plain.tolist()
         if column.kind == "time":
             items = [moment and moment.replace(tzinfo=UTC) for moment in items]
@@ -147,7 +180,3 @@ class History(Mapping[str, NDArray[Any]]):
         except MutoscopeError as error:
             raise KeyError(str(error)) from None
         return self._columns[index], self._values[index]
-
-
-def _items(values: Values) -> Ints:
-    return values.values if isinstance(values, Lists) else values

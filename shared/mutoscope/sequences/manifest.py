@@ -399,8 +399,9 @@ class VersionColumns:
     def _as_seen(self, ours: Column, seen: Column, version: int) -> Column:
         if ours.name in HIDDEN or "empty" in (ours.kind, seen.kind):
             return ours
-        widens = seen.kind == "integer" and seen.is_list == ours.is_list
-        if seen.type == ours.type or (widens and ours.kind == "float"):
+        fits = seen.is_list == ours.is_list and ours.size in (0, seen.size)
+        widens = fits and seen.kind == "integer"
+        if (fits and seen.kind == ours.kind) or (widens and ours.kind == "float"):
             return replace(ours, name=seen.name)
         if widens and self._was_filled(ours.name, seen.name, version):
             return ours

@@ -1,7 +1,7 @@
 """Every value is stored as 64 bits. These rules are part of the stored format.
 
 integer, boolean   itself
-float              the bits of a float64
+float              the bits of a float64, for a float32 too
 time               microseconds since 1970, UTC
 text               XXH3-64 of its UTF-8, signed
 user               itself if it is an integer or the plain spelling of one, else as text
@@ -110,6 +110,23 @@ def take(values: Values, order: Ints) -> Values:
 
 def of_streams(parts: list[Ints]) -> Values:
     return Lists(*parts) if len(parts) == 2 else parts[0]
+
+
+def of_size(lists: Lists, size: int) -> Lists:
+    """Each list of another length becomes a missing one."""
+    if not (strays := (lists.lengths != size) & (lists.lengths != MISSING)).any():
+        return lists
+    items = lists.values[~strays.repeat(lists.lengths.clip(min=0))]
+    return Lists(np.where(strays, MISSING, lists.lengths), items)
+
+
+def as_matrix(lists: Lists, size: int) -> Ints:
+    """[events, size], of lists that have this size or are missing."""
+    if len(lists.values) == len(lists.lengths) * size:
+        return lists.values.reshape(-1, size)
+    matrix = np.full((len(lists.lengths), size), MISSING)
+    matrix[lists.lengths != MISSING] = lists.values.reshape(-1, size)
+    return matrix
 
 
 def float_bits(floats: NDArray[np.float64]) -> Ints:

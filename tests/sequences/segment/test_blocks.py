@@ -24,8 +24,9 @@ def columns(draw):
     near = st.sampled_from(EDGES[: draw(st.integers(1, len(EDGES)))]).map(
         lambda n: base + n * scale
     )
-    kinds = draw(st.sets(st.sampled_from([0, 1, 2]), min_size=1))
-    values = st.one_of(*([near, int64, st.just(MISSING)][kind] for kind in kinds))
+    kinds = draw(st.sets(st.sampled_from([0, 1, 2, 3]), min_size=1))
+    floats = st.floats(width=32).map(lambda x: int(np.float64(x).view(np.int64)))
+    values = st.one_of(*([near, int64, st.just(MISSING), floats][kind] for kind in kinds))
     return np.array(
         draw(st.lists(values, min_size=1, max_size=40)) * draw(st.sampled_from([1, 20]))
     )
@@ -53,6 +54,7 @@ def test_values_take_the_width_that_they_need():
         (rng.choice(rng.integers(2**62, size=5), 1024), 1),
         (10**12 + rng.integers(60_000, size=1024), 2),
         (1_741_942_800_000_000 + 10**6 * rng.integers(10**8, size=1024), 4),
+        (rng.standard_normal(1024, np.float32).astype(np.float64).view(np.int64), 4),
     ):
         assert blocks.encode(values, np.array([0, 1024]))[1][-1] // 1024 == width
 

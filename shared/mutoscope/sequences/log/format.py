@@ -45,6 +45,7 @@ from mutoscope.sequences.events import Events
 from mutoscope.sequences.files import damaged
 from mutoscope.sequences.manifest import Manifest
 from mutoscope.sequences.segment.format import USER_WORDS, words_name
+from mutoscope.sequences.sources.cells import as_float32
 from mutoscope.sequences.values import (
     MISSING,
     Lists,
@@ -239,7 +240,8 @@ def _add_column(frame: Frame, column: Column, values: list[Any]) -> None:
             frame.words[column.name] = ids[ids != MISSING].tobytes(), texts
         arrays.append(np.append(ids, MISSING)[encoded.indices.fill_null(-1).to_numpy()])
     elif column.kind == "float":
-        arrays.append(float_bits(array.to_numpy(zero_copy_only=False)))
+        floats = float_bits(array.to_numpy(zero_copy_only=False))
+        arrays.append(as_float32(floats, column.is_list) if column.is_float32 else floats)
     else:
         array = array.cast(pa.int64()) if column.kind == "boolean" else array
         arrays.append((array.fill_null(MISSING) if array.null_count else array).to_numpy())

@@ -14,11 +14,11 @@ from mutoscope.protocol.sequences import Column
 from mutoscope.protocol.urls import is_url
 from mutoscope.sequences.columns import TYPES, arrow_type
 from mutoscope.sequences.files import make_durable
-from mutoscope.sequences.history import History
+from mutoscope.sequences.history import History, items_of
 from mutoscope.sequences.progress import Progress, quietly
 from mutoscope.sequences.sources.addresses import Address, parse
 from mutoscope.sequences.table import Table
-from mutoscope.sequences.values import MISSING, Ints, streams
+from mutoscope.sequences.values import MISSING, Ints
 
 USERS_A_SCAN, VALUES_A_GROUP = 50_000, 4_000_000
 
@@ -77,13 +77,16 @@ def _groups(table: Table, pages: list[Ints]) -> Iterator[Ints]:
 
 
 def _as_arrow(history: History, column: Column) -> pa.Array:
-    name, absent = column.name, streams(history._find(column.name)[1])[-1] == MISSING
+    name, absent = column.name, items_of(history._find(column.name)[1], column).ravel() == MISSING
     if column.kind == "empty":
         items = pa.nulls(len(absent))
     else:
         plain = history.text(name) if column.kind == "text" else history[name]
-        items = pa.array(plain, TYPES[column.kind], mask=absent)
+        item = arrow_type(column).value_type if column.is_list else arrow_type(column)
+        items = pa.array(plain.ravel(), item, mask=absent)
     if not column.is_list:
         return items
     offsets, mask = history.item_offsets(name), pa.array(history.missing(name))
+    if column.size:
+        return pa.FixedSizeListArray.from_arrays(items, column.size, mask=mask)
     return pa.LargeListArray.from_arrays(offsets, items, mask=mask)

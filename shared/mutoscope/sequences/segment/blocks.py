@@ -6,7 +6,8 @@
     padding = to a multiple of 8 bytes
 
 All are little-endian. With a palette, a value is palette[code]. Otherwise it is base + scale *
-code, but if `gaps` is set the largest code stands for MISSING.
+code, but if `gaps` is set the largest code stands for MISSING. With a width of 4 and a scale of 0,
+each code is a float32, the value is the bits of the same number as a float64, and NaN is MISSING.
 
 The kernels take blocks by address, so that RocksDB's answers need not be copied into one array.
 Whoever passes an address keeps its bytes alive.
@@ -76,6 +77,8 @@ def value_at(block: int, index: int) -> int:
         return carray(pointer(block + HEADER_BYTES), colours, np.int64)[
             carray(code, 1, np.uint8)[0]
         ]
+    if width == 4 and not scale:
+        return int64(np.float64(carray(code, 1, np.float32)[0]).view(np.int64))
     if width == 4:
         return base + scale * int64(carray(code, 1, np.uint32)[0])
     if width == 2:
@@ -103,6 +106,12 @@ def _widen(codes: NDArray[np.integer], base: int, scale: int, gap: int, out: Int
 
 
 @kernel
+def _widen_floats(codes: NDArray[np.float32], out: Ints) -> None:
+    for i in range(len(codes)):
+        out[i] = np.float64(codes[i]).view(np.int64) if codes[i] == codes[i] else MISSING
+
+
+@kernel
 def decode(block: int, start: int, out: Ints) -> None:
     """Fills `out` with the values from `start` on."""
     base, scale, width, gaps, colours, _ = header(block)
@@ -118,6 +127,8 @@ def decode(block: int, start: int, out: Ints) -> None:
         _widen(carray(codes, count, np.uint8), base, scale, gaps * 0xFF, out)
     elif width == 2:
         _widen(carray(codes, count, np.uint16), base, scale, gaps * 0xFFFF, out)
+    elif width == 4 and not scale:
+        _widen_floats(carray(codes, count, np.float32), out)
     elif width == 4:
         _widen(carray(codes, count, np.uint32), base, scale, gaps * 0xFFFFFFFF, out)
     else:
@@ -178,6 +189,20 @@ def _narrow(values: Ints, base: int, scale: int, codes: NDArray[np.integer]) -> 
 
 
 @kernel
+def _encode_as_float32(values: Ints, block: int) -> int:
+    """Returns 0 if that would change a value."""
+    for value in values:
+        narrow = np.float32(np.int64(value).view(np.float64))
+        if narrow != narrow or np.float64(narrow).view(np.int64) != value:
+            return 0
+    size = _write_header(block, 0, 0, 4, 0, 0, len(values))
+    codes = carray(pointer(block + HEADER_BYTES), len(values), np.float32)
+    for i, value in enumerate(values):
+        codes[i] = np.nan if value == MISSING else np.int64(value).view(np.float64)
+    return size
+
+
+@kernel
 def _encode_with_palette(values: Ints, block: int, most: int) -> int:
     """Returns 0 if there are more than `most` distinct values."""
     slots = np.full(4 * MAX_COLOURS, -1, np.int16)
@@ -226,6 +251,9 @@ def _encode(values: Ints, block: int) -> int:
             return size
     codes = pointer(block + HEADER_BYTES)
     if width == 8:
+        size = _encode_as_float32(values, block)
+        if size:
+            return size
         size = _write_header(block, 0, 1, 8, 0, 0, count)
         _widen(values, 0, 1, 0, carray(codes, count, np.int64))
         return size

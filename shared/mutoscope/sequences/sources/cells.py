@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from mutoscope.protocol import spellings
 from mutoscope.protocol.sequences import Kind
 from mutoscope.sequences.sources.times import is_moment
-from mutoscope.sequences.values import LATEST, MISSING, Ints
+from mutoscope.sequences.values import LATEST, MISSING, Ints, float_bits
 
 Flags = NDArray[np.bool_]
 
@@ -97,6 +97,16 @@ def as_printed(floats: NDArray[np.float32]) -> NDArray[np.float64]:
         longer = np.flatnonzero(~is_same)
         left, places = left[longer], places[longer] + 1
     return wide
+
+
+def as_float32(stored: Ints, is_list: bool) -> Ints:
+    """Rounds stored floats. A list's are then exact, which packs to half the size, and others are
+    as they print. One that is too large becomes missing."""
+    with np.errstate(over="ignore"):
+        narrow = (floats := stored.view(np.float64)).astype(np.float32)
+    is_lost = (stored == MISSING) | (np.isinf(narrow) & np.isfinite(floats))
+    rounded = narrow.astype(np.float64) if is_list else as_printed(narrow)
+    return np.where(is_lost, MISSING, float_bits(rounded))
 
 
 def has_fractions(floats: pa.Array) -> bool:

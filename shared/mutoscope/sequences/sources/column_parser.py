@@ -56,9 +56,13 @@ class ColumnParser:
     fits: set[str]
     expects_numbers: bool = False  # and so is surveyed to its end, whatever else it has
     parses_lists: bool = False  # it is surveyed for the items of lists that are written as text
+    measures_lists: bool = False  # and so is surveyed to its end, unless their size is fixed
 
     native: Kind | None = None
     is_list: bool = False
+    is_float32: bool = False  # or float16, which a float32 holds exactly
+    size: int = 0  # of its lists, if their type fixes that
+    lengths: set[int] = field(default_factory=set)  # of its lists, if it measures them
     has_values: bool = False
     all_integers: bool = True
     has_fractions: bool = False
@@ -108,6 +112,8 @@ class ColumnParser:
     @property
     def is_decided(self) -> bool:
         """Whether no further value could change what is known of it."""
+        if self.measures_lists and not self.size:
+            return False
         if self.native or not self.has_values:
             return self.has_values and (self.native != "float" or self.has_fractions)
         return self.kind == "text" and not self.expects_numbers
@@ -117,7 +123,8 @@ class ColumnParser:
 
     def survey_times(self, values: pa.Array) -> None:
         """For a column that is known to hold times."""
-        values = plain(values.flatten() if cells.is_list(values.type) else values)
+        self._survey_shape(values)
+        values = plain(values.flatten() if self.is_list else values)
         self.native, self.has_values = native_kind(values.type), values.null_count < len(values)
         self.time_parser.survey(values)
 
@@ -126,12 +133,13 @@ class ColumnParser:
             return
         if self.parses_lists and not cells.is_list(values.type):
             values, _ = cells.parsed_lists(plain(values))
-        self.is_list = cells.is_list(values.type)
+        self._survey_shape(values)
         items = values.flatten() if self.is_list else values
         if pa.types.is_decimal(items.type) and items.type.scale > 0:
             self.all_integers = False
             self.set_decimal_mark(".")
         self.native = native_kind((items := plain(items)).type)
+        self.is_float32 = items.type in (pa.float32(), pa.float16())
         if not self.native:
             self._survey_texts(items[:HEAD_VALUES])
             if not self.is_decided:
@@ -141,6 +149,12 @@ class ColumnParser:
         self.has_values |= has_lists or bool(cells.are_present(items).any())
         if self.native == "float":
             self.has_fractions |= cells.has_fractions(items)
+
+    def _survey_shape(self, values: pa.Array) -> None:
+        self.is_list = cells.is_list(values.type)
+        self.size = values.type.list_size if pa.types.is_fixed_size_list(values.type) else 0
+        if self.is_list and self.measures_lists:
+            self.lengths.update(values.value_lengths().drop_null().unique().to_pylist())
 
     def _survey_texts(self, values: pa.Array) -> None:
         texts = null_gaps(values.unique()).drop_null()
@@ -199,13 +213,15 @@ class ColumnParser:
             values = plain(values)
             if column.kind == "float" and values.type == pa.float32():
                 values = pa.array(cells.as_printed(values.to_numpy(zero_copy_only=False)))
-            return self._scalars(values, column.kind)
+            return self._items(values, column)
         bad = np.zeros(len(values), bool)
         if not cells.is_list(values.type):
             values, bad = cells.parsed_lists(plain(values))
         lengths = values.value_lengths().cast(pa.int64()).fill_null(MISSING).to_numpy()
-        items, bad_items, words = self._scalars(plain(values.flatten()), column.kind)
+        items, bad_items, words = self._items(plain(values.flatten()), column)
         bad[np.repeat(np.arange(len(values)), lengths.clip(min=0))[bad_items]] = True
+        if column.size:
+            bad |= (lengths != column.size) & (lengths != MISSING)
         return Converted(Lists(lengths, np.asarray(items)), bad, words)
 
     def cause(self, text: str, column: Column) -> str:
@@ -222,6 +238,8 @@ class ColumnParser:
             (spellings.read_float if column.kind == "float" else spellings.read_integer)(text)
         except ValueError as error:
             fault = str(error)
+        else:
+            fault = "is too large for a float32" if column.is_float32 else fault
         if column.kind == "text":
             return f"{spellings.ROUNDED}, so it is no id for the column {column.name}"
         if fault == spellings.ROUNDED:
@@ -232,6 +250,13 @@ class ColumnParser:
                 f"--type {column.name}=float"
             )
         return f"{fault}, {needs}"
+
+    def _items(self, values: pa.Array, column: Column) -> Converted:
+        converted = self._scalars(values, column.kind)
+        if not column.is_float32 or self.is_float32:
+            return converted
+        rounded = cells.as_float32(stored := np.asarray(converted.values), column.is_list)
+        return Converted(rounded, converted.bad | ((rounded == MISSING) & (stored != MISSING)))
 
     def _scalars(self, values: pa.Array, kind: Kind) -> Converted:
         native = native_kind(values.type)

@@ -36,13 +36,15 @@ def names_versions(name: str) -> bool:
 
 
 def declared(name: str, spelt: str) -> Column:
-    kinds = [kind for kind in get_args(Kind) if kind != "empty"]
-    kind = folded(spelt).removeprefix("list of ")
-    if kind not in kinds:
+    kinds = [*(kind for kind in get_args(Kind) if kind != "empty"), "float32"]
+    parts = re.fullmatch(rf"(list of ([1-9][0-9]{{0,5}} )?)?({'|'.join(kinds)})", folded(spelt))
+    if not parts:
         raise MutoscopeError(
-            f"--type takes {', '.join(kinds)} or 'list of' one, and got {spelt!r}."
+            f"--type takes {', '.join(kinds)} or 'list of' one, perhaps with a size as in "
+            f"'list of 64 float32', and got {spelt!r}."
         )
-    return Column(name, cast(Kind, kind), kind != folded(spelt))
+    kind, size = cast(Kind, parts[3].removesuffix("32")), int(parts[2] or 0)
+    return Column(name, kind, bool(parts[1]), is_float32=parts[3] == "float32", size=size)
 
 
 def resolve_column(
@@ -57,18 +59,25 @@ def resolve_column(
     had_none = bool(known and known.has_missing)
     known = None if known and known.kind == "empty" else known
     if known and given:
-        column = replace(known, kind=given.kind)
+        column = given
         may_widen = known.kind == "integer" and given.kind in ("float", "text")
-        if given.is_list != known.is_list or not (may_widen or given.kind == known.kind):
+        narrows = given.is_float32 > known.is_float32 or given.size not in (0, known.size)
+        if given.is_list != known.is_list or narrows or not (may_widen or given.kind == known.kind):
             raise MutoscopeError(f"The table's column {name} is {known.type} already.")
     elif known:
         alike = [parser for parser in parsers if parser.is_list == known.is_list]
         column = replace(known, kind=_widened(name, alike)) if known.kind == "integer" else known
+        column = _loosened(column, [parser for _, parser in found])
+        if (column.is_float32, column.size) != (known.is_float32, known.size):
+            warning = (
+                f"The column {name} was {known.type}, and is now {column.type}. To keep it as it "
+                f"was, roll back and load with --type '{name}={known.type}'."
+            )
     elif given:
         column = given
     else:
         is_list = any(parser.is_list for parser in parsers or (parser for _, parser in found))
-        column = Column(name, _first_kind(name, parsers), is_list)
+        column = _tightened(Column(name, _first_kind(name, parsers), is_list), parsers)
         warning = _stray_word(name, filled) if column.kind == "text" else None
     becomes_text = bool(known and (known.kind, column.kind) == ("integer", "text"))
     if becomes_text and not given:
@@ -94,6 +103,20 @@ def _first_kind(name: str, parsers: list[ColumnParser]) -> Kind:
     # pandas writes integers as floats once one is missing, and as floats large ids are rounded.
     has_large = any(parser.has_large for parser in parsers)
     return "integer" if "integer" in kinds or has_large or names_ids(name) else "float"
+
+
+def _tightened(column: Column, parsers: list[ColumnParser]) -> Column:
+    """A new column is float32, or has a size, if the type of every file says so."""
+    sizes = {parser.size for parser in parsers}
+    is_float32 = column.kind == "float" and all(parser.is_float32 for parser in parsers)
+    return replace(column, is_float32=is_float32, size=sizes.pop() if len(sizes) == 1 else 0)
+
+
+def _loosened(column: Column, parsers: list[ColumnParser]) -> Column:
+    """It stays float32 and keeps its size, unless that could change a value."""
+    is_float32 = column.is_float32 and all(p.is_float32 for p in parsers if p.has_values)
+    has_size = all(parser.lengths <= {column.size} for parser in parsers)
+    return replace(column, is_float32=is_float32, size=column.size if has_size else 0)
 
 
 def _widened(name: str, parsers: list[ColumnParser]) -> Kind:

@@ -71,8 +71,10 @@ class _File:
                 else set(PATTERNS)
             )
             time_parser = TimeParser(options.time_format if i == self.time else None)
+            is_sized = bool(column.size)
+            parses_lists = is_sized or column.type == "list of integer"
             self.parsers[i] = ColumnParser(
-                time_parser, fits, expects_numbers, column.type == "list of integer"
+                time_parser, fits, expects_numbers, parses_lists, is_sized
             )
             if options.decimal:
                 self.parsers[i].set_decimal_mark(options.decimal)
