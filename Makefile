@@ -1,5 +1,6 @@
 PYTHON ?= python3
 TORCH = torch==2.13.0
+TORCHREC = torchrec==1.8.0
 BIN = .venv/bin
 ROLES = $(BIN)/python -m mutoscope.protocol.roles eu us
 
@@ -104,7 +105,9 @@ examples/node/node_modules: examples/node/package-lock.json
 	.venv/peers/bin/pip install --quiet pylance pyarrow numba litserve
 	@touch $@
 
+# TorchRec asks for the CUDA build of FBGEMM, so pyproject.toml lists its needs with the CPU build.
 .venv/.dev: .venv/.runtime
 	@echo "Installing the development tools into .venv."
 	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-deps $(TORCHREC)
 	@touch $@

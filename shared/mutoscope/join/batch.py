@@ -1,10 +1,11 @@
 """What a JoinedDataset yields."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from torch import Tensor
@@ -14,8 +15,13 @@ from mutoscope.protocol.ids import folded
 from mutoscope.protocol.sequences import Column
 from mutoscope.sequences.history import items_of, typed
 from mutoscope.sequences.values import MISSING, Ints, Lists, Values
+from mutoscope.sequences.vocabulary import Vocabulary
+
+if TYPE_CHECKING:
+    from torchrec import KeyedJaggedTensor
 
 Side = Literal["left", "right"]
+Indices = Vocabulary | Tensor | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,14 +37,16 @@ class Tensors(Mapping[str, Tensor]):
     offsets: Tensor
     missing: dict[str, Tensor]
     item_offsets: dict[str, Tensor]
+    _id_columns: tuple[str, ...] = ()  # those of integers or of text
 
     @classmethod
     def _split(
         cls, columns: list[Column], values: list[Values], offsets: Ints, edges: list[int]
     ) -> list["Tensors"]:
         """One for the rows between each two of `edges`. They are views, and nothing is copied."""
+        ids = tuple(column.name for column in columns if column.kind in ("integer", "text"))
         made = [
-            cls({}, torch.from_numpy(offsets[start : end + 1] - offsets[start]), {}, {})
+            cls({}, torch.from_numpy(offsets[start : end + 1] - offsets[start]), {}, {}, ids)
             for start, end in pairwise(edges)
         ]
         spans = list(pairwise(offsets[edges].tolist()))
@@ -58,9 +66,10 @@ class Tensors(Mapping[str, Tensor]):
         return made
 
     def __getitem__(self, name: str) -> Tensor:
-        if name not in self.tensors:
-            name = next((each for each in self.tensors if folded(each) == folded(name)), name)
-        return self.tensors[name]
+        return self.tensors[name if name in self.tensors else self._spelt(name)]
+
+    def _spelt(self, name: str) -> str:
+        return next((each for each in self.tensors if folded(each) == folded(name)), name)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.tensors)
@@ -95,6 +104,67 @@ class Tensors(Mapping[str, Tensor]):
         mask = mask.view(*mask.shape, *[1] * (values.ndim - 1))
         return values[events.clamp_(0, len(values) - 1)].where(mask, values.new_full((), value))
 
+    def to_keyed_jagged(
+        self,
+        columns: Sequence[str] | Mapping[str, Indices] | None = None,
+        unknown: int | None = None,
+    ) -> "KeyedJaggedTensor":
+        """For TorchRec, with a key for each of `columns`: by default, all of integers or text.
+
+        A mapping gives each key a vocabulary, or its indices ready made, or None to keep its ids.
+        `unknown` is the index of a missing value, and of one that its vocabulary lacks.
+        """
+        try:
+            from torchrec import KeyedJaggedTensor
+        except ImportError as error:
+            raise MutoscopeError(f"`to_keyed_jagged` needs TorchRec: {error}.") from error
+
+        names = self._id_columns if columns is None else columns
+        chosen: Mapping[str, Indices] = (
+            names
+            if isinstance(names, Mapping)
+            else dict.fromkeys([names] if isinstance(names, str) else names)
+        )
+        if not chosen:
+            raise MutoscopeError("`to_keyed_jagged` needs a column of integers or text.")
+        jagged = [self._jagged(self._spelt(key), each, unknown) for key, each in chosen.items()]
+        values, lengths = map(torch.cat, zip(*jagged, strict=True))
+        return KeyedJaggedTensor(list(chosen), values, lengths=lengths, stride=len(self.lengths))
+
+    def _jagged(self, name: str, indices: Indices, unknown: int | None) -> tuple[Tensor, Tensor]:
+        """One key's values and each row's length. A row has the items of all its lists."""
+        if isinstance(indices, Tensor):
+            values, is_unknown = self._checked(name, indices), indices < 0
+        elif name not in self.tensors:
+            raise MutoscopeError(f"There is no column {name!r}, but only: {', '.join(self)}.")
+        elif indices is not None:
+            values = indices.indices(self[name])
+            is_unknown = values < 0
+        elif self[name].is_floating_point():
+            raise MutoscopeError(f"{name} holds floats, so give it a vocabulary or its indices.")
+        else:
+            values, is_unknown = self[name], torch.zeros_like(self[name], dtype=torch.bool)
+        ends, width = self.offsets, math.prod(values.shape[1:])
+        if name in self.item_offsets:
+            ends = self.item_offsets[name][ends]
+        elif name in self.missing and not isinstance(indices, Tensor):
+            is_unknown |= self.missing[name].view(-1, *[1] * (values.ndim - 1))
+        # Leaving such a value out would put this key's events out of step with the others'.
+        if unknown is None and is_unknown.any():
+            raise MutoscopeError(
+                f"{name} has values that are missing or have no index. Pass one as `unknown`."
+            )
+        return values.long().masked_fill(is_unknown, unknown or 0).flatten(), ends.diff() * width
+
+    def _checked(self, name: str, indices: Tensor) -> Tensor:
+        count = len(self[name]) if name in self.tensors else int(self.offsets[-1])
+        if indices.is_floating_point() or indices.shape[:1] != (count,):
+            raise MutoscopeError(
+                f"The indices for {name} must be {count:,} integers, and are {indices.dtype} of "
+                f"shape {list(indices.shape)}."
+            )
+        return indices
+
     def _slots(self, length: int | None, side: Side) -> tuple[Tensor, Tensor]:
         if side not in ("left", "right"):
             raise MutoscopeError(f"`side` is 'left' or 'right', and got {side!r}.")
@@ -116,14 +186,19 @@ class Tensors(Mapping[str, Tensor]):
             _kept_offsets(self.offsets, rows),
             {name: mask[events] for name, mask in self.missing.items()},
             {name: _kept_offsets(each, events) for name, each in self.item_offsets.items()},
+            self._id_columns,
         )
 
-    def _map(self, change: Callable[[Tensor], Tensor]) -> "Tensors":
-        tensors, missing, item_offsets = (
-            {name: change(tensor) for name, tensor in each.items()}
-            for each in (self.tensors, self.missing, self.item_offsets)
-        )
-        return Tensors(tensors, change(self.offsets), missing, item_offsets)
+
+def _mapped(part: Any, change: Callable[[Tensor], Any]) -> Any:
+    """A batch or a part of one, with every tensor in it changed."""
+    if isinstance(part, Tensor):
+        return change(part)
+    if isinstance(part, Batch | Tensors):
+        return dataclasses.replace(part, **_mapped(vars(part), change))
+    if isinstance(part, dict):
+        return {name: _mapped(each, change) for name, each in part.items()}
+    return part
 
 
 def _kept_offsets(offsets: Tensor, kept: Tensor) -> Tensor:
@@ -152,10 +227,14 @@ class Batch:
         return self.history.offsets
 
     def to(self, device: Any, non_blocking: bool = False) -> "Batch":
-        return self._map(lambda tensor: tensor.to(device=device, non_blocking=non_blocking))
+        return _mapped(self, lambda tensor: tensor.to(device=device, non_blocking=non_blocking))
 
     def pin_memory(self) -> "Batch":
-        return self._map(Tensor.pin_memory)
+        return _mapped(self, Tensor.pin_memory)
+
+    def record_stream(self, stream: torch.Stream) -> None:
+        """Says that `stream` uses these tensors, which another stream copied to the device."""
+        _mapped(self, lambda tensor: tensor.record_stream(stream))
 
     def _only(self, rows: Tensor) -> "Batch":
         """`rows` is a mask, which takes each group whole or not at all."""
@@ -163,20 +242,11 @@ class Batch:
         if index is not None:
             kept = rows.new_zeros(len(self.history.lengths)).index_fill_(0, index[rows], True)
             index = kept.cumsum(0)[index[rows]] - 1
-        return self._with_parts(self.rows._only(rows), index, lambda part: part._only(kept))
-
-    def _map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
-        index = None if self.history_index is None else change(self.history_index)
-        return self._with_parts(self.rows._map(change), index, lambda part: part._map(change))
-
-    def _with_parts(
-        self, rows: Tensors, history_index: Tensor | None, change: Callable[[Tensors], Tensors]
-    ) -> "Batch":
         return dataclasses.replace(
             self,
-            rows=rows,
-            history=change(self.history),
-            targets=None if self.targets is None else change(self.targets),
-            history_index=history_index,
-            histories={name: change(part) for name, part in self.histories.items()},
+            rows=self.rows._only(rows),
+            history=self.history._only(kept),
+            targets=None if self.targets is None else self.targets._only(kept),
+            history_index=index,
+            histories={name: part._only(kept) for name, part in self.histories.items()},
         )
