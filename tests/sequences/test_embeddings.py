@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -78,6 +79,21 @@ def test_types_and_values_last_from_a_file_to_a_tensor_and_an_export(either, tmp
     export(either.store.table("t"), tmp_path / "out.parquet")
     load(either, tmp_path / "out.parquet", "copy")
     check(either.store.table("copy"))
+
+
+def test_frames_and_item_features_keep_their_types(world):
+    vectors = np.random.default_rng(0).standard_normal((3, SIZE), np.float32)
+    items = pl.DataFrame({"item": [0, 1, 2], "vector": vectors})
+    load_events(items, world.writable, "items", user="item", static=True, keyed_by="item")
+    load(world, events(item=[2, 7], price=vectors[0, :2]).to_pandas())
+    rows, features = events(5, item=[0, 1], label=vectors[1, :2]), world.store.table("items")
+    (batch,) = JoinedDataset(
+        world.store.table("t"), rows.to_pandas(), features={"item": features}, static=True
+    )
+    found, gap = batch.history["item.vector"].numpy(), np.full(SIZE, np.nan, np.float32)
+    np.testing.assert_array_equal(found, np.stack([vectors[2], gap]), strict=True)
+    np.testing.assert_array_equal(batch.rows["item.vector"].numpy(), vectors[:2], strict=True)
+    assert batch.rows["label"].dtype == batch.history["price"].dtype == torch.float32
 
 
 def test_an_embedding_takes_four_bytes_a_value_on_disk(world):

@@ -34,7 +34,6 @@ from mutoscope.sequences.sources.source import ReadOptions, Source
 from mutoscope.sequences.values import MISSING, NOTHING, Ints, Lists, Values, ranges, streams
 
 TOKEN = "token"
-INDEX = "__index_level_"  # Arrow makes such a column of a pandas index that has no name
 UNSET = Token(-1, -1)
 
 
@@ -125,9 +124,6 @@ def is_query(rows: object) -> bool:
 
 
 def read_rows(rows: Paths | pa.Table, wanted: Wanted, table: Table, *others: Table) -> RowFile:
-    if hasattr(rows, "__arrow_c_stream__"):
-        rows = pa.table(rows)
-        rows = rows.drop_columns([name for name in rows.column_names if name.startswith(INDEX)])
     if wanted.query and not is_query(rows):
         raise MutoscopeError("With a `query`, `rows` is a postgresql:// URL.")
     is_ledger = is_query(rows) and not wanted.query

@@ -7,6 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from hosted import OnBus
 from mutoscope.errors import JobError, MutoscopeError
 from mutoscope.live.validation import read_events
 from mutoscope.sequences import Store, compact, create_table, export, load_events, retain, rollback
@@ -49,6 +50,19 @@ def test_each_key_has_its_newest_row_in_every_version(store, served, tmp_path):
     assert table.columns == stats.columns == loaded.columns == {"price": "integer", "genre": "text"}
     assert stats.events == stats.users == export(table, tmp_path / "out.parquet")
     assert expected(pq.read_table(tmp_path / "out.parquet").to_pylist()) == expected(rows)
+
+
+def test_shards_keep_each_key_s_newest_row_and_take_no_live_events(fleet):
+    with OnBus(fleet, shards=2) as world:
+        for rows in map(pa.Table.from_pylist, map(catalogue, range(2))):
+            load_events(rows, world.writable, "t", user="item", static=True)
+        with pytest.raises(JobError, match="static"):
+            world.send("t", [{"item": 1, "price": 2}])
+        table = world.store.table("t")
+        assert table.is_static
+        assert table.scan(KEYS).events() == expected(catalogue(0) + catalogue(1))
+        cheap = table.scan(KEYS, where={"price": {"<": 50}}).events()
+        assert cheap == [[r for r in own if r["price"] < 50] for own in table.scan(KEYS).events()]
 
 
 @pytest.mark.parametrize("text", ["item,title\n1,Up\n", '{"item": 1, "title": "Up"}\n'])

@@ -51,7 +51,7 @@ def load_events(
     progress: Progress = quietly,
     **reading: Any,
 ) -> Loaded:
-    """Loads files, or an Arrow table. `reading` takes the other flags of `events load`."""
+    """Loads files, an Arrow table or a frame. `reading` takes the other flags of `events load`."""
     if partition is not None and not (partition.strip() and partition.isprintable()):
         raise MutoscopeError(f"{partition!r} is no partition name.")
     span = _span(replace_from, replace_until)

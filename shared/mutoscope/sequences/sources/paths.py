@@ -57,7 +57,7 @@ def open_sources(named: Paths | pa.Table, options: ReadOptions, scratch: Path) -
 
 
 def find_files(named: Paths | pa.Table) -> list[File]:
-    if isinstance(named, pa.Table | pa.RecordBatch):
+    if hasattr(named, "__arrow_c_stream__"):  # Arrow's tables, and pandas' and Polars' frames
         return [File("", "", table=pa.table(named))]
     names = [named] if isinstance(named, str | os.PathLike) else list(named)
     found: dict[object, File] = {}

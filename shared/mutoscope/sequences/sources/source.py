@@ -64,8 +64,15 @@ def _text_columns(schema: pa.Schema) -> frozenset[str]:
     return frozenset(f.name for f in schema if "string" in str(f.type) or "binary" in str(f.type))
 
 
+def _without_index(names: list[str]) -> list[str]:
+    """pandas adds a column for an index that has no name."""
+    return [name for name in names if not name.startswith("__index_level_")]
+
+
 class ArrowSource(Source):
     def __init__(self, table: pa.Table) -> None:
+        if (names := _without_index(table.column_names)) != table.column_names:
+            table = table.select(names)
         self.label, self.names, self.rows = "the Arrow table", table.column_names, len(table)
         self.typed = _text_columns(table.schema)
         self._table = table
@@ -79,7 +86,7 @@ class ParquetSource(Source):
         self.label, self._path = label, path
         with self._open() as file:
             self._schema, self.rows = file.schema_arrow, file.metadata.num_rows
-        self.names = [name for name in self._schema.names if not name.startswith("__index_level_")]
+        self.names = _without_index(self._schema.names)
         self.typed = _text_columns(self._schema)
 
     def batches(self) -> Iterator[pa.RecordBatch]:
