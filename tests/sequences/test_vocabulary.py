@@ -27,6 +27,7 @@ from mutoscope.sequences import (
     rollback,
     shared_vocabulary,
 )
+from mutoscope.sequences.manifest import read_manifest, write_manifest
 from mutoscope.sequences.operations.reshard import reshard
 from promises.record import STORED
 
@@ -314,3 +315,33 @@ def test_a_store_of_format_2_starts_from_its_ascending_values(tmp_path, first):
         with Store.open(store) as opened:
             ids = opened.table("t").scan(CROWD)["id"]
             assert (opened.table("t").vocabulary("id").indices(ids) >= 0).all()
+
+
+def as_format_2_left_it(store):
+    manifest = read_manifest(store / "t")
+    manifest.baseline = None
+    write_manifest(store / "t", manifest)
+
+
+def test_old_integer_users_keep_their_order_when_a_name_joins_them(world):
+    put(world.writable, user=[100, 9, 20])
+    as_format_2_left_it(world.writable)
+    world.flush("t")
+    put(world.writable, user=["ann"] * 3)
+    assert world.store.table("t").vocabulary("user").values.tolist() == ["9", "20", "100", "ann"]
+
+
+def test_old_shards_warn_until_a_reshard_has_recorded_their_order(fleet, tmp_path):
+    put(tmp_path / "one", user=CROWD, item=[f"item {user}" for user in CROWD])
+    items, old, new = sorted(f"item {user}" for user in CROWD), OnBus(fleet, 2), OnBus(fleet, 3)
+    reshard([[tmp_path / "one"]], folders := [old.path(n) for n in range(2)])
+    for folder in folders:
+        as_format_2_left_it(folder)
+    with old, pytest.warns(UserWarning, match="reshard"):
+        assert old.store.table("t").vocabulary("item").values.tolist() == items
+    reshard([[folder] for folder in folders], [new.path(n) for n in range(3)])
+    with new:
+        forget(new.writable, "t", ["105"])
+        compact(new.writable, "t")
+        items[items.index("item 105")] = None
+        assert new.store.table("t").vocabulary("item").values.tolist() == items

@@ -17,6 +17,7 @@ from mutoscope.errors import MutoscopeError
 from mutoscope.protocol.sequences import Column
 from mutoscope.sequences import arguments
 from mutoscope.sequences.columns import hashes_of
+from mutoscope.sequences.compaction.tallies import is_tallied
 from mutoscope.sequences.history import Arrays
 from mutoscope.sequences.scan.tallies import BASELINE, TALLY, counted_before, earliest
 from mutoscope.sequences.sources.cells import as_printed, exact_integers
@@ -40,8 +41,7 @@ class Lexicon:
     def __init__(
         self, column: Column, ids: Ints, values: NDArray[Any], is_users: bool = False
     ) -> None:
-        self._column, self._is_users = Column(column.name, column.kind), is_users
-        self._ids, self.values = ids, values
+        self.column, self.values, self._ids, self._is_users = column, values, ids, is_users
         is_named = is_users and column.kind == "text"
         self.hashes = text_ids(values) if is_named else hashes_of(ids, column.kind)
 
@@ -59,7 +59,7 @@ class Lexicon:
 
     def _readings(self, array: NDArray[Any]) -> list[Reading]:
         """The ways in which such values may stand for ids, the likeliest first."""
-        kind, held = self._column.kind, array.dtype.kind
+        kind, held = self.column.kind, array.dtype.kind
         if held in "OUT" and self._is_users:
             return [arguments.as_users, _respelt]
         if held in "OUT" and kind == "text":
@@ -76,9 +76,10 @@ class Lexicon:
 
     def _parsed(self, values: NDArray[Any]) -> Ints:
         known: dict[object, int] = {}
+        item = Column(self.column.name, self.column.kind)  # of a list, if it holds lists
         for value in set(listed := values.tolist()):
             with suppress(MutoscopeError):
-                known[value] = next(iter(arguments.as_stored(value, self._column)), MISSING)
+                known[value] = next(iter(arguments.as_stored(value, item)), MISSING)
         return np.array([known.get(value, MISSING) for value in listed], np.int64)
 
     def _from_hashes(self, values: NDArray[Any]) -> Ints:
@@ -150,7 +151,8 @@ def numbered(
     hashes, moments, _ = tallies[:, counted_before(tallies) + tallies[2] >= min_count]
     ranks = np.zeros_like(hashes)
     if len(answers) == 1 and (is_old := moments == BASELINE).any():
-        order = answers[0]["order"] if len(answers[0]["order"]) else _unkept_order(lexicons[0])
+        if not len(order := answers[0]["order"]):
+            order = _unkept_order(lexicons[0])
         ranks[is_old] = _places(hashes[is_old], order) % (len(order) + 1)  # -1 goes last
     return hashes[np.lexsort([hashes, ranks, moments])]
 
@@ -164,12 +166,13 @@ def extended(earlier: Any, hashes: Ints) -> Ints:
 
 
 def _unkept_order(lexicon: Lexicon) -> Ints:
-    """No one shard can sort the baseline, and this cannot place a value that has gone."""
-    warnings.warn(
-        "This table's shards were written by an earlier release, so a forget or a retention can "
-        "move its indices. Run `mutoscope events reshard` once to keep them.",
-        stacklevel=5,
-    )
+    """For a baseline that the store has not sorted. This cannot place a value that has gone."""
+    if is_tallied(lexicon.column):
+        warnings.warn(
+            "This table's shards were written by an earlier release, so a forget or a retention "
+            "can move its indices. Run `mutoscope events reshard` once to keep them.",
+            stacklevel=5,
+        )
     return lexicon.hashes[lexicon.values.argsort()]
 
 

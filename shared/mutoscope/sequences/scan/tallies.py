@@ -33,7 +33,7 @@ from mutoscope.sequences.columns import SERIAL_STEP, folded_name, hashes_of, key
 from mutoscope.sequences.files import damaged
 from mutoscope.sequences.manifest import Manifest
 from mutoscope.sequences.scan import summaries
-from mutoscope.sequences.scan.scanner import ARRIVALS, REVIVALS, scan_all
+from mutoscope.sequences.scan.scanner import ARRIVALS, REVIVALS, scan_all, sequence_lengths
 from mutoscope.sequences.scan.snapshot import SegmentSet, Snapshot, TableState
 from mutoscope.sequences.segment.reader import Readable
 from mutoscope.sequences.sources.sql import connect_duckdb, literal
@@ -222,7 +222,8 @@ def write_order(shards: list[TableState], unnumbered: Ints, name: str, path: Pat
 def _spellings(snapshot: Snapshot, version: int, name: str) -> Iterator[dict[str, Any]]:
     manifest, pages = snapshot.segment_set.manifest, snapshot.segment_set.pages
     for page in range(pages) if name == USERS else ():
-        ids = users_of_keys(keys := snapshot.keys(page, pages))
+        keys = snapshot.keys(page, pages)
+        ids = users_of_keys(keys := keys[sequence_lengths(snapshot, keys) > 0])
         names = summaries.words(snapshot, None, ids)
         yield {
             "hash": _user_hashes(snapshot, keys),
