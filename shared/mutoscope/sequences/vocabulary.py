@@ -11,6 +11,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from mutoscope.errors import MutoscopeError
@@ -76,7 +77,7 @@ class Lexicon:
 
     def _parsed(self, values: NDArray[Any]) -> Ints:
         known: dict[object, int] = {}
-        item = Column(self.column.name, self.column.kind)  # of a list, if it holds lists
+        item = replace(self.column, is_list=False, size=0)
         for value in set(listed := values.tolist()):
             with suppress(MutoscopeError):
                 known[value] = next(iter(arguments.as_stored(value, item)), MISSING)
