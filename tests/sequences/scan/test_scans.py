@@ -193,7 +193,7 @@ def test_stats_count_what_inline_histories_would_take(store, served, new_twin):
         (lambda store, t: t.scan([1.5]), "1.5"),
         (lambda store, t: t.scan([1], columns=["colour"]), "It has: time, id"),
         (lambda store, t: t.scan([1], before=[at(0), at(1)]), "2 entries, for 1"),
-        (lambda store, t: t.scan([1], before=1741942800), "datetime"),
+        (lambda store, t: t.scan(["ann"], before=1741942800), "datetime"),
         (lambda store, t: t.scan([1], after=np.datetime64("NaT")), "missing time"),
         (lambda store, t: t.scan([1], after="03/04/2025"), "3 April or 4 March"),
         (lambda store, t: t.scan([1], last=-1), "last"),
