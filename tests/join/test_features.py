@@ -136,6 +136,27 @@ def test_a_table_without_times_is_joined_only_if_it_is_called_static(store, load
     assert batch.history["brand"].tolist() == list(rows.merge(BRANDS).brand)
 
 
+def test_an_embedding_reaches_the_events_of_ranks_with_rows_and_without(tmp_path):
+    load(tmp_path)
+    vectors = pa.array([[1, 2], [3, 4]], pa.list_(pa.float32(), 2))
+    load_events(
+        pa.table({"item": ITEMS[:2], "v": vectors}), tmp_path, "v", user="item", static=True
+    )
+    forget(tmp_path, "clicks", ["bo"])
+    store, rows = Store.open(tmp_path), pd.DataFrame({"user": ["ann", "bo"], "time": at(99)})
+    options = {"features": {"item": store.table("v")}, "static": True, "group_by": "user"}
+    empty, (batch,), forgotten = (
+        list(JoinedDataset(store.table("clicks"), rows, rank=rank, world_size=3, **options))
+        for rank in range(3)
+    )
+    items = CLICKS[CLICKS.user == "ann"].sort_values("time", kind="stable")["item"]
+    known = [{"hat": [1, 2], "12": [3, 4]}.get(item) for item in items]
+    is_missing = batch.history.missing["item.v"]
+    assert batch.history["item.v"][~is_missing].tolist() == list(filter(None, known))
+    assert is_missing.tolist() == [each is None for each in known]
+    assert [each.history["item.v"].shape for each in empty + forgotten] == [(0, 2)] * 2
+
+
 def test_each_item_and_time_is_looked_up_once(served, loaded, monkeypatch):
     store, asked, scan = Store.open(served.store), [], Table.scan
     dataset = JoinedDataset(store.table("clicks"), CLICKS, features={"item": store.table("prices")})

@@ -2,6 +2,7 @@
 
 import json
 import signal
+from itertools import islice
 
 import pyarrow as pa
 import pytest
@@ -119,3 +120,39 @@ def test_the_table_of_jobs_leaves_out_those_forgotten_before_it_and_their_rows_r
         assert table.text("user", batch.rows["user"]).tolist() == ["ugo"]
     assert stack.command("events", "compact").returncode == 0
     assert holders(stack, "wish of xena", "wish of vera") == set()
+
+
+@pytest.mark.filterwarnings("error:.*rows have gone")
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_the_ledgers_rows_resume_exactly_after_labels_and_a_forget(stack, shuffle):
+    name, first = f"rated{shuffle:d}", 1000 * (1 + shuffle)
+    load(stack, name, list(range(first, first + 10)))
+    with Store.connect(stack.facts["reader_nats_url"]) as store:
+        table = store.table(name)
+        stack.sql(
+            """INSERT INTO rows (entry, job_id, caller, sequences, "user", time, token, prompt)
+            SELECT n::text, n::text, '', $3, (n % 10 + $2)::text, now(), $1, ''
+            FROM generate_series($2::int, $2 + 59) n""",
+            table.token, first, name,
+        )  # fmt: skip
+
+        def make(state=None):
+            made = JoinedDataset(table, stack.facts["postgres_url"], batch_size=7, shuffle=shuffle)
+            if state:
+                made.load_state_dict(state)
+            return made
+
+        def rows(batches):
+            return [
+                pair
+                for b in batches
+                for pair in zip(*(b.rows[k].tolist() for k in ("user", "job_id")), strict=True)
+            ]
+
+        whole = rows(dataset := make())
+        rows(islice(dataset, 3))
+        stack.sql("UPDATE rows SET saved = true")
+        assert rows(make(dataset.state_dict())) == whole[21:]
+        gone = whole[20][0]
+        assert stack.command("events", "forget", gone).returncode == 0
+        assert rows(make(dataset.state_dict())) == [row for row in whole[21:] if row[0] != gone]
