@@ -134,6 +134,9 @@ def test_a_table_without_times_is_joined_only_if_it_is_called_static(store, load
         assert part["item.brand"].tolist() == list(brand_of[part["id"].tolist()])
     (batch,) = JoinedDataset(brands, rows[["item"]], static=True)
     assert batch.history["brand"].tolist() == list(rows.merge(BRANDS).brand)
+    options = {"user": "item", "time": "time", "features": {"item": store.table("prices")}}
+    (batch,) = JoinedDataset(brands, rows[["item", "time"]], static=True, **options)
+    assert list(batch.history) == ["brand"] and "item.id" in batch.rows
 
 
 def test_an_embedding_reaches_the_events_of_ranks_with_rows_and_without(tmp_path):

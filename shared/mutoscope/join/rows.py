@@ -127,7 +127,8 @@ def read_rows(rows: Paths | pa.Table, wanted: Wanted, table: Table, *others: Tab
     if wanted.query and not is_query(rows):
         raise MutoscopeError("With a `query`, `rows` is a postgresql:// URL.")
     is_ledger = is_query(rows) and not wanted.query
-    usual = ("user", "time") if is_ledger else (table.user_column, table.time_column)
+    own_time = None if table.is_static else table.time_column
+    usual = ("user", "time") if is_ledger else (table.user_column, own_time)
     user, time = wanted.user or usual[0], wanted.time or (None if wanted.position else usual[1])
     with tempfile.TemporaryDirectory(prefix="mutoscope-") as folder:
         if is_query(rows):

@@ -70,7 +70,7 @@ class LeaveOneOut:
     def rows(self, table: Table) -> pa.Table:
         """A row's time is that of its last target."""
         users, least = table.users(), max(self.after_history + 1, FEWEST_EVENTS)
-        columns = [table.time_column] if table.time_column else []
+        columns = [] if table.is_static else [table.time_column]
         enough, times = [], []
         for scan in _scans(table, users, last=least, columns=columns, where=self.where):
             enough.append(np.diff(scan.offsets) == least)

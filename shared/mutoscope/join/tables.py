@@ -68,7 +68,7 @@ class Scanned:
         self.lookback_us = micros(selection.lookback, "lookback")
         self.scan = table._request(selection.last, selection.columns, selection.where)
         self.columns = table._columns_of(self.scan)
-        time = table.time_column if with_times else None
+        time = table.time_column if with_times and not table.is_static else None
         if time and time not in self.scan.columns:
             self.scan.columns.append(time)
         self._time = self.scan.columns.index(time) if time else None
