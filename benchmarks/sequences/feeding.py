@@ -15,7 +15,7 @@ from statistics import median
 from typing import Any, NamedTuple
 
 import torch
-from examples.next_item import BATCH, LENGTH, NextItem
+from examples.next_item import BATCH, LENGTH, SASRec
 from torch import Tensor
 
 from benchmarks.report import running_stack, spread
@@ -45,6 +45,11 @@ class Retrieval(torch.nn.Module):
         )
 
 
+class Example(SASRec):
+    def loss(self, window: Tensor) -> Tensor:
+        return super().loss(window[:, :-1], window[:, 1:])
+
+
 class Case(NamedTuple):
     model: Callable[[], Any]
     last: int
@@ -52,7 +57,7 @@ class Case(NamedTuple):
 
 
 CASES = {
-    "example": Case(lambda: NextItem(ITEMS, LENGTH), LENGTH + 1, BATCH),
+    "example": Case(lambda: Example(ITEMS, LENGTH), LENGTH + 1, BATCH),
     "200": Case(Retrieval, 200, data.BATCH),
     "2000": Case(Retrieval, 2000, data.BATCH),
 }
