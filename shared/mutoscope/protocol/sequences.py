@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct, field
 
 from mutoscope.errors import MutoscopeError
-from mutoscope.protocol.limits import MAX_SCAN_USERS
+from mutoscope.protocol.limits import MAX_MIN_COUNT, MAX_SCAN_USERS
 
 Kind = Literal["integer", "float", "boolean", "time", "text", "empty"]
 """`empty` is a column that has had no value yet. The first load with one gives it a type."""
@@ -18,14 +18,30 @@ Fault = Literal["behind", "expired"]
 
 
 class Column(Struct, frozen=True):
+    """`size` is the length of every list, if that is fixed. Neither it nor `is_float32` changes
+    what a value's 64 bits mean, so a column loses them with no rewrite."""
+
     name: str
     kind: Kind
     is_list: bool = False
     has_missing: bool = False
+    is_float32: bool = False
+    size: Annotated[int, Meta(ge=0)] = 0
 
     @property
     def type(self) -> str:
-        return f"list of {self.kind}" if self.is_list else self.kind
+        kind = "float32" if self.is_float32 else self.kind
+        items = f"{self.size} {kind}" if self.size else kind
+        return f"list of {items}" if self.is_list else kind
+
+
+NO_TIME = Column(" no-time", "time")
+"""The first column of a static table, which no user sees."""
+
+
+def shown(columns: list[Column]) -> dict[str, str]:
+    """Each column's type by its name, as users are told them."""
+    return {column.name: column.type for column in columns if column.name != NO_TIME.name}
 
 
 class Retention(Struct, frozen=True):
@@ -58,6 +74,10 @@ class Schema(Struct, frozen=True):
     ancestors: list[tuple[str, int, int]] = []
     dropped: bool = False  # a dropped table, which no reader sees and which takes no events
 
+    @property
+    def is_static(self) -> bool:
+        return self.columns[0].name == NO_TIME.name
+
 
 class Tables(Struct, tag=True):
     """Asks for the names of the tables."""
@@ -79,6 +99,13 @@ class Pinned(Struct, tag=True):
     serial: int | None
 
 
+class Range(Struct):
+    """The stored values from `least` to `most`, both included. Floats are compared as floats."""
+
+    least: int
+    most: int
+
+
 class Scan(Pinned):
     """`users`, `after`, `before` and `position` have an entry for each history.
 
@@ -91,7 +118,7 @@ class Scan(Pinned):
     position: bytes | None
     last: Annotated[int, Meta(ge=0)] | None
     columns: list[str]
-    where: dict[str, list[int]]
+    where: dict[str, list[int] | Range]
     tokens: bytes | None = None
 
     def check_size(self) -> None:
@@ -122,6 +149,13 @@ class Distinct(Pinned):
     column: str
 
 
+class Tally(Pinned):
+    """Asks when each value of a column, or for None each user, had its first `most` events."""
+
+    column: str | None
+    most: Annotated[int, Meta(ge=1, le=MAX_MIN_COUNT)]
+
+
 class Users(Pinned):
     """Asks for one of `pages` equal shares of the users."""
 
@@ -133,7 +167,7 @@ class Measure(Pinned):
     """Asks for a Census."""
 
 
-Read = Tables | Describe | Scan | Words | Distinct | Users | Measure
+Read = Tables | Describe | Scan | Words | Distinct | Tally | Users | Measure
 
 
 class Join(Struct, tag=True):

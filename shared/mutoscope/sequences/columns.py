@@ -13,6 +13,8 @@ The hidden column ARRIVAL orders events of the same time, and says which snapsho
 
 A live event has its record's serial, and no version. A loaded one has its load's version, and the
 serial that the stream had reached by then.
+
+A static table has one row for each key. Its time is the hidden column NO_TIME, which holds ALWAYS.
 """
 
 from collections.abc import Mapping
@@ -35,6 +37,7 @@ NUMBERS = ("integer", "float")
 Places = dict[str, tuple[int, int]]
 """Each key's group, which is a value in RocksDB, and its block in that."""
 
+ALWAYS = -62_135_596_800 * 10**6  # the start of the year 1, before any event
 SERIAL_STEP = 1_000_000  # a power of ten, which blocks divide out
 WORDS = pa.schema([("id", pa.int64()), ("text", pa.large_string())])
 TYPES = {
@@ -94,7 +97,10 @@ def can_fill(stored: Column, column: Column) -> bool:
 
 
 def arrow_type(column: Column) -> pa.DataType:
-    return pa.large_list(TYPES[column.kind]) if column.is_list else TYPES[column.kind]
+    item = pa.float32() if column.is_float32 else TYPES[column.kind]
+    if column.size:
+        return pa.list_(item, column.size)
+    return pa.large_list(item) if column.is_list else item
 
 
 def recast(values: Ints, kind: str, wanted: str, words: pa.RecordBatch | None = None) -> Ints:
@@ -121,6 +127,13 @@ def spelt(values: Ints, kind: str) -> pa.RecordBatch:
     """The words of numbers that have become text."""
     texts = _spellings(_present(values), kind)
     return pa.record_batch([text_ids(texts), texts], WORDS)
+
+
+def hashes_of(values: Ints, kind: str) -> Ints:
+    """The ids that values have as text, which a change of their column's type leaves alone."""
+    if kind == "text":
+        return values
+    return text_ids(_spellings(values, "float" if kind == "float" else "integer"))
 
 
 def _present(values: Ints) -> Ints:

@@ -164,11 +164,13 @@ def test_a_vocabulary_belongs_to_its_version(store, served, new_twin):
     add(served, name, user=["u", "u"], time=[at(1)] * 2, item=["bag", "hat"], shop=[5, 90])
     old, new = store.table(name, 1), store.table(name)
     items, ids = new.vocabulary("item"), new.scan(["u"])["item"]
-    assert items.values.tolist() == ["bag", "hat", "shoe"] and len(items) == 3
-    assert items.indices(ids).tolist() == [2, 0, 1] and items[items.indices("hat")] == "hat"
-    assert old.vocabulary("item").indices(torch.from_numpy(ids)[None]).tolist() == [[1, -1, 0]]
-    assert new.vocabulary("shop").indices([90, 5, 6], unknown=2).tolist() == [1, 0, 2]
-    assert new.vocabulary("user").indices(["u", "7"]).tolist() == [1, 0]
+    shoe, hat = items.indices(["shoe", "hat"]).tolist()
+    assert {shoe, hat} == {0, 1} and items.values[2] == "bag" and len(items) == 3
+    assert items.indices(ids).tolist() == [shoe, 2, hat] and items[items.indices("hat")] == "hat"
+    assert old.vocabulary("item").indices(torch.from_numpy(ids)[None]).tolist() == [[shoe, -1, hat]]
+    assert new.vocabulary("shop").indices([90, 5, 6], unknown=2).tolist() == [0, 1, 2]
+    users = new.vocabulary("user")
+    assert users[users.indices(["u", "7"])].tolist() == ["u", "7"]
 
 
 def test_stats_count_what_inline_histories_would_take(store, served, new_twin):
@@ -191,7 +193,7 @@ def test_stats_count_what_inline_histories_would_take(store, served, new_twin):
         (lambda store, t: t.scan([1.5]), "1.5"),
         (lambda store, t: t.scan([1], columns=["colour"]), "It has: time, id"),
         (lambda store, t: t.scan([1], before=[at(0), at(1)]), "2 entries, for 1"),
-        (lambda store, t: t.scan([1], before=1741942800), "datetime"),
+        (lambda store, t: t.scan(["ann"], before=1741942800), "datetime"),
         (lambda store, t: t.scan([1], after=np.datetime64("NaT")), "missing time"),
         (lambda store, t: t.scan([1], after="03/04/2025"), "3 April or 4 March"),
         (lambda store, t: t.scan([1], last=-1), "last"),

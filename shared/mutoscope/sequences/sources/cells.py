@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from mutoscope.protocol import spellings
 from mutoscope.protocol.sequences import Kind
 from mutoscope.sequences.sources.times import is_moment
-from mutoscope.sequences.values import LATEST, MISSING, Ints
+from mutoscope.sequences.values import LATEST, MISSING, Ints, float_bits
 
 Flags = NDArray[np.bool_]
 
@@ -44,7 +44,10 @@ def native_kind(kind: pa.DataType) -> Kind | None:
 def plain(values: pa.Array) -> pa.Array:
     """Numbers, booleans and times as they are, and all else as text."""
     if pa.types.is_dictionary(values.type):
-        values = values.dictionary_decode()
+        # Arrow cannot decode a dictionary of string views, which is what Polars gives.
+        is_views = pa.types.is_string_view(values.type.value_type)
+        words = values.dictionary.cast(pa.large_string()) if is_views else values.dictionary
+        values = words.take(values.indices)
     if native_kind(values.type):
         return values
     if pa.types.is_decimal(values.type) and values.type.scale > 0:
@@ -94,6 +97,16 @@ def as_printed(floats: NDArray[np.float32]) -> NDArray[np.float64]:
         longer = np.flatnonzero(~is_same)
         left, places = left[longer], places[longer] + 1
     return wide
+
+
+def as_float32(stored: Ints, is_list: bool) -> Ints:
+    """Rounds stored floats. A list's are then exact, which packs to half the size, and others are
+    as they print. One that is too large becomes missing."""
+    with np.errstate(over="ignore"):
+        narrow = (floats := stored.view(np.float64)).astype(np.float32)
+    is_lost = (stored == MISSING) | (np.isinf(narrow) & np.isfinite(floats))
+    rounded = narrow.astype(np.float64) if is_list else as_printed(narrow)
+    return np.where(is_lost, MISSING, float_bits(rounded))
 
 
 def has_fractions(floats: pa.Array) -> bool:

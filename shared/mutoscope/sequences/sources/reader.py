@@ -54,7 +54,10 @@ class _File:
         times = (options.time or "", *options.other_times)
         time = next((each for each in times if folded(each) in map(folded, names)), options.time)
         self.user = None if options.user is None else find_name(names, options.user, source.label)
-        self.time = None if time is None else find_name(names, time, source.label)
+        try:
+            self.time = None if time is None else find_name(names, time, source.label)
+        except MutoscopeError as error:
+            raise MutoscopeError(f"{error}{options.if_no_time}") from None
         if self.user == self.time:
             raise MutoscopeError("--user and --time name the same column.")
         self.parsers: dict[int, ColumnParser] = {}
@@ -68,8 +71,10 @@ class _File:
                 else set(PATTERNS)
             )
             time_parser = TimeParser(options.time_format if i == self.time else None)
+            is_sized = bool(column.size)
+            parses_lists = is_sized or column.type == "list of integer"
             self.parsers[i] = ColumnParser(
-                time_parser, fits, expects_numbers, column.type == "list of integer"
+                time_parser, fits, expects_numbers, parses_lists, is_sized
             )
             if options.decimal:
                 self.parsers[i].set_decimal_mark(options.decimal)
