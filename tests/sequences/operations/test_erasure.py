@@ -203,3 +203,10 @@ def test_loads_and_forgets_in_any_order_leave_what_sets_would(tmp_path_factory, 
             for name in names:
                 gone[name] |= keys
     assert held(folder) == {name: sorted(keys - gone[name]) for name, keys in tables.items()}
+
+
+def test_an_unknown_kind_of_key_is_refused_before_anything_is_written(folder):
+    events = pa.table({"user": [1], "time": [at(1)]})
+    with pytest.raises(MutoscopeError, match="'person' or 'item'"):
+        load_events(events, folder, "t", user="user", time="time", keyed_by="user")
+    assert not list(folder.iterdir())

@@ -16,7 +16,7 @@ from mutoscope.sequences.files import damaged, make_durable, new_name, scratch_f
 from mutoscope.sequences.manifest import Manifest, TalliesMeta
 from mutoscope.sequences.scan.snapshot import TableCache
 from mutoscope.sequences.scan.tallies import (
-    SHELVED,
+    DROPPED,
     TALLY,
     USERS,
     file_name,
@@ -133,7 +133,7 @@ class TalliesBuilder:
                 SELECT hash, moment, sum(count)::BIGINT AS count
                 FROM read_parquet([{", ".join(map(literal, sources))}]) GROUP BY ALL
             )
-            WINDOW so_far AS (PARTITION BY hash, moment = {SHELVED} ORDER BY moment)
+            WINDOW so_far AS (PARTITION BY hash, moment = {DROPPED} ORDER BY moment)
             QUALIFY sum(count) OVER so_far - count < {most}
             ORDER BY hash, moment
         """

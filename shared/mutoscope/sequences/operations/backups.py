@@ -31,7 +31,12 @@ from mutoscope.sequences.files import (
     write_envelope,
 )
 from mutoscope.sequences.manifest import MANIFEST, Manifest, write_manifest
-from mutoscope.sequences.operations.people import covers, inherit_tombstones, store_tombstones
+from mutoscope.sequences.operations.people import (
+    check_key,
+    covers,
+    inherit_tombstones,
+    store_tombstones,
+)
 from mutoscope.sequences.operations.people import keyed_by as key_of
 from mutoscope.sequences.operations.targets import open_target
 from mutoscope.sequences.progress import Progress, quietly
@@ -150,6 +155,7 @@ def restore(
 
     Tokens from before the backup still hold. Whoever has been forgotten since stays forgotten.
     """
+    check_key(keyed_by)
     place = _Place(source)
     if (index := place.read(INDEX, _Index)) is None:
         raise MutoscopeError(f"There is no finished backup at {place.label}.")

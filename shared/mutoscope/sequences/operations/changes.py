@@ -16,7 +16,7 @@ from mutoscope.sequences.ingest.dask_cluster import builders_at
 from mutoscope.sequences.ingest.loader import Intent, Load, Loaded
 from mutoscope.sequences.ingest.partitions import under_name
 from mutoscope.sequences.manifest import Manifest
-from mutoscope.sequences.operations.people import inherit_tombstones, store_tombstones
+from mutoscope.sequences.operations.people import check_key, inherit_tombstones, store_tombstones
 from mutoscope.sequences.operations.targets import StoreLookup, open_target
 from mutoscope.sequences.progress import Progress, quietly
 from mutoscope.sequences.sources.addresses import Address
@@ -54,6 +54,7 @@ def load_events(
     """Loads files, an Arrow table or a frame. `reading` takes the other flags of `events load`."""
     if partition is not None and not (partition.strip() and partition.isprintable()):
         raise MutoscopeError(f"{partition!r} is no partition name.")
+    check_key(keyed_by)
     span = _span(replace_from, replace_until)
     with (
         builders_at(scheduler) as builders,

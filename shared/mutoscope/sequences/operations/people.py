@@ -2,6 +2,7 @@
 
 import re
 
+from mutoscope.errors import MutoscopeError
 from mutoscope.protocol.sequences import Key
 from mutoscope.protocol.stream import Tombstones
 from mutoscope.sequences.manifest import Manifest
@@ -17,6 +18,11 @@ WORDS: dict[Key, str] = {
     "article listing",
 }
 SUFFIX = re.compile(r"(?:(?<=[a-z]{3})|^)(?:(?:uu|gu)?id|idx|key|no|num|number|name|code|hash)$")
+
+
+def check_key(key: Key | None) -> None:
+    if key not in (None, *WORDS):
+        raise MutoscopeError(f"`keyed_by` is 'person' or 'item', and got {key!r}.")
 
 
 def keyed_by(manifest: Manifest) -> Key | None:

@@ -54,7 +54,7 @@ USERS = ""
 TALLY = ("hash", "moment", "count")
 NO_TALLIES = np.empty((len(TALLY), 0), np.int64)
 BASELINE = 0  # the moment of the events in the baseline
-SHELVED = -1  # that of events which were dropped before it, and which count with the next version
+DROPPED = -1  # that of events which were dropped before it, and which count with the next version
 SPELLINGS = pa.schema(
     {"hash": pa.int64(), "integer": pa.int64(), "real": pa.float64(), "text": pa.large_string()}
 )
@@ -106,7 +106,7 @@ def tallies_of(state: TableState, name: str, until: int, most: int) -> Ints:
             yield np.stack([batch[column].to_numpy() for column in TALLY])
 
     def in_time(page: Ints) -> Ints:
-        page[1, page[1] == SHELVED] = next_version
+        page[1, page[1] == DROPPED] = next_version
         return page[:, page[1] <= until]
 
     return earliest(map(in_time, pages()), most)
@@ -138,8 +138,8 @@ def tally(
         serials, versions = np.divmod(arrivals, SERIAL_STEP)
         moments = np.where(versions > 0, commits[versions], arrivals)
         is_old = np.where(versions > 0, versions <= baseline.version, serials <= baseline.serial)
-        is_shelved = (segment.meta.until or LATEST) <= baseline.version
-        moments[is_old] = SHELVED if is_shelved else BASELINE
+        is_dropped = (segment.meta.until or LATEST) <= baseline.version
+        moments[is_old] = DROPPED if is_dropped else BASELINE
         if name == USERS:
             hashes = np.repeat(_user_hashes(snapshot, some), np.diff(scanner.offsets))
             yield _counted(np.where(is_copy, MISSING, hashes), slots, moments, "text")
