@@ -45,7 +45,7 @@ class Work:
         self._tasks: list[asyncio.Task[None]] = []
         self._is_reachable = True
         self._is_watched = False
-        self._advance: Advance | None = None
+        self._untold: Advance | None = None
         self._latest: Checkpoint | None = None
         self._saved: tuple[Attempt, Checkpoint | None] = self.attempt, None
         self._saving = asyncio.Lock()
@@ -90,9 +90,11 @@ class Work:
             return await self._link.ask(subjects.OUTCOME, self.attempt.gateway, outcome, timeout_s)
         return False
 
-    async def tell_progress(self) -> None:
-        if advance := self._advance:
-            advance.attempt, self._advance = self.attempt, None
+    async def tell_progress(self, advance: Advance | None = None) -> None:
+        """A job that nobody watches tells only its latest, when it is probed."""
+        advance, self._untold = advance or self._untold, None
+        if advance:
+            advance.attempt = self.attempt
             await self._link.tell(subjects.ADVANCE, self.attempt.gateway, advance)
 
     def close(self) -> None:
@@ -153,9 +155,11 @@ class Work:
     def _on_progress(self, stage: str, fraction: float) -> None:
         pace = self.time_left
         left_s = pace.estimate_s(stage, fraction, time.monotonic()) if pace else None
-        self._advance = Advance(self.attempt, stage, fraction, left_s)
+        advance = Advance(self.attempt, stage, fraction, left_s)
         if self._is_watched:
-            self._loop.call_soon_threadsafe(lambda: self._link.spawn(self.tell_progress()))
+            self._loop.call_soon_threadsafe(lambda: self._link.spawn(self.tell_progress(advance)))
+        else:
+            self._untold = advance
 
     def _on_checkpoint(self, state: bytes) -> None:
         if len(state) > MAX_CHECKPOINT_BYTES:

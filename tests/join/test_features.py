@@ -33,7 +33,7 @@ BRANDS = pd.DataFrame({"item": ITEMS[:3], "brand": [5, 6, 7]})
 
 
 def load(store):
-    for name, frame in {"clicks": CLICKS, "searches": SEARCHES, "prices": PRICES}.items():
+    for name, frame in {"views": CLICKS, "searches": SEARCHES, "prices": PRICES}.items():
         key = "user" if "user" in frame else "item"
         load_events(pa.table(frame), store, name, user=key, time="time")
     load_events(pa.table(BRANDS), store, "brands", user="item", static=True)
@@ -71,7 +71,7 @@ def check(store, seed, **options):
     rows = pd.concat([rows, rows.assign(item="hat", id=rows.id + 9)])
     searches = {"table": store.table("searches"), "last": 3, "lookback": timedelta(seconds=9)}
     dataset = JoinedDataset(
-        store.table("clicks"), rows, columns=["item", "id"], last=8, horizon=HORIZON,
+        store.table("views"), rows, columns=["item", "id"], last=8, horizon=HORIZON,
         histories={"searches": searches}, features={"item": store.table("prices")},
         batch_size=4, shuffle=True, **options,
     )  # fmt: skip
@@ -109,7 +109,7 @@ def test_shards_give_the_same(fleet):
 
 
 def test_each_target_of_leave_one_out_has_the_features_of_its_own_time(store, loaded):
-    table, features = store.table("clicks"), {"item": store.table("prices")}
+    table, features = store.table("views"), {"item": store.table("prices")}
     (batch,) = JoinedDataset.leave_one_out(table, split="train", features=features)
     own = [
         priced(CLICKS[CLICKS.user == user], at(99))
@@ -120,7 +120,7 @@ def test_each_target_of_leave_one_out_has_the_features_of_its_own_time(store, lo
 
 
 def test_a_table_without_times_is_joined_only_if_it_is_called_static(store, loaded):
-    clicks, brands, rows = store.table("clicks"), store.table("brands"), CLICKS.head(20)
+    clicks, brands, rows = store.table("views"), store.table("brands"), CLICKS.head(20)
     for table, options in [
         (clicks, {"features": {"item": brands}}),
         (clicks, {"histories": {"brands": brands}}),
@@ -145,11 +145,11 @@ def test_an_embedding_reaches_the_events_of_ranks_with_rows_and_without(tmp_path
     load_events(
         pa.table({"item": ITEMS[:2], "v": vectors}), tmp_path, "v", user="item", static=True
     )
-    forget(tmp_path, "clicks", ["bo"])
+    forget(tmp_path, "views", ["bo"])
     store, rows = Store.open(tmp_path), pd.DataFrame({"user": ["ann", "bo"], "time": at(99)})
     options = {"features": {"item": store.table("v")}, "static": True, "group_by": "user"}
     empty, (batch,), forgotten = (
-        list(JoinedDataset(store.table("clicks"), rows, rank=rank, world_size=3, **options))
+        list(JoinedDataset(store.table("views"), rows, rank=rank, world_size=3, **options))
         for rank in range(3)
     )
     items = CLICKS[CLICKS.user == "ann"].sort_values("time", kind="stable")["item"]
@@ -162,7 +162,7 @@ def test_an_embedding_reaches_the_events_of_ranks_with_rows_and_without(tmp_path
 
 def test_each_item_and_time_is_looked_up_once(served, loaded, monkeypatch):
     store, asked, scan = Store.open(served.store), [], Table.scan
-    dataset = JoinedDataset(store.table("clicks"), CLICKS, features={"item": store.table("prices")})
+    dataset = JoinedDataset(store.table("views"), CLICKS, features={"item": store.table("prices")})
     monkeypatch.setattr(Table, "scan", lambda *a, **k: asked.append(len(a[1])) or scan(*a, **k))
     (batch,) = dataset
     assert asked == [len(CLICKS.drop_duplicates(["item", "time"]))] < [len(batch.history["id"])]
@@ -177,7 +177,7 @@ def test_every_table_is_pinned_and_a_state_goes_back_to_it(tmp_path):
             "histories": {"s": store.table("searches")},
             "features": {"item": store.table("prices")},
         }
-        return JoinedDataset(store.table("clicks"), CLICKS, **others)
+        return JoinedDataset(store.table("views"), CLICKS, **others)
 
     def seen(dataset):
         (batch,) = dataset
@@ -218,4 +218,4 @@ def test_every_table_is_pinned_and_a_state_goes_back_to_it(tmp_path):
 def test_a_mistake_is_named_before_any_batch(served, loaded, options, cause):
     store = Store.open(served.store)
     with pytest.raises(MutoscopeError, match=cause):
-        JoinedDataset(store.table("clicks"), CLICKS, **options(store.table("prices")))
+        JoinedDataset(store.table("views"), CLICKS, **options(store.table("prices")))

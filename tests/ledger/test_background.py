@@ -47,16 +47,12 @@ def test_interactive_jobs_go_first_and_background_ones_by_priority(stack, tmp_pa
     assert stack.job(sent[-1], "DELETE").json()["cancelled"]
     options = {"job_id": "first", "seed": 0, "priority": "low", "params": diary.params()}
     with stack.post({"Accept": "text/event-stream"}, True, **options):
-        wait_for(lambda: any(p["jobs"] for p in fleet_of(stack) if p["service"] == "router"))
+        wait_for(lambda: diary.runs)  # the blocker has given way
         assert stack.job(blocker, "DELETE").json()["cancelled"]
         stack.until(sent[0], "succeeded")
     assert [seed for _, seed in diary.runs] == [0, 1, 2, 3, 4]
     assert stack.until(late, "failed")["error"]["code"] == "timeout"
     assert stack.job(blocker).json()["status"] == "cancelled" and stack.job(blocker).json()["gpu_s"]
-
-
-def fleet_of(stack):
-    return stack.call("GET", "/v1/fleet").json()["processes"]
 
 
 def test_a_poisonous_background_job_fails_after_three_workers(stack, tmp_path):

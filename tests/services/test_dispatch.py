@@ -20,7 +20,7 @@ async def test_a_bare_client_gets_the_reply_that_the_schema_describes(shared_fle
     validate(reply, json.loads(documents()["AnimateResult.json"]))
     assert set(reply) == {
         "job_id", "region", "worker", "video", "format", "seed", "warnings", "timings",
-        "model", "width", "height", "frames", "fps",
+        "model", "model_version", "quality", "width", "height", "frames", "fps",
     }  # fmt: skip
     assert (reply["region"], reply["format"], reply["seed"]) == ("local", "mp4", 7)
     assert frames_of(base64.b64decode(reply["video"])).shape == (2, 32, 32, 3)

@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mutoscope.bus import health
+from mutoscope.protocol.public import AnimateResult
 from mutoscope.traffic.transfers import Transfers
 from mutoscope_gateway.web import requests, responses
 
@@ -22,7 +23,8 @@ async def upload(request):
 
 
 async def video(_):
-    return responses.as_video(VIDEO, "mp4")
+    facts = {"job_id": "", "region": "", "worker": "", "seed": 0, "warnings": [], "timings": {}}
+    return responses.as_video(VIDEO, AnimateResult(format="mp4", **facts))
 
 
 async def text(_):

@@ -94,6 +94,10 @@ class Matchmaker:
     def workers(self) -> int:
         return len(self._heard)
 
+    @property
+    def is_recalling(self) -> bool:
+        return any(recalls.stopping for recalls in self._recalls.values())
+
     def cut_off(self, now_s: float) -> None:
         """The bus is away. Until the workers are back too, a refusal says little about them."""
         self._regathered_s = now_s + REGATHER_S

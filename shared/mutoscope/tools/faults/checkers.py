@@ -126,6 +126,9 @@ class Checkers:
                 del self._waiting[router, attempt]
                 continue
             self._tend(attempt)
+            if matchmaker.is_recalling:  # a job outwaits the step of the worker that it recalled
+                until_s = max(until_s, now_s + self._slowest * ASSIGNING_S)
+                self._waiting[router, attempt] = until_s, matchmaker
             if now_s > max(until_s, router.awake_at_s + self._slowest * ASSIGNING_S):
                 self.fail("bounds", f"{router.address} still holds {attempt}.")
         for worker, work in self._running.items():

@@ -4,10 +4,10 @@ import uuid
 
 import pytest
 from pyarrow import fs
-from sequences.test_elsewhere import port, s3  # noqa: F401
 
 from mutoscope import MutoscopeError
 from mutoscope.sequences.sources.paths import find_files
+from sequences.ingest.test_dask_and_s3 import port, s3  # noqa: F401
 
 BYPRODUCTS = ["_SUCCESS", "_temporary/0/a.parquet", ".a.parquet.crc", "day=1/_temporary/a.parquet"]
 LOGS = {
