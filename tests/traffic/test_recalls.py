@@ -183,3 +183,11 @@ def test_jobs_on_a_fleet_full_of_background_work_are_all_served(
     assert len(waited_s) == len(offers)
     if routers == 1:
         assert len(stopped) == len(offers) and max(waited_s.values()) < step_s + 0.01
+
+
+def test_a_job_has_only_its_own_wait_left_once_another_takes_the_worker_that_it_recalled():
+    matchmaker = hearing(busy("a", 10), max_wait_s=100)
+    assert recalled(matchmaker.offer(offer(1), 0)) == ["a"] and matchmaker.due_s(offer(1)) == 120
+    matchmaker.offer(offer(2, rerun=True), 0)
+    assert matchmaker.report(claim("a", 1), 1)[0].offer == offer(2, rerun=True)
+    assert matchmaker.due_s(offer(1)) == 100

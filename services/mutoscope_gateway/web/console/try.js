@@ -50,6 +50,7 @@ function showResult(result) {
   const warnings = result.quality === "quick" ? [QUICK, ...result.warnings] : result.warnings;
   URL.revokeObjectURL($("screen").firstElementChild.src);
   $("screen").replaceChildren(video);
+  $("screen").scrollIntoView({ block: "nearest" }); // a video that is out of sight does not play
   $("result").replaceChildren(
     html("div", { class: "row spread" },
       html("span", { class: "dim" }, `${describe(result)}. ${model} took ${duration(total_s)} in ${result.region}, seed ${result.seed}`),
