@@ -4,11 +4,13 @@ import argparse
 import asyncio
 import base64
 import io
+import os
 import tempfile
 import time
 from pathlib import Path
 
 import aiohttp
+import psutil
 from PIL import Image
 
 from benchmarks.report import running_stack, spread
@@ -78,15 +80,28 @@ async def measure(stack: StackFile, diary: Path, size_mb: int, steps: int, round
     )
 
 
+def give_worker_a_core(stack: StackFile) -> None:
+    """As in a fleet, where NATS, the gateway and PostgreSQL run on other machines."""
+    own, *others = sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, others)
+    for each in stack.processes:
+        process = psutil.Process(each.pid)
+        for thread in (t for p in (process, *process.children()) for t in p.threads()):
+            os.sched_setaffinity(thread.id, [own] if each.service == "worker" else others)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--megabytes", type=int, nargs="+", default=[34])
+    parser.add_argument("--megabytes", type=int, nargs="+", default=[25, 63])
+    parser.add_argument("--shared-core", action="store_true", help="do not pin the worker")
     parser.add_argument("--steps", type=int, default=5)
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         with running_stack(folder, "--model", "benchmarks.checkpoints:Launching") as stack:
+            if not options.shared_core:
+                give_worker_a_core(stack)
             for size_mb in options.megabytes:
                 asyncio.run(
                     measure(stack, folder / "diary", size_mb, options.steps, options.rounds)

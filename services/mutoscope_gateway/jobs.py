@@ -8,6 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from random import Random
+from typing import cast
 
 from nats.errors import Error as NatsError
 from nats.errors import NoRespondersError
@@ -270,7 +271,9 @@ class Jobs:
     async def _on_save(self, save: Save) -> bool:
         if not (task := self._tasks.get(save.attempt.job)):
             return False
-        with suppress(OSError):  # the job then goes on with the checkpoint that it has
+        with suppress(OSError, NatsError):  # the job then goes on with the checkpoint that it has
+            if save.loan:
+                save.checkpoint.state = cast(bytes, await self.link.pull(save.loan))
             await page_out(save.checkpoint)
             if task.job.on_save(save):
                 task.on_change()

@@ -143,8 +143,8 @@ class Work:
             attempt, checkpoint = self.attempt, self._latest
             if not checkpoint or (self._saved[0] == attempt and self._saved[1] is checkpoint):
                 return False
-            save = Save(attempt, self._link.address, checkpoint)
-            with suppress(NatsError):
+            with suppress(NatsError), self._link.lending(checkpoint.state) as loan:
+                save = Save(attempt, self._link.address, replace(checkpoint, state=b""), loan)
                 timeout_s = delivery_timeout_s(len(checkpoint.state))
                 if await self._link.ask(subjects.SAVE, attempt.gateway, save, timeout_s):
                     self._saved = attempt, checkpoint

@@ -8,9 +8,9 @@ import asyncio
 import logging
 import secrets
 import time
-from collections.abc import Awaitable, Callable, Coroutine
-from contextlib import suppress
-from typing import Any
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, cast
 
 import msgspec
 from nats.aio.client import Client as Nats
@@ -22,7 +22,7 @@ from nats.errors import NoRespondersError
 from mutoscope.bus.connection import room_bytes
 from mutoscope.bus.tasks import end_task
 from mutoscope.bus.tracing import continue_trace, trace_headers
-from mutoscope.protocol.internal import ChunkRequest
+from mutoscope.protocol.internal import ChunkRequest, Loan
 from mutoscope.protocol.subjects import (
     ALIVE,
     CHUNK,
@@ -180,6 +180,24 @@ class Link:
     def _chunk_bytes(self) -> int:
         return min(CHUNK_BYTES, room_bytes(self.nats))
 
+    @contextmanager
+    def lending(self, body: bytes) -> Iterator[Loan]:
+        """Lets another process `pull` these bytes, which spares the copy that a message makes."""
+        self._bodies[key := secrets.token_hex(8)] = body
+        try:
+            yield Loan(self.address, key, len(body))
+        finally:
+            self._bodies.pop(key, None)
+
+    async def pull(self, loan: Loan, first: bytes = b"") -> bytearray:
+        body = bytearray(first)
+        while len(body) < loan.size_bytes:
+            request = ChunkRequest(loan.key, len(body))
+            if not (chunk := await self.ask(CHUNK, loan.process, request, CHUNK_TIMEOUT_S)):
+                raise NatsError(f"{loan.process} no longer has the rest of its message")
+            body += chunk
+        return body
+
     def _pack(self, message: object) -> tuple[bytes, dict[str, str] | None]:
         body, headers = msgspec.msgpack.encode(message), trace_headers()
         if len(body) > self._chunk_bytes:
@@ -194,20 +212,13 @@ class Link:
         end = request.offset + self._chunk_bytes - 16  # leaves room for MessagePack's own framing
         if end >= len(body):
             self._bodies.pop(request.key, None)
-        return body[request.offset : end]
+        return cast(bytes, memoryview(body)[request.offset : end])
 
     async def _unpack(self, message: Msg, kind: Any) -> Any:
         body: bytes | bytearray = message.data
         if rest := (message.headers or {}).get(REST_HEADER):
-            body = bytearray(body)
             address, key, size_bytes = rest.split()
-            while len(body) < int(size_bytes):
-                chunk = await self.ask(
-                    CHUNK, address, ChunkRequest(key, len(body)), CHUNK_TIMEOUT_S
-                )
-                if not chunk:
-                    raise NatsError(f"{address} no longer has the rest of its message")
-                body += chunk
+            body = await self.pull(Loan(address, key, int(size_bytes)), message.data)
         return msgspec.msgpack.decode(body, type=kind)
 
     def _finished(self, task: asyncio.Task[Any]) -> None:

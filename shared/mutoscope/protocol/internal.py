@@ -206,12 +206,21 @@ class Checkpoint(Struct):
     done_s: float
 
 
+class Loan(Struct):
+    """Bytes that a process holds for another to pull, a chunk at a time."""
+
+    process: str
+    key: str
+    size_bytes: int
+
+
 class Save(Struct):
-    """A worker's latest checkpoint of an attempt."""
+    """A worker's latest checkpoint of an attempt. With a `loan`, that holds its state."""
 
     attempt: Attempt
     worker: str
     checkpoint: Checkpoint
+    loan: Loan | None = None
 
 
 class Adopted(Struct):
