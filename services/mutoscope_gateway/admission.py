@@ -6,19 +6,17 @@ import hashlib
 import secrets
 import time
 from concurrent.futures import ThreadPoolExecutor
-from datetime import UTC, datetime
 
 import msgspec
 from nats.errors import Error as NatsError
 from nats.js.errors import NotFoundError
 
 from mutoscope.bus.object_store import ObjectStore
-from mutoscope.bus.tracing import trace_id
 from mutoscope.errors import JobError
 from mutoscope.media.picture import check_header, check_pixels
 from mutoscope.protocol.geometry import Sides, Size
 from mutoscope.protocol.internal import USUAL, Shape
-from mutoscope.protocol.jobs import BUS_CALLER, JobRecord
+from mutoscope.protocol.jobs import BUS_CALLER
 from mutoscope.protocol.params import REF
 from mutoscope.protocol.public import (
     AnimateRequest,
@@ -91,11 +89,6 @@ class Admission:
                 "failed",
                 f"`{name}` needs JetStream, which is unavailable. Send a smaller picture.",
             ) from error
-
-
-def new_record(request: AnimateRequest, caller: str, home: str, gateway: str) -> JobRecord:
-    entry, now = secrets.token_hex(12), datetime.now(UTC)
-    return JobRecord.of(request, entry, caller, home, gateway, trace_id(), now)
 
 
 def choose_seed(request: AnimateRequest) -> int:

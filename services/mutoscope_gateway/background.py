@@ -28,9 +28,8 @@ class BackgroundJobs:
         self._jobs = jobs
         self._leased: dict[str, Job] = {}  # from a lease until the ledger has the ending
         self._renewing = asyncio.Lock()
-        self._transfers = asyncio.Semaphore(
-            2
-        )  # of checkpoints, so that they leave connections free
+        # Checkpoints are large, and must leave the ledger's other connections free.
+        self._transfers = asyncio.Semaphore(2)
 
     @property
     def is_idle(self) -> bool:
@@ -38,7 +37,7 @@ class BackgroundJobs:
 
     async def add(self, request: AnimateRequest, caller: str) -> JobRecord:
         """With no worker in sight the job is still taken, and its model is checked later."""
-        admission, record = self._jobs.admission, self._jobs.new(request, caller).record
+        admission, record = self._jobs.admission, self._jobs.new_record(request, caller)
         request.job_id = record.job_id
         photo, fingerprint = await admission.inspect(request, caller)
         try:

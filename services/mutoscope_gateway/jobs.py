@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from random import Random
 from typing import cast
 
@@ -18,7 +19,7 @@ from mutoscope.bus.connection import fits_as_json
 from mutoscope.bus.link import Link
 from mutoscope.bus.object_store import ObjectStore
 from mutoscope.bus.settings import Settings
-from mutoscope.bus.tracing import tracer
+from mutoscope.bus.tracing import trace_id, tracer
 from mutoscope.errors import JobError
 from mutoscope.ledger.jobs import Recorder
 from mutoscope.protocol import subjects
@@ -39,7 +40,7 @@ from mutoscope.traffic import job as machine
 from mutoscope.traffic.job import Job
 from mutoscope.traffic.liveness import PROBE_EVERY_S, Probed
 from mutoscope.traffic.steering import Steering
-from mutoscope_gateway.admission import Admission, choose_seed, new_record
+from mutoscope_gateway.admission import Admission, choose_seed
 from mutoscope_gateway.catalogue import Catalogue
 from mutoscope_gateway.checkpoints import page_out
 from mutoscope_gateway.history import JobHistory
@@ -113,8 +114,13 @@ class Jobs:
         await link.serve(subjects.PEEK, link.address, self._on_peek)
         await link.serve(subjects.STOP, subjects.EVERYWHERE, self.cancel)
 
+    def new_record(self, request: AnimateRequest, caller: str) -> JobRecord:
+        entry, now = secrets.token_hex(12), datetime.now(UTC)
+        gateway = self.link.address
+        return JobRecord.of(request, entry, caller, self._region, gateway, trace_id(), now)
+
     def new(self, request: AnimateRequest, caller: str) -> Job:
-        return self.resume(request, new_record(request, caller, self._region, self.link.address))
+        return self.resume(request, self.new_record(request, caller))
 
     def resume(self, request: AnimateRequest, record: JobRecord, age_s: float = 0.0) -> Job:
         name, seed = secrets.token_hex(8), choose_seed(request)
@@ -269,8 +275,8 @@ class Jobs:
             task.on_change()
 
     async def _on_save(self, save: Save) -> bool:
-        if not (task := self._tasks.get(save.attempt.job)):
-            return False
+        if not ((task := self._tasks.get(save.attempt.job)) and task.job.holds(save.attempt)):
+            return False  # before its state is pulled
         with suppress(OSError, NatsError):  # the job then goes on with the checkpoint that it has
             if save.loan:
                 save.checkpoint.state = cast(bytes, await self.link.pull(save.loan))

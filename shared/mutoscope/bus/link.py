@@ -141,8 +141,7 @@ class Link:
             end_task(watching)
 
     async def probe(self, channel: Channel[Sent, bool], address: str, about: Sent) -> Probed:
-        answer = await self.try_asking(channel, address, about)
-        return answer if isinstance(answer, Probed) else Probed.HOLDS if answer else Probed.LET_GO
+        return Probed.of(await self.try_asking(channel, address, about))
 
     async def try_asking(
         self, channel: Channel[Sent, Answer], address: str, message: Sent

@@ -16,6 +16,11 @@ class Probed(Enum):
     SILENT = "silent"  # frozen, cut off, or merely slow
     NO_BUS = "no bus"  # which says nothing about the other process
 
+    @classmethod
+    def of(cls, answer: "bool | Probed") -> "Probed":
+        """From a probe's yes or no, or the reason why it had neither."""
+        return answer if isinstance(answer, Probed) else cls.HOLDS if answer else cls.LET_GO
+
 
 class Liveness:
     """`expected_s` is the job's length: the more there is to lose, the longer a silence may be.

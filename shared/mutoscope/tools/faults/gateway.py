@@ -23,7 +23,7 @@ from mutoscope.protocol.public import AnimateRequest, Problem
 from mutoscope.tools.faults.ledger import Row
 from mutoscope.tools.faults.region import Service
 from mutoscope.tools.faults.scenario import MODEL, Call
-from mutoscope.tools.faults.world import NO_ANSWER, NOBODY, Signal, probed, spawn
+from mutoscope.tools.faults.world import NO_ANSWER, NOBODY, Signal, spawn
 from mutoscope.traffic import job as machine
 from mutoscope.traffic.job import Job
 from mutoscope.traffic.liveness import PROBE_EVERY_S, Probed
@@ -162,7 +162,7 @@ class Gateway(Service):
                 result = await self._ask_bucket("read", job.record.job_id)
             case machine.Join(owner):
                 await self.sleep(PROBE_EVERY_S)
-                result = probed(await self.try_asking("owns", owner.gateway, owner.job))
+                result = Probed.of(await self.try_asking("owns", owner.gateway, owner.job))
             case machine.Adopt(key, delay_s):
                 await self.sleep(delay_s)
                 result = await self.try_asking("adopt", key, job.attempt) or Probed.GONE
@@ -176,7 +176,7 @@ class Gateway(Service):
             case machine.Probe(process):
                 await self.sleep(PROBE_EVERY_S)
                 if not done.is_set:
-                    result = probed(await self.try_asking("probe", process, job.attempt))
+                    result = Probed.of(await self.try_asking("probe", process, job.attempt))
             case machine.Drop(process):
                 await self.ask("drop", process, job.attempt, machine.DROP_TIMEOUT_S)
         done.set(result)

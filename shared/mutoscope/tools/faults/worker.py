@@ -17,7 +17,7 @@ from mutoscope.protocol.internal import (
 )
 from mutoscope.tools.faults.region import Service
 from mutoscope.tools.faults.scenario import MODEL
-from mutoscope.tools.faults.world import Signal, probed, spawn
+from mutoscope.tools.faults.world import Signal, spawn
 from mutoscope.traffic.claims import REPORT_EVERY_S, START_TIMEOUT_S, Claims, delivery_timeout_s
 from mutoscope.traffic.liveness import PROBE_EVERY_S, Liveness, Probed
 
@@ -135,7 +135,7 @@ class Worker(Service):
         self.serve("adopt", key or "", on_adopt)
         await self.sleep(PROBE_EVERY_S)
         while work.is_wanted:
-            answer: Probed = probed(
+            answer = Probed.of(
                 await self.try_asking("probe", (asked := work.attempt).gateway, asked)
             )
             if asked == work.attempt and liveness.is_lost(answer, self.now_s):

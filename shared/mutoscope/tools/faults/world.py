@@ -51,10 +51,6 @@ def spawn(work: Coroutine[Signal, None, None]) -> None:
         pass
 
 
-def probed(answer: Probed | bool) -> Probed:
-    return answer if isinstance(answer, Probed) else Probed.HOLDS if answer else Probed.LET_GO
-
-
 @dataclass(frozen=True)
 class Noise:
     """The chances that a message is lost, is late by up to `late_s`, or arrives twice."""
