@@ -100,9 +100,9 @@ def has_connector(table: Table) -> bool:
     return isinstance(table._source, Remote) and table._source.has_connector()
 
 
-def answer(table: Table, scans: dict[str, Scan], by_connector: bool) -> dict[str, Arrays]:
+def answer(table: Table, scans: dict[str, Scan], connector: bool | None) -> dict[str, Arrays]:
     source, join = table._source, Join(scans)
-    is_away = by_connector and isinstance(source, Remote)
+    is_away = connector and isinstance(source, Remote)
     arrays = source.answer(join) if is_away else answer_join(source, join)  # type: ignore[arg-type]
     return {part: part_of(arrays, part) for part in scans}
 
