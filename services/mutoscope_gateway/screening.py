@@ -2,18 +2,16 @@
 
 import asyncio
 import logging
-import pkgutil
-import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from pathlib import Path
 from typing import IO
 
 from mutoscope.bus.tracing import tracer
 from mutoscope.errors import JobError, MutoscopeError
 from mutoscope.media.picture import check_header, read_picture
 from mutoscope.models.guard import Guard, Submission
+from mutoscope.models.own_class import own_instance
 from mutoscope.models.reporter import sendable
 from mutoscope.protocol.public import AnimateRequest, picture_from_text
 
@@ -28,7 +26,10 @@ class Screening:
     """Each check raises JobError unless the guard allows."""
 
     def __init__(self, spec: str) -> None:
-        self._guard = guard = _load(spec)
+        self._guard = guard = own_instance(spec, Guard)
+        kind = type(guard)
+        if (kind.check_request, kind.check_video) == (Guard.check_request, Guard.check_video):
+            raise MutoscopeError(f"{spec} checks nothing: give it check_request or check_video.")
         self._threads = ThreadPoolExecutor(guard.threads, "guard")
         self._turns, self._checks = asyncio.Semaphore(guard.threads), 0
 
@@ -106,16 +107,3 @@ def _split(request: AnimateRequest, caller: str) -> tuple[Submission, list[bytes
 def _reduced(width: int, height: int) -> tuple[int, int]:
     scale = SIDE / max(width, height)
     return max(round(width * scale), 1), max(round(height * scale), 1)
-
-
-def _load(spec: str) -> Guard:
-    sys.path.append(str(Path.cwd()))
-    try:
-        kind = pkgutil.resolve_name(spec)
-    except (ImportError, AttributeError, ValueError, SyntaxError) as error:
-        raise MutoscopeError(f"Cannot import the guard {spec!r}: {error}.") from error
-    if not (isinstance(kind, type) and issubclass(kind, Guard)):
-        raise MutoscopeError(f"{spec} is not a subclass of mutoscope.models.Guard.")
-    if (kind.check_request, kind.check_video) == (Guard.check_request, Guard.check_video):
-        raise MutoscopeError(f"{spec} checks nothing: give it check_request or check_video.")
-    return kind()

@@ -28,11 +28,15 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from mutoscope.diffusion.cache import cache_folder
-from mutoscope.models.file_hash import file_hash, stamp
+from mutoscope.durability import make_durable
+from mutoscope.models.file_hash import file_hash, is_hub_blob, stamp
 from mutoscope.models.interface import Model
+from mutoscope.models.own_class import Code
+from mutoscope.models.own_class import code_of as code_of
 from mutoscope.models.spec import find_model
+from mutoscope.models.version import files_at, weight_paths
 from mutoscope.protocol.setup import Setup
-from mutoscope_worker.source import DIFFUSERS, Source, files_at
+from mutoscope_worker.source import DIFFUSERS, Source
 
 log = logging.getLogger(__name__)
 
@@ -42,17 +46,18 @@ UNUSABLE = (OSError, RuntimeError, msgspec.DecodeError)  # a user with no home h
 
 
 class Recipe(Struct):
-    """How to load a version. A class of the user's has its `modules`, each a path and a source.
+    """How to load a version. A class of the user's has its `modules`.
 
-    Such a class is led to its weights by the `variables` that named them, and `roots` are its
-    original files. `stamps` are of the sources that gave this version. If it `is_whole`, an
-    unchanged source is sure to give it again.
+    Such a class is led to the `copies` of its weights by its `weight_files`, or by the `variables`
+    that named them, and `roots` are its original files. `stamps` are of the sources that gave this
+    version. If it `is_whole`, an unchanged source is sure to give it again.
     """
 
     spec: str
     setup: Setup
-    modules: dict[str, tuple[str, bytes]] = {}
+    modules: Code = {}
     variables: dict[str, str] = {}
+    copies: list[str] = []
     roots: list[str] = []
     stamps: list[str] = []
     is_whole: bool = True
@@ -62,7 +67,7 @@ class Recipe(Struct):
 class _KeptCode(MetaPathFinder):
     """Modules stay at their own paths, so that they still find what lies beside them."""
 
-    def __init__(self, modules: dict[str, tuple[str, bytes]]) -> None:
+    def __init__(self, modules: Code) -> None:
         self._modules = modules
 
     def find_spec(self, name: str, *_: Any, **__: Any) -> ModuleSpec | None:
@@ -80,22 +85,54 @@ class _KeptCode(MetaPathFinder):
         return spec_from_file_location(name, own_path, loader=Loader(name, own_path))
 
 
+class _Copies(list[str | Path]):
+    """Stands in for a class's `weight_files`, and notes whether the class looks at it."""
+
+    is_read = False
+
+    def __getitem__(self, index: Any) -> Any:
+        self.is_read = True
+        return super().__getitem__(index)
+
+    def __iter__(self) -> Iterator[str | Path]:
+        self.is_read = True
+        return super().__iter__()
+
+
 def model_of(kept: Recipe) -> Model:
     if kept.modules:
         sys.meta_path.insert(0, _KeptCode(kept.modules))
     os.environ.update(kept.variables)
-    return find_model(kept.spec, kept.setup)
+    model = find_model(kept.spec, kept.setup, kept.modules)
+    if kept.copies:
+        _lead_to(model, list(map(Path, kept.copies)))
+    return model
 
 
-def code_of(model: Model) -> dict[str, tuple[str, bytes]]:
-    """A class of the user's, read when it was just found, before its modules can have changed."""
-    modules = {}
-    for base in type(model).__mro__:
-        path = getattr(sys.modules.get(base.__module__), "__file__", None)
-        if issubclass(base, Model) and not base.__module__.startswith("mutoscope.") and path:
-            with suppress(OSError):
-                modules[base.__module__] = (path, Path(path).read_bytes())
-    return modules
+def _lead_to(model: Model, places: list[Path]) -> None:
+    """A class that finds its weights in its own way must not pass for the version that was kept."""
+    load, own = model.load, model.weight_files
+
+    def load_copies(device: str | None) -> None:
+        copies = _Copies()
+        if isinstance(own, list | tuple) and len(own) == len(places):
+            copies += (to if isinstance(own[n], Path) else str(to) for n, to in enumerate(places))
+            model.weight_files = copies
+        load(device)
+        if model.weight_files is copies and not copies.is_read:
+            model.weight_files = own
+        if (paths := weight_paths(model)) != places and _hashes(paths) != _hashes(places):
+            model.version = None
+            log.warning(
+                "The class did not load its old weights. Put them back from %s.",
+                ", ".join(map(str, places)),
+            )
+
+    model.load = load_copies  # type: ignore[method-assign]
+
+
+def _hashes(roots: list[Path]) -> list[str]:
+    return [file_hash(file) for root in roots for file in files_at(root) if file.exists()]
 
 
 class KeptVersions:
@@ -107,7 +144,9 @@ class KeptVersions:
 
     @property
     def _folder(self) -> Path:
-        return cache_folder() / "versions" / _hashed(self._name)
+        """It is private, as the user's weights and code may be."""
+        (versions := cache_folder() / "versions").mkdir(0o700, parents=True, exist_ok=True)
+        return versions / _hashed(self._name)
 
     def find(self, version: str | None) -> Recipe | None:
         if kept := self._read(version):
@@ -143,7 +182,7 @@ class KeptVersions:
     def keep(self, kept: Recipe, model: Model, source_stamp: str, needed: Collection[str]) -> None:
         """For a model that is warm, from the source of that stamp. Prunes all but the `needed`."""
         try:
-            self._folder.mkdir(parents=True, exist_ok=True)
+            self._folder.mkdir(exist_ok=True)
             with (self._folder.parent / "lock").open("a") as lock:
                 fcntl.flock(lock, fcntl.LOCK_EX)  # the machine's other workers wait for the first
                 self._keep(kept, model, source_stamp)
@@ -155,7 +194,8 @@ class KeptVersions:
         folder = self._folder / _hashed(model.version or "")
         links = dict(_lay_out(kept, model, folder))
         blobs = self._folder.parent / "blobs"
-        copies = {file: blobs / file_hash(file) for file in links.values() if not _is_hubs(file)}
+        local = (file for file in links.values() if not is_hub_blob(file.resolve()))
+        copies = {file: blobs / file_hash(file) for file in local}
         needed_bytes = sum(file.stat().st_size for file, to in copies.items() if not to.exists())
         if needed_bytes > shutil.disk_usage(self._folder).free / 2:
             log.warning("%s has no room for a copy of the weights. Do not overwrite them.", blobs)
@@ -173,6 +213,7 @@ class KeptVersions:
                 shutil.copyfile(file, partial := to.with_suffix(".partial"))
                 if stamp(file) != stamps[file]:
                     raise OSError(f"{file} has changed since it was loaded")
+                make_durable(partial)
                 partial.replace(to)
         _record(kept, folder, links, copies)
 
@@ -200,17 +241,15 @@ class KeptVersions:
 
 def _lay_out(kept: Recipe, model: Model, folder: Path) -> Iterator[tuple[Path, Path]]:
     """Each link and its file. Points `kept` at the links."""
-    named = model.weight_files
-    named = [named] if isinstance(named, str | os.PathLike) else named
-    files = [Path(each).expanduser().absolute() for each in named]
+    files = weight_paths(model)
     if kept.modules:
         kept.is_whole = False
         kept.roots = [*(path for path, _ in kept.modules.values()), *map(str, files)]
-        for number, root in enumerate(files):
-            place = folder / str(number) / root.name
-            if names := [n for n, value in os.environ.items() if _names(value, root)]:
-                kept.variables |= dict.fromkeys(names, str(place))
-                yield from ((place / file.relative_to(root), file) for file in files_at(root))
+        kept.copies = [str(folder / str(n) / root.name) for n, root in enumerate(files)]
+        for root, place in zip(files, kept.copies, strict=True):
+            kept.variables |= {n: place for n, value in os.environ.items() if _names(value, root)}
+            found = filter(Path.exists, files_at(root))
+            yield from ((place / file.relative_to(root), file) for file in found)
     elif files and kept.spec != "builtin":
         loras = kept.setup.loras
         files, lora_files = files[: len(files) - len(loras)], files[len(files) - len(loras) :]
@@ -246,11 +285,6 @@ def _write(path: Path, data: bytes) -> None:
 
 def _names(value: str, path: Path) -> bool:
     return bool(value) and os.path.realpath(os.path.expanduser(value)) == os.path.realpath(path)  # noqa: PTH111
-
-
-def _is_hubs(file: Path) -> bool:
-    blobs = file.resolve().parent
-    return blobs.name == "blobs" and blobs.parent.name.startswith("models--")
 
 
 def _size_and_time(path: Path) -> tuple[int, int]:

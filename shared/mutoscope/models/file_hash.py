@@ -28,13 +28,16 @@ def stamp(path: Path) -> str:
     return f"{found.st_size} {found.st_mtime_ns} {found.st_ctime_ns} {found.st_ino}"
 
 
+def is_hub_blob(path: Path) -> bool:
+    blobs = path.parent.resolve()
+    return blobs.name == "blobs" and blobs.parent.name.startswith("models--")
+
+
 def _from_hub_cache(path: Path) -> str | None:
     """A snapshot's file links to a blob that is named by its hash, and was written before that."""
     while path.is_symlink():
         link, path = path, path.parent.resolve() / path.readlink()
-        blobs = path.parent.resolve()
-        is_blob = blobs.name == "blobs" and blobs.parent.name.startswith("models--")
-        if is_blob and SHA256.fullmatch(path.name):
+        if is_hub_blob(path) and SHA256.fullmatch(path.name):
             return path.name if path.stat().st_mtime_ns <= link.lstat().st_mtime_ns else None
     return None
 

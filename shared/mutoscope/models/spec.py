@@ -1,16 +1,14 @@
 """Turns a `--model SPEC` into a model that is not loaded yet. This is quick, and needs no torch."""
 
 import hashlib
-import inspect
-import pkgutil
 import re
-import sys
 from pathlib import Path
 
 from mutoscope.errors import JobError
 from mutoscope.models.builtin.model import SHIPPED, BuiltinModel
 from mutoscope.models.diffusers.model import DiffusersModel
 from mutoscope.models.interface import Model
+from mutoscope.models.own_class import Code, code_of, own_instance
 from mutoscope.models.params import check_defaults
 from mutoscope.models.quick import check_quick
 from mutoscope.models.sleep import SleepModel
@@ -19,11 +17,12 @@ from mutoscope.protocol.model_file import is_model_file, read_model_file
 from mutoscope.protocol.setup import Setup
 
 
-def find_model(spec: str, setup: Setup | None = None) -> Model:
+def find_model(spec: str, setup: Setup | None = None, code: Code | None = None) -> Model:
+    """`code` is that of a user's class, if it is not imported from its files as they are now."""
     setup, source = setup or Setup(), spec
     if is_model_file(spec):
         source, setup = read_model_file(Path(spec).expanduser(), setup)
-    model = _new_model(source)
+    model = _new_model(source, code)
     model.setup = setup
     if setup.loras and not isinstance(model, DiffusersModel):
         raise JobError("invalid", f"A LoRA is for diffusers' models, and {spec} is none.")
@@ -41,7 +40,7 @@ def find_model(spec: str, setup: Setup | None = None) -> Model:
     return model
 
 
-def _new_model(spec: str) -> Model:
+def _new_model(spec: str, code: Code | None) -> Model:
     if spec == "builtin":
         return BuiltinModel(SHIPPED)
     if spec.startswith("sleep:"):
@@ -54,38 +53,14 @@ def _new_model(spec: str) -> Model:
     if (Path(spec) / "reader.safetensors").exists():
         return BuiltinModel(Path(spec))
     if re.fullmatch(r"[\w.]+:\w+", spec):
-        return _own_class(spec)
+        kind = type(model := own_instance(spec, Model))
+        sources = (source for _, source in (code or code_of(model)).values())
+        hashes = [hashlib.sha256(source).hexdigest() for source in sources]
+        name = f"{kind.__module__}:{kind.__qualname__}"
+        model.version_facts = [model.version_facts, [name, *hashes]]
+        return model
     raise JobError(
         "invalid",
         f"Unknown model {spec!r}. Use builtin, FILE.toml, a folder that `mutoscope model train` "
         "filled, diffusers:ID_OR_FOLDER, package.module:Class or sleep:SECONDS.",
     )
-
-
-def _own_class(spec: str) -> Model:
-    sys.path.append(str(Path.cwd()))  # as `python -m mutoscope` has it, and a script does not
-    try:
-        found = pkgutil.resolve_name(spec)
-    except (ImportError, AttributeError, ValueError, SyntaxError) as error:
-        raise JobError("invalid", f"Cannot import the model {spec!r}: {error}.") from error
-    if not (isinstance(found, type) and issubclass(found, Model)):
-        raise JobError("invalid", f"{spec} is not a subclass of mutoscope.models.Model.")
-    try:
-        inspect.signature(found).bind()
-    except TypeError as error:
-        raise JobError("invalid", f"{spec} must be made with no arguments: {error}.") from error
-    model = found()
-    model.version_facts = [model.version_facts, _code_of(found)]
-    return model
-
-
-def _code_of(kind: type[Model]) -> list[str]:
-    """Its name, and a hash of its module and its bases' modules, as they were just imported."""
-    facts = [f"{kind.__module__}:{kind.__qualname__}"]
-    for base in kind.__mro__:
-        module = sys.modules.get(base.__module__)
-        is_own = issubclass(base, Model) and not base.__module__.startswith("mutoscope.")
-        if is_own and module and (path := getattr(module, "__file__", None)):
-            source = pkgutil.get_data(module.__name__, Path(path).name)  # it may be in a zip
-            facts.append(hashlib.sha256(source or b"").hexdigest())
-    return facts

@@ -51,20 +51,24 @@ def versioning(model: Model) -> Iterator[None]:
         threads.shutdown(wait=False, cancel_futures=True)
 
 
-def _files(model: Model) -> Iterator[Path]:
+def weight_paths(model: Model) -> list[Path]:
     named = model.weight_files
-    for each in [named] if isinstance(named, str | os.PathLike) else named:
-        yield from _files_at(Path(each).expanduser().absolute())
+    listed = [named] if isinstance(named, str | os.PathLike) else named
+    return [Path(each).expanduser().absolute() for each in listed]
 
 
-def _files_at(path: Path) -> Iterator[Path]:
+def _files(model: Model) -> Iterator[Path]:
+    return (file for path in weight_paths(model) for file in files_at(path))
+
+
+def files_at(path: Path) -> Iterator[Path]:
     """A folder's hidden files, such as those of git, differ between copies."""
     if not path.is_dir():
         yield path
         return
     for inner in sorted(path.iterdir()):
         if not inner.name.startswith((".", "__pycache__")):
-            yield from _files_at(inner)
+            yield from files_at(inner)
 
 
 def _digest(model: Model, hashes: list[str]) -> str:
