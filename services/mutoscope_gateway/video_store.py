@@ -5,6 +5,7 @@ The ledger names a video's store by `identity`, so a gateway finds the videos of
 and so that an empty folder at the same path, on another machine, is not taken for it.
 """
 
+import logging
 import secrets
 import shutil
 from collections.abc import Iterator
@@ -16,6 +17,8 @@ from mutoscope import s3
 from mutoscope.durability import make_durable
 from mutoscope.errors import MutoscopeError
 from mutoscope.protocol.urls import is_url
+
+log = logging.getLogger(__name__)
 
 PIECE_BYTES = 1 << 18
 THREADS = 32
@@ -90,7 +93,23 @@ class Bucket:
                 return
 
     def erase(self, name: str) -> None:
-        self._client.delete_object(**self._object(name))
+        """A bucket with versioning only hides a deleted object, so then each version goes too."""
+        bucket, key = (named := self._object(name)).values()
+        if not self._client.delete_object(**named).get("DeleteMarker"):
+            return
+        try:
+            listed = self._client.list_object_versions(Bucket=bucket, Prefix=key)
+            for each in (*listed.get("Versions", ()), *listed.get("DeleteMarkers", ())):
+                if each["Key"] == key:
+                    self._client.delete_object(**named, VersionId=each["VersionId"])
+        except self._client.exceptions.ClientError as error:
+            if error.response["Error"]["Code"] != "AccessDenied":  # no later try would mend that
+                raise
+            log.error(
+                "The bucket keeps the erased video %s. Allow s3:ListBucketVersions and "
+                "s3:DeleteObjectVersion, or turn its versioning off.",
+                key,
+            )
 
     def _object(self, name: str) -> dict[str, str]:
         return {"Bucket": self._parts.bucket, "Key": f"{self._parts.key}/{name}".lstrip("/")}
