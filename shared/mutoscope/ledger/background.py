@@ -26,6 +26,7 @@ _FITS = """expires_at IS NULL AND entry <> ALL($6)
 _ABANDONED = f"SELECT entry, 0 AS place FROM background WHERE {_FITS} AND {_LAPSED}"
 # Within a priority, the next worker goes to the caller who holds the fewest, so callers get equal
 # time however long their jobs are. Of equals, it goes to the one whose last turn is longest ago.
+# A job waits if those of its key that run, or go before it, are likely to use up the key's quota.
 # The callers are found by skipping through an index, so a long queue costs no more.
 _WAITING = "expires_at IS NULL AND leased_by IS NULL"
 _NEXT = f"""
@@ -51,6 +52,12 @@ _NEXT = f"""
     ) AS place
     FROM heads LEFT JOIN running USING (caller)
         LEFT JOIN turns ON turns.caller = heads.caller AND turns.model = $2
+    WHERE NOT EXISTS (
+        SELECT FROM keys WHERE name = heads.caller AND revoked_at IS NULL
+            AND quota_s <= (coalesce(workers, 0) + nth - 1) * $7::float + (
+                SELECT coalesce(sum(gpu_s), 0) FROM usage WHERE caller = name AND day = today()
+            )
+    )
     ORDER BY place LIMIT 4 * $5 + {CONTENDED}
 """
 
@@ -123,11 +130,19 @@ class Background:
         return decode(earlier[0][1])
 
     async def lease(
-        self, model: str, is_default: bool, most: int, held: list[str], *, lapsed: bool = False
+        self,
+        model: str,
+        is_default: bool,
+        most: int,
+        held: list[str],
+        job_s: float = 0,
+        *,
+        lapsed: bool = False,
     ) -> list[Leased]:
         """Waiting jobs, or else those whose leases have `lapsed`, which may still be running.
 
         `held` are the jobs that this gateway still runs, though their leases may have lapsed.
+        `job_s` is how long one of the model's usually takes.
         """
         candidates, state = (_ABANDONED, _LAPSED) if lapsed else (_NEXT, "leased_by IS NULL")
         rows = await self._database.fetch(
@@ -146,7 +161,7 @@ class Background:
             WHERE jobs.entry = leased.entry
             RETURNING row_to_json(jobs), request, trace, date_part('epoch', now() - created_at),
                 EXISTS (SELECT FROM checkpoints WHERE checkpoints.entry = jobs.entry)""",
-            self._gateway, model, is_default, self._region, most, held,
+            self._gateway, model, is_default, self._region, most, held, *() if lapsed else (job_s,),
         )  # fmt: skip
         leases = []
         for row, stored, trace, age_s, has_checkpoint in rows:
