@@ -5,7 +5,6 @@ transaction brings its own settings, and nothing is left in a session.
 """
 
 import asyncio
-import re
 import select
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
@@ -28,7 +27,6 @@ MIGRATION_LOCK = 0x6D75746F
 _SETTINGS = (
     f"SELECT set_config('search_path', '{SCHEMA}', true), set_config('timezone', 'UTC', true)"
 )
-_VACUUM = re.compile(r"\s*(VACUUM(?: FULL)?)\s(.+)", re.DOTALL)
 
 
 class LedgerDown(JobError):
@@ -58,10 +56,15 @@ class Database:
             self._idle.pop().pgconn.finish()
 
     async def fetch(self, query: str, *arguments: object) -> list[Row]:
-        return await self._run(_statements(query, arguments), TIMEOUT_S)
+        return await self._run([(_SETTINGS, ()), (query, arguments)], TIMEOUT_S)
 
     async def run_long(self, query: str, *arguments: object) -> list[Row]:
-        return await self._run(_statements(query, arguments), LONG_TIMEOUT_S)
+        return await self._run([(_SETTINGS, ()), (query, arguments)], LONG_TIMEOUT_S)
+
+    async def rewrite(self, *tables: str) -> None:
+        """Without their deleted rows. VACUUM can share no transaction with the settings."""
+        names = ", ".join(f"{SCHEMA}.{table}" for table in tables)
+        await self._run([(f"VACUUM FULL {names}", ())], LONG_TIMEOUT_S)
 
     async def value(self, query: str, *arguments: object) -> Any:
         rows = await self.fetch(query, *arguments)
@@ -120,13 +123,6 @@ class Database:
             task.add_done_callback(lambda _: connection.pgconn.finish())
         else:
             connection.pgconn.finish()
-
-
-def _statements(query: str, arguments: tuple[object, ...]) -> list[Statement]:
-    if vacuum := _VACUUM.fullmatch(query):  # it can share no transaction with the settings
-        tables = ", ".join(f"{SCHEMA}.{name.strip()}" for name in vacuum[2].split(","))
-        return [(f"{vacuum[1]} {tables}", ())]
-    return [(_SETTINGS, ()), (query, arguments)]
 
 
 async def _cancel_query(connection: AsyncConnection) -> None:

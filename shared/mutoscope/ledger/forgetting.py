@@ -49,7 +49,7 @@ async def erase_deleted(database: Database) -> Literal["nothing", "all but the l
     """Rewrites the tables, which blocks them meanwhile. Returns what that erased."""
     if (last := await database.value("SELECT max(number) FROM deletions")) is None:
         return "nothing"
-    await database.run_long("VACUUM FULL jobs, background, checkpoints, rows, webhooks")
+    await database.rewrite("jobs", "background", "checkpoints", "rows", "webhooks")
     if is_superuser := await database.value("SELECT current_setting('is_superuser')::boolean"):
         await database.run_long("SELECT pg_switch_wal()")
         await database.run_long("CHECKPOINT")
