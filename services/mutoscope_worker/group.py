@@ -94,16 +94,14 @@ def _load(model: Model, brief: Brief, listener: int | None = None) -> None:
     import torch
     from torch import distributed
 
-    for name in ("GLOO", "NCCL"):  # or they would listen on the machine's public address
-        os.environ.setdefault(f"{name}_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    from mutoscope.diffusion.parallel import join_ranks
+
     device, ranks = _device_of(brief), brief.recipe.setup.ranks
     store = distributed.TCPStore(  # type: ignore[attr-defined]
         LOOPBACK, brief.port, ranks, brief.rank == 0, PATIENCE, master_listen_fd=listener
     )
-    backend = "cpu:gloo,cuda:nccl" if device.startswith("cuda") else "cpu:gloo"
-    distributed.init_process_group(
-        backend, store=store, world_size=ranks, rank=brief.rank, timeout=PATIENCE
-    )
+    place = {"store": store, "world_size": ranks, "rank": brief.rank}
+    join_ranks(torch.device(device), on_one_machine=True, timeout=PATIENCE, **place)
     # So that a fault in NCCL shows now, and its buffers are there when free memory is measured.
     distributed.all_reduce(torch.zeros(1, device=device))
     model.load(device)

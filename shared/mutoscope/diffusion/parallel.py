@@ -1,11 +1,22 @@
-"""Shares the second dimension of a tensor among the ranks of torch.distributed."""
+"""Joins the ranks of torch.distributed, and shares a tensor's second dimension among them."""
 
+import os
+import sys
 from collections.abc import Callable
 from itertools import pairwise
 from math import prod
+from typing import Any
 
 import torch
 from torch import Tensor, distributed
+
+
+def join_ranks(device: torch.device, *, on_one_machine: bool, **options: Any) -> None:
+    """`options` are those of `init_process_group`."""
+    for name in ("GLOO", "NCCL") if on_one_machine else ():  # or they listen on a public address
+        os.environ.setdefault(f"{name}_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "cpu:gloo"
+    distributed.init_process_group(backend, **options)
 
 
 class Shares:

@@ -13,6 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from mutoscope.durability import make_durable
 from mutoscope.errors import MutoscopeError
 from mutoscope.ledger.keys import new_secret
 from mutoscope.stack.nats_server import HOST
@@ -79,6 +80,7 @@ class Cluster:
         password.touch(0o600)
         password.write_text(new_secret())
         os.chown(password, owner.st_uid, -1)
+        make_durable(password)  # the only way into the cluster
         flags = ["--auth=scram-sha-256", "--encoding=UTF8", "--locale=C", f"--username={ROLE}"]
         done = subprocess.run(
             [programs / "initdb", *flags, f"--pwfile={password}", draft],
@@ -87,6 +89,7 @@ class Cluster:
         if done.returncode:
             raise MutoscopeError(f"PostgreSQL could not make its cluster: {done.stderr.strip()}")
         draft.rename(self._data)
+        make_durable(self._home)  # or the next start could take the ledger for a draft
 
 
 def remove_cluster(folder: Path) -> None:

@@ -1,7 +1,6 @@
 """`DIR/stack.json`: where a running stack listens, and which processes make it up."""
 
 import fcntl
-import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,6 +10,7 @@ from urllib.parse import urlencode
 
 import msgspec
 
+from mutoscope.durability import make_durable
 from mutoscope.errors import MutoscopeError
 from mutoscope.protocol.urls import local_folder
 
@@ -80,8 +80,7 @@ def write_private(path: Path, value: msgspec.Struct) -> None:
     # A temporary file is private from its creation, and the rename is atomic.
     with tempfile.NamedTemporaryFile(dir=path.parent, prefix=".draft-", delete=False) as draft:
         draft.write(msgspec.json.format(msgspec.json.encode(value)) + b"\n")
-        draft.flush()
-        os.fsync(draft.fileno())
+    make_durable(Path(draft.name))
     Path(draft.name).replace(path)
 
 

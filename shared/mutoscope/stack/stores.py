@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from mutoscope.durability import make_durable
 from mutoscope.errors import MutoscopeError
 from mutoscope.protocol.urls import local_folder
 from mutoscope.stack import credentials
@@ -85,6 +86,7 @@ def resharding(data: Path, shards: int) -> Iterator[tuple[list[list[Path]], list
             (whole,) = draft.iterdir()
             shutil.rmtree(data / whole.name, ignore_errors=True)
             whole.rename(data / whole.name)
+            make_durable(data / whole.name, data)  # before the old shards go
         finally:
             shutil.rmtree(draft, ignore_errors=True)
         for folder in (old[0][0], data / f"shards-{count}"):

@@ -1,6 +1,5 @@
 """A folder of built-in weights: `reader`, `teacher` and `student`, each a safetensors file."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,6 +9,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor, nn
 
+from mutoscope.durability import make_durable
 from mutoscope.errors import MutoscopeError
 
 FORMAT = "1"
@@ -21,10 +21,8 @@ def write_tensors(path: Path, tensors: dict[str, Tensor], **facts: str) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_suffix(".partial")
     on_cpu = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
-    with draft.open("wb") as file:
-        file.write(save(on_cpu, {"mutoscope_format": FORMAT, **facts}))
-        file.flush()
-        os.fsync(file.fileno())  # or a machine that is taken away could leave it empty
+    draft.write_bytes(save(on_cpu, {"mutoscope_format": FORMAT, **facts}))
+    make_durable(draft)  # or a machine that is taken away could leave it empty
     draft.replace(path)
 
 

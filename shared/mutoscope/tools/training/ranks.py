@@ -1,7 +1,6 @@
 """Data parallelism among the processes that `torchrun` starts. Without it there is one rank."""
 
 import os
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor, distributed
 
 from mutoscope.diffusion.acceleration import choose_device
+from mutoscope.diffusion.parallel import join_ranks
 
 PATIENCE = timedelta(hours=2)  # one rank may be fetching weights, or sampling a larger video
 
@@ -32,12 +32,8 @@ class Ranks(NamedTuple):
             return
         if device.type == "cuda":
             device = choose_device(f"cuda:{os.environ['LOCAL_RANK']}")
-        if os.environ.get("LOCAL_WORLD_SIZE") == str(self.total):  # nobody else need reach them
-            loopback = "lo0" if sys.platform == "darwin" else "lo"
-            for name in ("GLOO", "NCCL"):
-                os.environ.setdefault(f"{name}_SOCKET_IFNAME", loopback)
-        backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-        distributed.init_process_group(backend, timeout=PATIENCE)
+        is_local = os.environ.get("LOCAL_WORLD_SIZE") == str(self.total)
+        join_ranks(device, on_one_machine=is_local, timeout=PATIENCE)
         yield device
         distributed.destroy_process_group()
 
