@@ -65,9 +65,8 @@ def animate(
         typer.Option(case_sensitive=False, help="any: take a quick video if the fleet is busy."),
     ] = "best",
     timeout: Annotated[
-        float | None,
-        typer.Option(metavar="SECONDS", help="Default: 600, or a week for a folder's jobs."),
-    ] = None,
+        float, typer.Option(metavar="SECONDS", help="Default: a week.", show_default=False)
+    ] = limits.MAX_TIMEOUT_S,  # a large model may take half an hour, and Ctrl-C is at hand
     format: Annotated[
         VideoFormat | None, typer.Option(case_sensitive=False, help="For a folder. Default: mp4.")
     ] = None,
@@ -88,12 +87,11 @@ def animate(
     if model and (local or is_model_file(model)):
         name, model = name_and_spec(model)
 
-    def fields_for(format: VideoFormat, timeout_s: float) -> Options:
+    def fields_for(format: VideoFormat) -> Options:
         return Options(
             size=size, aspect_ratio=aspect_ratio, frames=frames, seconds=seconds, seed=seed,
             format=format, model=name, priority=priority, quality=quality,
-            params=dict(map(parse_param, param or [])), pin=pin,
-            timeout_s=timeout_s if timeout is None else timeout,
+            params=dict(map(parse_param, param or [])), pin=pin, timeout_s=timeout,
         )  # fmt: skip
 
     if not local and (setup.loras or setup.shapes or setup.defaults):
@@ -105,11 +103,11 @@ def animate(
             raise MutoscopeError(
                 "A folder goes as background jobs, which need a stack: not --local."
             )
-        fields = fields_for(format or "mp4", limits.MAX_TIMEOUT_S)
+        fields = fields_for(format or "mp4")
         return animate_folder(path, prompt, out, fields, data, region, wait, json)
     start_tracing("cli")
     try:
-        fields = fields_for(_format_of(out, path, format), limits.DEFAULT_TIMEOUT_S)
+        fields = fields_for(_format_of(out, path, format))
         if local and is_web_address(image):
             raise JobError("invalid", "Only a gateway fetches a web address. --local takes a file.")
         picture = image if is_web_address(image) else picture_bytes(image)

@@ -31,6 +31,8 @@ def animate_folder(
     items, others = list_items(folder, out, fields["format"])
     _locate(data)
     moved = _gateway_of(region, data) if region and data else None
+    if region and not data:
+        warn(f"The jobs go to the region of MUTOSCOPE_HTTP_URL, whether or not that is {region}.")
     if others:
         warn(f"Passed over {others:,} files that are not named as pictures.")
 

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from mutoscope.errors import MutoscopeError
 from mutoscope.models.diffusers.families import Family
-from mutoscope.models.diffusers.model_index import download
+from mutoscope.models.diffusers.model_index import download, is_on_hub
 from mutoscope.protocol.setup import HUB, Lora
 
 log = logging.getLogger(__name__)
@@ -31,6 +31,8 @@ def load_pipeline(source: str, family: Family, dtype: torch.dtype) -> Any:
         raise MutoscopeError(f"{source} is a {family.pipeline}, which is not image-to-video.")
     for library in (diffusers, transformers):
         library.utils.logging.disable_progress_bar()
+    if is_on_hub(source):
+        log.info("Fetching %s from Hugging Face, unless it is cached: tens of GB, once.", source)
     names = [path.name for path in Path(source).glob("*/*.safetensors")]
     try:
         pipeline = kind.from_pretrained(  # type: ignore[attr-defined]

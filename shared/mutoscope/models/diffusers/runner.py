@@ -89,6 +89,8 @@ class Runner:
 
     def animate(self, task: Task, reporter: Reporter) -> Iterable[Frame]:
         self._make_room(task)
+        if getattr(self._pipeline.vae, "use_tiling", False):
+            reporter.warn("The video was decoded in tiles to fit the GPU, and may show seams.")
         return (self.wan or self._stock).animate(task, self._scheduler_for(task), reporter)
 
     def _scheduler_for(self, task: Task) -> Any:
