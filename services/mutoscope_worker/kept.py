@@ -246,10 +246,10 @@ def _lay_out(kept: Recipe, model: Model, folder: Path) -> Iterator[tuple[Path, P
         kept.is_whole = False
         kept.roots = [*(path for path, _ in kept.modules.values()), *map(str, files)]
         kept.copies = [str(folder / str(n) / root.name) for n, root in enumerate(files)]
-        for root, place in zip(files, kept.copies, strict=True):
-            kept.variables |= {n: place for n, value in os.environ.items() if _names(value, root)}
+        for root, copy in zip(files, kept.copies, strict=True):
+            kept.variables |= {n: copy for n, value in os.environ.items() if _names(value, root)}
             found = filter(Path.exists, files_at(root))
-            yield from ((place / file.relative_to(root), file) for file in found)
+            yield from ((copy / file.relative_to(root), file) for file in found)
     elif files and kept.spec != "builtin":
         loras = kept.setup.loras
         files, lora_files = files[: len(files) - len(loras)], files[len(files) - len(loras) :]
