@@ -54,10 +54,19 @@ def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
     return torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16)
 
 
+def has_bfloat16(device: torch.device) -> bool:
+    """A CPU without its instructions multiplies in plain loops, which take minutes to time."""
+    if device.type != "cpu":
+        return True
+    return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
 def faster_dtype(
     stage: str, device: torch.device, prepare: Callable[[torch.dtype], Callable[[], object]]
 ) -> torch.dtype:
     """Times the call that `prepare` returns for float32 and for bfloat16."""
+    if not has_bfloat16(device):
+        return torch.float32
     chosen = faster(
         stage, device, "float32", "bfloat16", lambda name: prepare(getattr(torch, name))
     )
