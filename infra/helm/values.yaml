@@ -111,7 +111,7 @@ ingress:
   className: ""
   tlsSecret: ""
   annotations: {}
-  paths: [/v1] # the console is at /, but so is /metrics, which needs no key
+  paths: [/v1] # the console is at /
 
 router:
   replicas: 2
