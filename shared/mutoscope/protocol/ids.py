@@ -38,9 +38,18 @@ def folded(name: str) -> str:
     return unicodedata.normalize("NFC", name.strip()).casefold()
 
 
-def new_identity(after: str = "") -> str:
-    """Of two tables that have had one name, the later has the greater identity."""
-    return f"{max(time.time_ns(), int(after[:16] or '0', 16) + 1):016x}{secrets.token_hex(4)}"
+def new_identity(replaced: str = "", after: str = "") -> str:
+    """Of two tables that have had one name, the later has the greater identity.
+
+    One that takes another's place keeps its ending. It also sorts behind the identity `after`.
+    """
+    made_ns = max(time.time_ns(), int(max(replaced, after)[:16] or "0", 16) + 1)
+    return f"{made_ns:016x}{replaced[16:] or secrets.token_hex(4)}"
+
+
+def are_related(identity: str, other: str) -> bool:
+    """Whether one of two tables was made to take the other's place, at once or in several steps."""
+    return identity[16:] == other[16:]
 
 
 def read_user(value: object) -> int | str:
