@@ -6,6 +6,7 @@ The era is a hash of the table's identity, and the check is the low half of the 
 """
 
 import re
+from functools import lru_cache
 from typing import NamedTuple
 from zlib import crc32
 
@@ -22,6 +23,7 @@ class Token(NamedTuple):
     serial: int
 
 
+@lru_cache(256)  # every scan writes one, and most the same as the last
 def write_token(identity: str, token: Token) -> str:
     body = _era(identity) + token.version.to_bytes(3) + token.serial.to_bytes(6)
     return PREFIX + (body + _check(body)).hex()

@@ -19,7 +19,7 @@ from mutoscope.protocol.tokens import read_token
 from mutoscope.sequences.sources.cells import are_rounded
 from mutoscope.sequences.sources.column_parser import PATTERNS, ColumnParser
 from mutoscope.sequences.sources.times import TimeParser
-from mutoscope.sequences.values import EARLIEST, LATEST, MISSING, Ints, text_ids
+from mutoscope.sequences.values import EARLIEST, LATEST, LEAST_HASH, MISSING, Ints, text_ids
 
 Times = datetime | date | np.datetime64 | str | int | Iterable[Any] | None
 COMPARISONS = ("<", "<=", ">", ">=")
@@ -31,7 +31,7 @@ class Users(NamedTuple):
     """`ids` are of the users as they are written.
 
     `respelt` has, by index, the user that a name such as 17.0 stands for. `may_be_hashes` is false
-    if all were names.
+    if all were names, or integers too small for that.
     """
 
     ids: Ints
@@ -70,13 +70,15 @@ def read_users(users: Iterable[int | str]) -> Users:
         array = as_array(users)
         if array.dtype.kind == "i" or (array.dtype.kind == "u" and array.max(initial=0) <= LATEST):
             return Users(np.ascontiguousarray(array.ravel(), np.int64), {}, True)
-    listed = _each_user(users)
-    respelt = {
-        index: ids[1]
-        for index, user in enumerate(listed)
-        if isinstance(user, str) and not user.isalnum() and len(ids := ids_of(user)) > 1
-    }
-    return Users(np.array(list(map(user_id, listed)), np.int64), respelt, int in map(type, listed))
+    ids: list[int] = []
+    respelt, may_be_hashes = {}, False
+    for user in _each_user(users):
+        if type(user) is int:
+            may_be_hashes = may_be_hashes or abs(user) >= LEAST_HASH
+        elif isinstance(user, str) and not user.isalnum() and len(both := ids_of(user)) > 1:
+            respelt[len(ids)] = both[1]
+        ids.append(user_id(user))
+    return Users(np.array(ids, np.int64), respelt, may_be_hashes)
 
 
 def as_users(users: Iterable[int | str]) -> Ints:

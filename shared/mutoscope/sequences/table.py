@@ -96,8 +96,8 @@ class Table:
         ids = self._respelt(asked) if asked.respelt else asked.ids
         scan = self._request(last, columns, where)
         scan.users = ids.tobytes()
-        scan.after = self._times(after, ids, EARLIEST, "after").tobytes()
-        scan.before = self._times(before, ids, LATEST, "before").tobytes()
+        scan.after = self._times(after, ids, EARLIEST, "after")
+        scan.before = self._times(before, ids, LATEST, "before")
         if position is not None:
             scan.position = arguments.as_positions(position, len(ids)).tobytes()
         if token is not None:
@@ -121,16 +121,18 @@ class Table:
         one = token if isinstance(token, str) else None
         return History(arrays, self._columns_of(scan), to_text, one)
 
-    def _times(self, times: Times, ids: Ints, default: int, name: str) -> Ints:
+    def _times(self, times: Times, ids: Ints, default: int, name: str) -> bytes:
         """Integers are microseconds. If none looks it, the users' own times must be as unusual."""
-        if times is None or (micros := arguments.as_integers(times)) is None:
-            return arguments.as_times(times, len(ids), default, name)
+        if times is None:
+            return default.to_bytes(8, "little", signed=True) * len(ids)
+        if (micros := arguments.as_integers(times)) is None:
+            return arguments.as_times(times, len(ids), default, name).tobytes()
         if micros.any() and not arguments.are_usual(micros).any():
             after, before = arguments.USUAL_US
             usual = self.scan(ids, after=after, before=before - 1, last=1, columns=[])
             if usual.offsets[-1]:
                 raise arguments.other_unit(int(micros[micros != 0][0]), name)
-        return arguments.as_times(micros.view("datetime64[us]"), len(ids), default, name)
+        return arguments.as_times(micros.view("datetime64[us]"), len(ids), default, name).tobytes()
 
     def users(self) -> Ints:
         """The id of every user with an event. `scan` takes these, and `text` names them."""
@@ -225,11 +227,11 @@ class Table:
         names = (
             [columns] if isinstance(columns, str) else self.columns if columns is None else columns
         )
-        chosen = dict.fromkeys(self._column(name).name for name in names)
-        filters = {find_column(self._schema, name): value for name, value in (where or {}).items()}
-        stored = {
-            column.name: arguments.as_filter(value, column) for column, value in filters.items()
-        }
+        chosen = {self._column(name).name: None for name in names}
+        stored = {}
+        for name, value in (where or {}).items():
+            column = find_column(self._schema, name)
+            stored[column.name] = arguments.as_filter(value, column)
         most = None if last is None else min(int(last), LATEST)
         return asks.Scan(*self._pin, b"", b"", b"", None, most, list(chosen), stored)
 

@@ -5,10 +5,10 @@ import hmac
 import logging
 import secrets
 import time
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
-from functools import partial
 from typing import Any
 
 import msgspec
@@ -30,6 +30,7 @@ from mutoscope.sequences.remote import wire
 
 log = logging.getLogger(__name__)
 THREADS = 8
+RECORD_EVERY_S, RECORDS_A_TURN = 0.25, 16
 CALLS = seconds("read.duration", "Reads and joins, by their result.")
 SENT = meter.create_counter("mutoscope.read.size", "By", "What reads and joins gave.")
 
@@ -89,6 +90,7 @@ class BulkService(Service):
         self._threads = ThreadPoolExecutor(THREADS, self.name)
         self._flight: _FlightServer | None = None
         self._retiring: list[_FlightServer] = []
+        self._unrecorded: deque[tuple[str, float, int | None]] = deque()
         self._files = self.certificate_files() if settings.flight_host else None
 
     @property
@@ -123,6 +125,7 @@ class BulkService(Service):
         async def on_alive(_: None) -> bool:
             return True
 
+        link.spawn(self._keep_recording())
         await link.serve(subjects.CALL, link.address, self._on_call)
         await link.serve(subjects.TICKET, link.address, on_ticket)
         await link.serve(subjects.ALIVE, link.address, on_alive)
@@ -132,6 +135,7 @@ class BulkService(Service):
     async def stop(self) -> None:
         for server in filter(None, [self._flight, *self._retiring]):
             await asyncio.to_thread(server.shutdown)
+        self._record(len(self._unrecorded))
 
     def _renewed(self, server: _FlightServer, certificate: Certificate) -> _FlightServer:
         """A Flight server cannot change its certificate, so another takes over from it."""
@@ -149,42 +153,52 @@ class BulkService(Service):
             await asyncio.to_thread(server.shutdown)
 
     async def _on_call(self, call: Call) -> Reply:
-        def reply(record: Callable[..., object]) -> Reply:
-            try:
-                return wire.to_reply(self._handle(call, record))
-            except MutoscopeError as error:
-                return wire.of_error(error)
+        if self.is_quick(call.request):
+            return self._reply(call)
+        return await asyncio.wrap_future(self._threads.submit(self._reply, call))
 
-        if not self.is_quick(call.request):
-            return await asyncio.wrap_future(self._threads.submit(reply, self._record))
-        # Two turns of the loop later, the reply has left.
-        soon: Callable[..., object] = asyncio.get_running_loop().call_soon
-        return reply(partial(soon, soon, self._record))
+    def _reply(self, call: Call) -> Reply:
+        try:
+            return wire.to_reply(self._handle(call))
+        except MutoscopeError as error:
+            return wire.of_error(error)
 
     def _handle_with_ticket(self, call: Call) -> Arrays:
         if not self._tickets.admits(call.ticket, time.monotonic()):
             raise flight.FlightUnauthenticatedError("Ask over NATS for a fresh ticket.")
-        return self._handle(call, self._record)
+        return self._handle(call)
 
-    def _handle(self, call: Call, record: Callable[..., object]) -> Arrays:
+    def _handle(self, call: Call) -> Arrays:
         """A read has a span only if its caller has, as one costs a serving read dearly."""
-        name, start_s, arrays = type(call.request).__name__.lower(), time.monotonic(), None
+        name, start_s, size_bytes = type(call.request).__name__.lower(), time.monotonic(), None
         span = call.trace and tracer.start_as_current_span(
             name, trace_context(call.trace), SpanKind.SERVER
         )
         with span or nullcontext():
             try:
-                return (arrays := self.respond(call.request))
+                arrays = self.respond(call.request)
+                size_bytes = sum([array.nbytes for array in arrays.values()])
+                return arrays
             except MutoscopeError:
                 raise
             except Exception as error:
                 log.exception("A call failed.")
                 raise MutoscopeError(f"The {self.name} failed: {error!r}") from error
             finally:
-                record(name, time.monotonic() - start_s, arrays)
+                self._unrecorded.append((name, time.monotonic() - start_s, size_bytes))
 
-    def _record(self, call: str, took_s: float, arrays: Arrays | None) -> None:
-        result = "failed" if arrays is None else "answered"
-        CALLS.record(took_s, {"service": self.name, "call": call, "result": result})
-        if arrays:
-            SENT.add(sum(array.nbytes for array in arrays.values()), {"service": self.name})
+    async def _keep_recording(self) -> None:
+        """Recording each call as it ends would take a fifth of the work for a serving read."""
+        while True:
+            await asyncio.sleep(0 if self._unrecorded else RECORD_EVERY_S)
+            self._record(min(len(self._unrecorded), RECORDS_A_TURN))
+
+    def _record(self, count: int) -> None:
+        sent_bytes = 0
+        for _ in range(count):
+            call, took_s, size_bytes = self._unrecorded.popleft()
+            result = "failed" if size_bytes is None else "answered"
+            CALLS.record(took_s, {"service": self.name, "call": call, "result": result})
+            sent_bytes += size_bytes or 0
+        if sent_bytes:
+            SENT.add(sent_bytes, {"service": self.name})

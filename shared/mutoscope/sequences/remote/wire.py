@@ -36,6 +36,9 @@ def of_error(error: Exception) -> Reply:
 def from_reply(reply: Reply) -> Arrays:
     if reply.error is not None:
         raise (KINDS[reply.kind] if reply.kind else MutoscopeError)(reply.error)
-    arrays: Arrays = {k: np.frombuffer(data, np.int64) for k, data in reply.ints.items()}
-    # A message's bytes lie anywhere, and blocks are read as words.
-    return arrays | {k: np.frombuffer(bytes(data), np.uint8) for k, data in reply.packed.items()}
+    # A message's bytes lie anywhere and are read-only, so they are copied.
+    arrays: Arrays = {}
+    for kind, named in ((np.int64, reply.ints), (np.uint8, reply.packed)):
+        for name, data in named.items():
+            arrays[name] = np.frombuffer(bytearray(data), kind)
+    return arrays
