@@ -19,6 +19,7 @@ from mutoscope.join import JoinedDataset
 from mutoscope.sequences import Store
 
 ROUNDS, BATCHES = 9, 100
+BARE, DIRECT = "bare Flight", "store, over Flight"
 
 
 class Bare(flight.FlightServerBase):
@@ -43,17 +44,18 @@ def measure(folder: Path) -> None:
         )
         client = stack.enter_context(flight.connect(("127.0.0.1", int(bare.stdout.readline()))))
 
-        def joined(uses_flight: bool, connector: bool) -> Callable[[], int]:
+        def joined(uses_flight: bool, **choice: bool) -> Callable[[], int]:
             table = stack.enter_context(Store.connect(url, flight=uses_flight)).table("once")
-            options = {"columns": data.READ, "last": 2000, "connector": connector}
+            options = {"columns": data.READ, "last": 2000, **choice}
             dataset = JoinedDataset(table, folder / "rows.parquet", **options)
             return lambda: sum(16 * len(b.history["item"]) for b in islice(dataset, BATCHES))
 
         ways = {
-            "bare Flight": lambda: sum(c.data.nbytes for c in client.do_get(flight.Ticket(b""))),
-            "store, over Flight": joined(True, False),
-            "connector and store, over Flight": joined(True, True),
-            "store, over NATS": joined(False, False),
+            BARE: lambda: sum(c.data.nbytes for c in client.do_get(flight.Ticket(b""))),
+            "the default": joined(True),
+            DIRECT: joined(True, connector=False),
+            "connector and store, over Flight": joined(True, connector=True),
+            "store, over NATS": joined(False, connector=False),
         }
         speeds: dict[str, list[float]] = {name: [] for name in ways}
         for number in range(ROUNDS + 1):
@@ -62,12 +64,15 @@ def measure(folder: Path) -> None:
                 speeds[name] += [size_bytes / (time.perf_counter() - start_s)] if number else []
     print("\nThrough the services: bytes of tensors, with all processes on this machine")
     print_table(
-        ["", "GB/s", "share of bare Flight"],
+        ["", "GB/s", "share of bare Flight", "share of the store's"],
         [
             [
                 name,
                 spread([speed / 1e9 for speed in each], ".2f"),
-                spread([a / b for a, b in zip(each, speeds["bare Flight"], strict=True)], ".0%"),
+                *(
+                    spread([a / b for a, b in zip(each, speeds[other], strict=True)], ".0%")
+                    for other in (BARE, DIRECT)
+                ),
             ]
             for name, each in speeds.items()
         ],

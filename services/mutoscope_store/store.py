@@ -33,9 +33,10 @@ from mutoscope.sequences.remote.server import BulkService
 from mutoscope.sequences.remote.transfer import FileServer, RemoteFiles
 from mutoscope.sequences.scan.reader import FolderReader
 from mutoscope_store.follower import Follower, StoreContext
+from mutoscope_store.warm_up import warm_up
 
 log = logging.getLogger(__name__)
-STEP_WAIT_S = 1.0
+STEP_WAIT_S, QUICK_S = 1.0, 0.005
 
 
 class Replicator:
@@ -76,6 +77,7 @@ class Replicator:
         link.spawn(self._keep_reporting())
         await self._look()
         link.spawn(self._keep_looking())
+        link.spawn(self._stand_by())
         await asyncio.gather(*(follower.catch_up() for follower in self._followers.values()))
         await self._report()
 
@@ -105,6 +107,18 @@ class Replicator:
                 log.exception("The store failed to look for new tables.")
             self._folder.tidy()
             self._file_server.tidy()
+
+    async def _stand_by(self) -> None:
+        """A store that has a replica may get its readers at any moment, so it warms up for them."""
+        context, warm = self._context, set[str]()
+        while True:
+            for name in self._followers.keys() - warm:
+                me, shard, now_s = self._link.address, context.settings.shard, time.monotonic()
+                if any(context.membership.replicas(me, shard, name, now_s)):
+                    with suppress(MutoscopeError, OSError):  # its readers will hear of that
+                        if await asyncio.to_thread(warm_up, self._folder, name):
+                            warm.add(name)
+            await asyncio.sleep(REPORT_EVERY_S)
 
     async def _keep_reporting(self) -> None:
         while True:
@@ -195,7 +209,7 @@ class StoreService(BulkService):
             raise MutoscopeError("The store needs its folder: pass --store DIR.")
         self._folder = FolderReader(settings.store, MAX_SCAN_VALUES, settings.shard)
         self._replicator: Replicator | None = None
-        self._warm: set[str] = set()
+        self._in_memory: set[str] = set()  # the tables whose last small scan was quick
 
     @property
     def found_as(self) -> list[str]:
@@ -228,14 +242,20 @@ class StoreService(BulkService):
         return status
 
     def is_quick(self, request: Read | Join) -> bool:
-        return isinstance(request, Scan) and request.table in self._warm and request.is_small
+        return isinstance(request, Scan) and request.table in self._in_memory and request.is_small
 
     def respond(self, request: Read | Join) -> Arrays:
         if isinstance(request, Join):
             raise MutoscopeError("A join goes to a connector.")
         if self._replicator and not isinstance(request, Tables):
             self._replicator.check_fit(request.table)
+        start_s = time.monotonic()
         arrays = self._folder.answer(request)
-        if isinstance(request, Scan) and arrays["offsets"][-1]:
-            self._warm.add(request.table)  # its first scan opens files, and may compile kernels
+        if isinstance(request, Scan) and request.is_small:
+            # Reads that wait for the disk or the compiler must not do so on the event loop, where
+            # they would queue up and make the store seem frozen.
+            if time.monotonic() - start_s > QUICK_S:
+                self._in_memory.discard(request.table)
+            elif request.table not in self._in_memory and arrays["offsets"][-1]:
+                self._in_memory.add(request.table)
         return arrays

@@ -1,11 +1,15 @@
 import json
+import shutil
 import signal
 import subprocess
 import sys
 import time
+from contextlib import ExitStack
+from functools import partial
 from itertools import islice
 
 import msgspec
+import numpy as np
 import psutil
 import pyarrow as pa
 import pytest
@@ -13,24 +17,31 @@ from pyarrow import flight
 
 from fleet import command, environment, wait_for
 from histories import Twin, at, make_events
+from hosted import OnBus
 from mutoscope import MutoscopeError
 from mutoscope.join import JoinedDataset
-from mutoscope.protocol.sequences import Call, Tables
-from mutoscope.sequences import Store
+from mutoscope.protocol.sequences import Call, Scan, Tables
+from mutoscope.sequences import Store, load_events
 from mutoscope.sequences.remote import connection as remote_connection
 from mutoscope.sequences.scan.reader import FolderReader
 from mutoscope.sequences.table import Table
 from mutoscope.traffic import liveness
+from mutoscope_store.store import StoreService
 
 ROWS = pa.table({"user": ["ann"] * 60, "time": [at(50 * n) for n in range(60)]})
 TRAINER = """
 import sys, pyarrow as pa
 from mutoscope.bus.tracing import start_tracing
+from mutoscope.bus.connection import open_connection
+from mutoscope.bus.link import Link
+from mutoscope.bus.loop_thread import LoopThread
+from mutoscope.bus.settings import Settings
 from mutoscope.join import JoinedDataset
-from mutoscope.sequences import Store
+from mutoscope.sequences import Store, load_events
 start_tracing("trainer")
 with Store.connect(sys.argv[1]) as store:
-    list(JoinedDataset(store.table("t"), pa.table({"user": ["ann"], "time": [2 * 10**9]})))
+    rows = pa.table({"user": ["ann"], "time": [2 * 10**9]})
+    list(JoinedDataset(store.table("t"), rows, connector=True))
 """
 
 
@@ -42,6 +53,10 @@ def twin(fleet):
 
 def lengths(batches):
     return [length for batch in batches for length in batch.history.lengths.tolist()]
+
+
+def whole_lengths(twin):
+    return [len(twin.history("ann", before=time)) for time in ROWS["time"].to_pylist()]
 
 
 def listening(process):
@@ -116,7 +131,7 @@ def test_an_epoch_outlives_its_connector_and_its_store(fleet, twin, uses_flight)
     names = ["connector", f"store --store {twin.store}"]
     processes = fleet.start(*names)
     with Store.connect(fleet.url, flight=uses_flight) as store:
-        batches = iter(JoinedDataset(store.table("t"), ROWS, batch_size=4))
+        batches = iter(JoinedDataset(store.table("t"), ROWS, batch_size=4, connector=True))
         seen = []
         for name, process in zip(names, processes, strict=True):
             seen += lengths(islice(batches, 3))
@@ -124,22 +139,59 @@ def test_an_epoch_outlives_its_connector_and_its_store(fleet, twin, uses_flight)
             process.wait()
             fleet.start(name)
         seen += lengths(batches)
-    assert seen == [len(twin.history("ann", before=time)) for time in ROWS["time"].to_pylist()]
+    assert seen == whole_lengths(twin)
 
 
-@pytest.mark.parametrize(("uses_flight", "users"), [(True, 1), (True, 100), (False, 100)])
-def test_a_read_that_a_frozen_replica_holds_is_answered_by_another(
-    fleet, twin, monkeypatch, uses_flight, users
-):
+def test_a_read_that_a_frozen_replica_holds_is_answered_by_another(fleet, twin, monkeypatch):
     monkeypatch.setattr(liveness, "SILENCE_S", 3600)  # so that only a hedge can answer
-    monkeypatch.setattr(remote_connection, "FLIGHT_TIMEOUT_S", 3600)
+    for name in ("TIMEOUT_S", "TICKET_S", "GREETING_S"):
+        monkeypatch.setattr(remote_connection, name, 3600)
     (first,) = fleet.start(f"store --store {twin.store}")
-    with Store.connect(fleet.url, flight=uses_flight) as store:
-        table = store.table("t")
-        expected = table.scan(["ann"] * users, last=50).events()
+    with ExitStack() as stack:
+        reads = []
+        for uses_flight, users, is_new in [(1, 1, 0), (1, 100, 0), (0, 100, 0), (1, 100, 1)]:
+            table = stack.enter_context(Store.connect(fleet.url, flight=uses_flight)).table("t")
+            reads.append(read := partial(table.scan, ["ann"] * users, last=50))
+            if not is_new:
+                read()
+        expected = reads[0]().events()
+        joined = JoinedDataset(stack.enter_context(Store.connect(fleet.url)).table("t"), ROWS)
         fleet.start(f"store --store {fleet.folder / 'replica'}")
         first.send_signal(signal.SIGSTOP)
-        assert [table.scan(["ann"] * users, last=50).events() for _ in range(3)] == [expected] * 3
+        for read in reads * 2:
+            assert read().events() == expected * len(read.args[0])
+        assert lengths(joined) == whole_lengths(twin)
+
+
+def test_a_slow_read_is_not_sent_twice(fleet, twin, monkeypatch):
+    def slowly(self, request):
+        if isinstance(request, Scan):
+            scans.append(request.last)
+            time.sleep(4 * remote_connection.HEDGE_S)
+        return respond(self, request)
+
+    scans, respond = [], StoreService.respond
+    over_flight = {"flight_host": "127.0.0.1", "tls_cert": None, "tls_key": None}
+    for replica in range(2):
+        shutil.copytree(twin.store, fleet.folder / f"0-of-1.{replica}")
+    with OnBus(fleet, replicas=2, **over_flight) as bus:
+        table = bus.store.table("t")
+        table.scan(["ann"] * 100)  # as the compiler would keep this process's stores from answering
+        monkeypatch.setattr(StoreService, "respond", slowly)
+        for users, last in [(1, 1), (100, 2)]:
+            assert table.scan(["ann"] * users, last=last).offsets[-1] == users * last
+    assert scans == [1, 2]
+
+
+def test_a_small_read_may_have_an_answer_of_several_messages(served):
+    events = pa.table({"user": [1] * 40, "time": [at(n) for n in range(40)]})
+    items = np.random.default_rng(0).integers(2**62, size=(40, 5000))
+    events = events.append_column("items", pa.array(items.tolist()))
+    load_events(events, served.store, "long_lists", user="user", time="time")
+    with Store.connect(served.url) as store:
+        assert (
+            store.table("long_lists").scan([1], last=40)["items"].ravel() == items.ravel()
+        ).all()
 
 
 def test_a_trainer_that_stops_pulling_holds_no_other_up(store, new_twin):

@@ -102,7 +102,9 @@ def has_connector(table: Table) -> bool:
 
 def answer(table: Table, scans: dict[str, Scan], connector: bool | None) -> dict[str, Arrays]:
     source, join = table._source, Join(scans)
-    is_away = connector and isinstance(source, Remote)
+    is_away = isinstance(source, Remote) and (
+        source.prefers_connector() if connector is None else connector
+    )
     arrays = source.answer(join) if is_away else answer_join(source, join)  # type: ignore[arg-type]
     return {part: part_of(arrays, part) for part in scans}
 

@@ -4,7 +4,7 @@ import contextvars
 import os
 import threading
 import time
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from typing import Any
 
 from opentelemetry import trace
@@ -13,15 +13,10 @@ from opentelemetry.trace import SpanKind
 from mutoscope.bus.connection import default_url
 from mutoscope.bus.tracing import tracer
 from mutoscope.errors import Behind, MutoscopeError
-from mutoscope.protocol.sequences import (
-    Join,
-    Read,
-    Scan,
-    shard_name,
-)
+from mutoscope.protocol.sequences import Join, Read, Scan, shard_name
 from mutoscope.sequences.history import Arrays
 from mutoscope.sequences.remote import shards
-from mutoscope.sequences.remote.connection import Connection, Lost
+from mutoscope.sequences.remote.connection import Connection, Lost, Untrusted
 
 RETRY_S = 0.05
 STORE, CONNECTOR = "store", "connector"
@@ -59,6 +54,34 @@ class Remote:
             return False
         self._known.add(CONNECTOR)
         return True
+
+    def prefers_connector(self) -> bool:
+        """Its hop pays only for a process that Flight takes to a connector, and not to the stores.
+
+        Each process finds that out at its first join. Had its parent, it could not use Flight.
+        """
+        connection = self._connection()
+        if connection.prefers_connector is None:
+            with suppress(Lost):  # a store that is away says nothing about the way to it
+                connection.prefers_connector = not self._has_flight_to_stores(
+                    connection
+                ) and self._has_flight_to_connector(connection)
+        return bool(connection.prefers_connector)
+
+    def _has_flight_to_stores(self, connection: Connection) -> bool:
+        count = self._shards or self._count_shards(connection, patient=True)
+        names = [shard_name(shard, count) for shard in range(count)]
+        try:
+            return all(connection.threads.map(connection.has_flight, names))
+        except Untrusted:  # and so says a direct read, if there is no connector to trust
+            return False
+
+    def _has_flight_to_connector(self, connection: Connection) -> bool:
+        with suppress(Lost):
+            if connection.has_flight(CONNECTOR):
+                self._known.add(CONNECTOR)
+                return True
+        return False
 
     def answer(self, request: Read | Join) -> Arrays:
         if isinstance(request, Scan):

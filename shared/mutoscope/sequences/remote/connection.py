@@ -1,6 +1,7 @@
 """One process's calls to stores and connectors, over NATS or Arrow Flight.
 
-Reads change nothing, so one that a frozen process holds is hedged: sent to a replica as well.
+Reads change nothing, so one that a frozen process holds is hedged: sent to a replica as well. One
+that a slow process holds is not, as a copy of its work would only add to the load.
 """
 
 import asyncio
@@ -11,13 +12,14 @@ import secrets
 import ssl
 import threading
 import time
-from collections.abc import Collection
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Collection
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from queue import Empty, SimpleQueue
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 from nats.errors import Error as NatsError
@@ -28,24 +30,20 @@ from mutoscope.bus.loop_thread import LoopThread
 from mutoscope.bus.tracing import trace_headers
 from mutoscope.errors import Behind, MutoscopeError
 from mutoscope.protocol import subjects
-from mutoscope.protocol.sequences import (
-    Call,
-    Endpoint,
-    Join,
-    Read,
-    Reply,
-    Scan,
-    Tables,
-)
+from mutoscope.protocol.sequences import Call, Endpoint, Join, Read, Reply, Scan, Tables
 from mutoscope.sequences.history import Arrays
 from mutoscope.sequences.remote import wire
+from mutoscope.sequences.remote.inbox import Inbox, Mailbox
+from mutoscope.traffic.liveness import Liveness, Probed
 
 log = logging.getLogger(__name__)
+T = TypeVar("T")
 
 FIND_TIMEOUT_S, FIND_AGAIN_S = 2.0, 0.02
 HEDGE_S = 0.2  # for an answer, and then as long again for a sign of life
-FLIGHT_TIMEOUT_S = 20.0  # a longer call is tried again over NATS, which can tell slow from frozen
-FAN_OUT_THREADS, CALL_THREADS = 32, 256
+TIMEOUT_S = 20.0  # at first, for a call that may have been lost on its way
+GREETING_S, TICKET_S = 2.0, 5.0
+FAN_OUT_THREADS = 32
 _flight_pid: int | None = None  # gRPC does not survive a fork of a process that has used it
 TLS = "grpc+tls://"
 
@@ -67,6 +65,7 @@ class Peer:
     tls_name: str | None = None
     ticket: str = field(default="", repr=False)
     renew_at_s: float = 0.0
+    timeout_s: float = field(default_factory=lambda: TIMEOUT_S)
     lock: threading.Lock = field(default_factory=threading.Lock)
 
 
@@ -74,14 +73,14 @@ class Connection:
     def __init__(self, url: str, wants_flight: bool) -> None:
         self.threads = ThreadPoolExecutor(FAN_OUT_THREADS, "shards")
         self.chosen: dict[str, Peer] = {}  # by the name that it was found under
+        self.prefers_connector: bool | None = None  # until the first join
         self._wants_flight = wants_flight
         self._files = files_of(url)
         self._should_warn = wants_flight and not demands_tls(url)
         self._peers: dict[str, Peer] = {}  # by address
-        self._calls = ThreadPoolExecutor(CALL_THREADS, "calls")  # Flight's cannot be interrupted
         self._loop = LoopThread()
         try:
-            self.link = self._loop.run(_open_link(url))
+            self.link, self._inbox = self._loop.run(_open(url))
         except BaseException:
             self._loop.close()
             raise
@@ -92,7 +91,6 @@ class Connection:
         # A Flight client closes with its last reference, which a hedged call may still hold.
         self._peers.clear()
         self.chosen.clear()
-        self._calls.shutdown(wait=False)
 
     def find(self, name: str) -> Peer:
         """Any of the processes that answer to the name. It stays the choice until it fails."""
@@ -104,42 +102,75 @@ class Connection:
 
     def call(self, name: str, request: Read | Join) -> Arrays:
         peer = self.find(name)
-        if isinstance(request, Scan) and request.is_small:
-            # With no thread and no watch on the other end, which would cost as much as the read.
-            address, call = peer.endpoint.address, Call(request, trace_headers())
-            with suppress(NatsError):
-                asking = self.link.ask(subjects.CALL, address, call, HEDGE_S)
-                return wire.from_reply(self._loop.run(asking))
-        return self._hedged(name, peer, request)
+        if not (isinstance(request, Scan) and request.is_small and not request.where):
+            return self._hedged(name, peer, partial(self._call, request=request))
+        # With no thread and no watch on the other end, which would cost as much as the read.
+        mailbox: Mailbox = SimpleQueue()
+        reconnects = self.link.nats.stats["reconnects"]
+        subject = self._inbox.send(peer.endpoint.address, Call(request, trace_headers()), mailbox)
+        try:
+            with suppress(Empty):
+                return _arrays_of(mailbox.get(timeout=HEDGE_S))
+            late = partial(self._late_reply, mailbox, reconnects)
+            return self._hedged(name, peer, partial(self._call, request=request), late)
+        finally:
+            self._inbox.discard(subject)
 
-    def _hedged(self, name: str, peer: Peer, request: Read | Join) -> Arrays:
-        """A slow process is left to finish, as a copy of its work would only add to the load."""
-        calls: dict[Future[Arrays], Peer] = {}
-        ended: SimpleQueue[Future[Arrays]] = SimpleQueue()
+    def has_flight(self, name: str) -> bool:
+        """Whether bulk reads from that service can take Flight."""
+        return self._hedged(name, self.find(name), lambda peer: bool(self._flight(peer)))
 
-        def begin(peer: Peer) -> None:
+    def _hedged(
+        self, name: str, first: Peer, work: Callable[[Peer], T], late: Callable[[], T] | None = None
+    ) -> T:
+        """`late` waits for an overdue call to the `first` peer, which is not to get another."""
+        asked: dict[str, Peer] = {}
+        ended: SimpleQueue[tuple[str, T | Exception]] = SimpleQueue()
+
+        def attempt(address: str, call: Callable[[], T]) -> None:
             try:
-                call = self._calls.submit(contextvars.copy_context().run, self._call, peer, request)
-            except RuntimeError:
-                raise MutoscopeError("The connection was closed.") from None
-            calls[call] = peer
-            call.add_done_callback(ended.put)
+                ended.put((address, call()))
+            except Exception as error:
+                ended.put((address, error))
 
-        begin(peer)
+        def begin(peer: Peer, call: Callable[[], T]) -> None:
+            # A Flight call cannot be interrupted, and a pool would wait for it at the exit.
+            asked[address := peer.endpoint.address] = peer
+            run = contextvars.copy_context().run
+            threading.Thread(target=run, args=(attempt, address, call), daemon=True).start()
+
+        begin(first, late or partial(work, first))
+        wait_s, liveness = 0 if late else HEDGE_S, Liveness(time.monotonic())
         while True:
             try:
-                call = ended.get(timeout=HEDGE_S)
+                address, outcome = ended.get(timeout=wait_s)
             except Empty:
-                asked = [each.endpoint.address for each in calls.values()]
-                is_silent = not any(map(self._is_alive, calls.values()))
+                is_silent = not any(map(self._is_alive, asked.values())) and ended.empty()
                 if is_silent and (other := self._find(name, asked, HEDGE_S)):
-                    begin(other)
+                    self.chosen[name] = other  # so that only the reads under way are sent twice
+                    if ended.empty():
+                        begin(other, partial(work, other))
+                elif liveness.is_lost(
+                    Probed.SILENT if is_silent else Probed.HOLDS, time.monotonic()
+                ):
+                    raise Lost from None
+                wait_s = FIND_AGAIN_S if is_silent else HEDGE_S
                 continue
-            answering, error = calls.pop(call), call.exception()
-            if not (calls and isinstance(error, Lost | Behind)):
-                if answering is not peer and not error:
-                    self.chosen[name] = answering
-                return call.result()
+            del asked[address]
+            if not isinstance(outcome, Exception):
+                return outcome
+            if isinstance(outcome, Lost):
+                self._peers.pop(address, None)
+            if not (asked and isinstance(outcome, Lost | Behind)):
+                raise outcome
+
+    def _late_reply(self, mailbox: Mailbox, reconnects: int) -> Arrays:
+        """The call or its answer may have gone down with the bus."""
+        until_s = time.monotonic() + TIMEOUT_S
+        while reconnects == self.link.nats.stats["reconnects"] and time.monotonic() < until_s:
+            with suppress(Empty):
+                return _arrays_of(mailbox.get(timeout=HEDGE_S))
+        raise Lost
 
     def _is_alive(self, peer: Peer) -> bool:
         with suppress(NatsError):
@@ -153,19 +184,22 @@ class Connection:
         return self._peers.setdefault(found.address, Peer(found)) if found else None
 
     def _call(self, peer: Peer, request: Read | Join) -> Arrays:
-        address = peer.endpoint.address
+        is_bulk = isinstance(request, Join) or (isinstance(request, Scan) and not request.is_small)
+        if is_bulk and (found := self._flight(peer)):
+            (client, ticket), timeout_s, start_s = found, peer.timeout_s, time.monotonic()
+            arrays = _over_flight(client, Call(request, trace_headers(), ticket), timeout_s)
+            if arrays is not None:
+                return arrays
+            if time.monotonic() - start_s >= timeout_s:
+                # The way there is cut, which the next greeting shows, or else reads take so long.
+                peer.tried_url, peer.timeout_s = None, 4 * timeout_s
         try:
-            is_bulk = isinstance(request, Scan | Join)
-            if is_bulk and (found := self._flight(peer)):
-                client, ticket = found
-                call = Call(request, trace_headers(), ticket)
-                if (arrays := _over_flight(client, call, FLIGHT_TIMEOUT_S)) is not None:
-                    return arrays
-            work = _patiently(self.link, address, Call(request, trace_headers()))
-            reply = self._loop.run(work)
-        except Lost:
-            self._peers.pop(address, None)
-            raise
+            call = Call(request, trace_headers())
+            reply = self._loop.run(
+                self.link.ask_patiently(subjects.CALL, peer.endpoint.address, call)
+            )
+        except NatsError as error:
+            raise Lost from error
         if is_bulk and self._should_warn and (peer.endpoint.flight_url or "").startswith(TLS):
             self._should_warn = False
             log.warning(
@@ -205,11 +239,16 @@ class Connection:
         )
         try:
             greeting = Call(Tables(), trace_headers(), peer.ticket)
-            return client if _over_flight(client, greeting, 2.0) else None
+            if _over_flight(client, greeting, GREETING_S):
+                return client
         except Untrusted:
             raise
         except MutoscopeError:
             return None
+        with suppress(NatsError):
+            self._loop.run(self.link.ask(subjects.ALIVE, peer.endpoint.address, None, GREETING_S))
+            return None
+        raise Lost  # which says nothing about the way there
 
     def _authorities(self) -> bytes | None:
         named = self._files.get("flight_ca") or self._files.get("ca")
@@ -224,7 +263,7 @@ class Connection:
     def _ticket(self, peer: Peer) -> str:
         if (now_s := time.monotonic()) >= peer.renew_at_s:
             try:
-                pending = self.link.ask(subjects.TICKET, peer.endpoint.address, None, 5.0)
+                pending = self.link.ask(subjects.TICKET, peer.endpoint.address, None, TICKET_S)
                 ticket = self._loop.run(pending)
             except NatsError as error:
                 raise Lost from error
@@ -234,16 +273,17 @@ class Connection:
         return peer.ticket
 
 
-async def _open_link(url: str) -> Link:
+async def _open(url: str) -> tuple[Link, Inbox]:
     address = subjects.reader(secrets.token_hex(8))
     link = Link(await open_connection(url, address, subjects.READER_INBOX), address)
     try:
         await link.open()
+        await (inbox := Inbox(link)).open()
         await check_role(link.nats, "read sequences", "reader_nats_url")
     except BaseException:
         await link.close()
         raise
-    return link
+    return link, inbox
 
 
 async def _find(link: Link, name: str, but: Collection[str], timeout_s: float) -> Endpoint | None:
@@ -268,11 +308,10 @@ async def _find(link: Link, name: str, but: Collection[str], timeout_s: float) -
                 task.exception()  # or asyncio would log it
 
 
-async def _patiently(link: Link, address: str, call: Call) -> Reply:
-    try:
-        return await link.ask_patiently(subjects.CALL, address, call)
-    except NatsError as error:
-        raise Lost from error
+def _arrays_of(reply: Reply | NatsError) -> Arrays:
+    if isinstance(reply, NatsError):
+        raise Lost from reply
+    return wire.from_reply(reply)
 
 
 def _over_flight(client: Any, call: Call, timeout_s: float) -> Arrays | None:
