@@ -27,7 +27,9 @@ from mutoscope.traffic.pool import LANES, RERUN_LANE, Pool, Queued
 from mutoscope.traffic.recalls import Recall, Recalls
 
 WAIT_JOB_TIMES = 2
-CUT_SHARE = 0.2  # of the wait, what is left under sustained overload
+# Under sustained overload the wait is cut to the time in which so many jobs start, within these
+# shares of it. With fewer in hand, a lull in the arrivals would leave workers idle.
+CUT_JOBS, LEAST_CUT_SHARE, MOST_CUT_SHARE = 5, 0.2, 0.5
 SPILL_MARGIN = 0.1  # of the wait: a job that would only just start in time does better elsewhere
 BACKOFF_SHARE = 0.5  # of the wait, what a gateway may add by backing off
 PROMPT_S = 2.0  # however long the jobs, a caller should hear of a refusal this soon
@@ -349,8 +351,10 @@ class Matchmaker:
         is_cut = _is_sustained(queued, pool) and offer.priority != "high"
         # A job that waits and is then refused fares worst, so allow for the error of the estimates.
         doubt_s = min(DOUBT_ERRORS * pool.costs.error_s / math.sqrt(workers), MOST_DOUBT * limit_s)
-        margin = 1 - CUT_SHARE if is_cut else SPILL_MARGIN if offer.can_spill else 0
-        by_s = queued.until_s - max(margin * limit_s, doubt_s if limit_s > PROMPT_S else 0)
+        margin_s = (
+            limit_s - _cut_s(pool, limit_s) if is_cut else SPILL_MARGIN * limit_s * offer.can_spill
+        )
+        by_s = queued.until_s - max(margin_s, doubt_s if limit_s > PROMPT_S else 0)
         has_room = by_s > now_s and len(pool.waiting) < MAX_WAITING
         if has_room and pool.latest_start_s(now_s, self.routers) <= by_s:
             return self._spill_for_quality(queued, pool, now_s)
@@ -463,7 +467,7 @@ class Matchmaker:
         if now_s > pool.refused_s + REFUSING_JOB_TIMES * job_s:
             return False
         # A short wait refuses jobs before any backlog can show.
-        limit_s *= CUT_SHARE if pool.pressure.is_overloaded else 1
+        limit_s = _cut_s(pool, limit_s) if pool.pressure.is_overloaded else limit_s
         in_reach = pool.idle_workers + bisect(pool.busy.free_s, now_s + limit_s)
         return 2 * (in_reach - self.routers * len(pool.waiting)) < pool.workers
 
@@ -514,6 +518,11 @@ def _no_worker(offer: Offer) -> Refuse:
         "one with `mutoscope run worker`."
     )
     return Refuse(offer, Refusal(Problem("overloaded", message, NO_WORKER_RETRY_S), no_worker=True))
+
+
+def _cut_s(pool: Pool, limit_s: float) -> float:
+    enough_s = CUT_JOBS * pool.costs.job_s / max(pool.workers, 1)
+    return min(max(enough_s, LEAST_CUT_SHARE * limit_s), MOST_CUT_SHARE * limit_s)
 
 
 def _is_overdue(queued: Queued, now_s: float) -> bool:
