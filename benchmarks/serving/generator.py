@@ -16,7 +16,7 @@ from mutoscope.tools.simulation.summary import SERVED, Fate
 from mutoscope.tools.simulation.workload import Arrival
 
 PICTURE = Target("sleep:0", {}, [], 0).picture()
-BODY = msgspec.json.encode(AnimateRequest(prompt="", image=PICTURE, format="gif"))  # the cheapest
+BODY = msgspec.json.encode(AnimateRequest(prompt="", image=PICTURE, format="webp"))  # the cheapest
 PATIENCE_S = 10.0
 OUTCOMES = {200: SERVED, 503: "overloaded", 504: "overloaded"}
 

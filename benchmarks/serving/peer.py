@@ -13,6 +13,7 @@ site.addsitedir(os.environ["OUR_PACKAGES"])  # after LitServe's own, which take 
 
 import msgspec
 
+from mutoscope.bus.tracing import start_tracing
 from mutoscope.models.job import run_job
 from mutoscope.models.reporter import Reporter
 from mutoscope.models.sleep import SleepModel
@@ -26,6 +27,7 @@ class Animate(litserve.LitAPI):
         self.seconds, self.pids = seconds, pids
 
     def setup(self, device: str) -> None:
+        start_tracing("peer")  # so that the job's spans cost what they do in our worker
         self.model = SleepModel(self.seconds)
         (self.pids / str(os.getpid())).touch()
 

@@ -31,6 +31,7 @@ from mutoscope_gateway.outbound import Outbound
 from mutoscope_gateway.screening import Screening
 
 LEARNING_S = 2.5  # for a new gateway to hear of every model, from loading workers and the table
+SMALL_BYTES = 16_000  # no header in so little can hold up the event loop for long
 DECODER = ThreadPoolExecutor(1, "decoder")  # one, as a decoded picture can take 300 MB
 
 
@@ -75,6 +76,8 @@ class Admission:
                 if isinstance(value := request.params.get(name), str) and value.startswith(REF):
                     picture = await self._fetch(request, value.removeprefix(REF) or "-", name)
                     request.params[name] = base64.b64encode(picture).decode()
+        if len(request.image or b"") <= SMALL_BYTES and not request.long_params:
+            return _inspect(request)
         return await asyncio.to_thread(_inspect, request)
 
     async def plan(self, request: AnimateRequest, photo: Sides) -> tuple[str, Size, Shape]:

@@ -20,7 +20,7 @@ from mutoscope_gateway.jobs import Jobs, watch
 
 log = logging.getLogger(__name__)
 
-HEARTBEAT_S = 1.0
+HEARTBEAT_S, FIRST_HEARTBEAT_S = 1.0, 0.25
 
 
 class BusApi:
@@ -49,29 +49,36 @@ class BusApi:
                 self._jobs.stats.failed(job_id, problem := public.Problem.of(error))
                 await self._answer(message.reply, public.AnimateFailure(job_id, problem))
             else:
-                await self._run(request, message.reply, _progress_inbox(message))
+                await self._run(request, message)
 
-    async def _run(self, request: public.AnimateRequest, reply: str, inbox: str) -> None:
+    async def _run(self, request: public.AnimateRequest, message: Msg) -> None:
+        headers = {name.lower(): value for name, value in (message.headers or {}).items()}
+        reply, inbox = message.reply, headers.get(public.PROGRESS_HEADER.lower(), "")
+        is_watched = inbox and public.HEARTBEAT_HEADER.lower() not in headers
+        job, loop = self._jobs.new(request, BUS_CALLER), asyncio.get_running_loop()
+
+        timer: asyncio.TimerHandle | None
+
         def on_progress(progress: public.Progress) -> None:
             self._link.spawn(self._answer(inbox, progress))
 
-        async def beat() -> None:
-            while inbox:
-                await asyncio.sleep(HEARTBEAT_S)
-                await self._answer(inbox, job.progress_at(time.monotonic()))
+        def beat() -> None:
+            nonlocal timer
+            on_progress(job.progress_at(time.monotonic()))
+            timer = loop.call_later(HEARTBEAT_S, beat)
 
-        job = self._jobs.new(request, BUS_CALLER)
-        beating = self._link.spawn(beat())
+        timer = loop.call_later(FIRST_HEARTBEAT_S, beat) if inbox else None
         try:
-            ending = await self._jobs.run(job, watch(job, on_progress) if inbox else None)
+            ending = await self._jobs.run(job, watch(job, on_progress) if is_watched else None)
         finally:
-            beating.cancel()
+            if timer:
+                timer.cancel()
         if job.is_handed_on and inbox:
             return  # a caller that follows the progress sends again when that stops
         if isinstance(ending, public.Problem):
             is_sustained = job.refusal and job.refusal.sustained
-            headers = {public.BACK_OFF_HEADER: "1"} if is_sustained else None
-            await self._answer(reply, public.AnimateFailure(job.record.job_id, ending), headers)
+            back_off = {public.BACK_OFF_HEADER: "1"} if is_sustained else None
+            await self._answer(reply, public.AnimateFailure(job.record.job_id, ending), back_off)
         else:
             await self._answer(reply, ending)
 
@@ -81,8 +88,3 @@ class BusApi:
             job_id = msgspec.json.decode(message.data, type=public.CancelRequest).job_id
             found = await self._jobs.cancel(Stop(BUS_CALLER, job_id))
         await self._answer(message.reply, public.CancelReply(found))
-
-
-def _progress_inbox(message: Msg) -> str:
-    headers = {name.lower(): value for name, value in (message.headers or {}).items()}
-    return headers.get(public.PROGRESS_HEADER.lower(), "")

@@ -47,6 +47,7 @@ ASK_AGAIN_S = 10.0
 class Gateway(Service):
     name = "gateway"
     usual_port = 8080
+    has_https = True
 
     def __init__(self, link: Link, settings: Settings) -> None:
         super().__init__(link, settings)
@@ -139,7 +140,7 @@ class Gateway(Service):
         status.ledger = self._ledger.status() if self._ledger else None
         return status
 
-    async def _on_model(self, info: ModelInfo) -> None:
+    def _on_model(self, info: ModelInfo) -> None:
         now_s, rollout = time.monotonic(), self._rollouts.latest.get(info.name)
         self._jobs.catalogue.add(info, rollout.current if rollout else None, now_s)
         self._warm_ups.hear(info, now_s)
@@ -166,7 +167,7 @@ class Gateway(Service):
                     if info := await self.link.ask(subjects.SCHEMA, region, model):
                         catalogue.models[model] = info
 
-    async def _on_schema(self, model: str) -> ModelInfo | None:
+    def _on_schema(self, model: str) -> ModelInfo | None:
         """For a gateway that has no worker of this model in its own region."""
         catalogue = self._jobs.catalogue
         return catalogue.models[model] if model in catalogue.names else None

@@ -6,12 +6,13 @@ import logging
 import secrets
 import tempfile
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from random import Random
-from typing import IO, cast
+from typing import IO, Any, cast
 
 from nats.errors import Error as NatsError
 from nats.errors import NoRespondersError
@@ -68,7 +69,21 @@ class _Task:
     video: IO[bytes] | None = None  # that is to be kept
     parent: context.Context = field(default_factory=context.get_current)
     waiting: trace.Span | None = None
-    doing: tuple[machine.Action, asyncio.Timeout] | None = None
+    doing: tuple[machine.Action, Callable[[], object]] | None = None  # and what interrupts it
+
+
+async def _pause(task: _Task, action: machine.Action) -> None:
+    """Before a probe. Most jobs end in one, and to cancel a sleep would cost more."""
+    loop = asyncio.get_running_loop()
+    over = loop.create_future()
+
+    def end() -> None:
+        if not over.done():
+            over.set_result(None)
+
+    task.doing, timer = (action, end), loop.call_later(PROBE_EVERY_S, end)
+    await over
+    timer.cancel()
 
 
 def watch(job: Job, on_progress: Callable[[Progress], None]) -> Callable[[], None]:
@@ -170,10 +185,15 @@ class Jobs:
 
     async def _advance(self, task: _Task, action: machine.Action) -> None:
         job = task.job
-        with suppress(TimeoutError):  # which comes only if `_changed` finds the action replaced
-            async with asyncio.timeout(None) as scope:
-                task.doing = action, scope
-                result = await self._do(task, action)
+        if isinstance(action, machine.Probe | machine.Join):
+            await _pause(task, action)
+        if not isinstance(action, machine.REPLACEABLE):
+            result = await self._do(task, action)
+        elif action is job.action:
+            with suppress(TimeoutError):  # which comes only if `_changed` finds it replaced
+                async with asyncio.timeout(None) as scope:
+                    task.doing = action, partial(scope.reschedule, 0)
+                    result = await self._do(task, action)
         task.doing = None
         if action is not job.action:
             return self._changed(task)
@@ -200,7 +220,6 @@ class Jobs:
                 case machine.Read():
                     return await self.ids.read(record.caller, record.job_id)
                 case machine.Join(owner):
-                    await asyncio.sleep(PROBE_EVERY_S)
                     return await link.probe(subjects.OWNS, owner.gateway, owner.job)
                 case machine.Adopt(key, delay_s):
                     await asyncio.sleep(delay_s)
@@ -211,7 +230,6 @@ class Jobs:
                 case machine.Send():
                     return await self._send(action)
                 case machine.Probe(process):
-                    await asyncio.sleep(PROBE_EVERY_S)
                     return await link.probe(subjects.PROBE, process, job.attempt)
                 case machine.Drop(process):
                     with suppress(NatsError):
@@ -235,7 +253,7 @@ class Jobs:
     def _changed(self, task: _Task) -> None:
         job = task.job
         if task.doing and task.doing[0] is not job.action:
-            task.doing[1].reschedule(0)
+            task.doing[1]()
             task.doing = None
         if not job.is_placed or job.worker:
             if task.waiting:
@@ -290,7 +308,7 @@ class Jobs:
         except NatsError as error:
             raise JobError("overloaded", "The video's object store is away.", 2.0) from error
 
-    async def _on_start(self, start: Start) -> JobInput | None:
+    def _on_start(self, start: Start) -> JobInput | None:
         if not (task := self._tasks.get(start.attempt.job)):
             return None
         if granted := task.job.on_start(start, time.monotonic()):
@@ -298,7 +316,7 @@ class Jobs:
         self._changed(task)
         return granted
 
-    async def _on_advance(self, advance: Advance) -> None:
+    def _on_advance(self, advance: Advance) -> None:
         if task := self._tasks.get(advance.attempt.job):
             task.job.on_advance(advance, time.monotonic())
             task.on_change()
@@ -315,25 +333,30 @@ class Jobs:
                 return True
         return False
 
-    async def _on_outcome(self, outcome: Outcome) -> bool:
+    def _on_outcome(self, outcome: Outcome) -> Coroutine[Any, Any, bool] | bool:
         if not (task := self._tasks.get(outcome.attempt.job)):
             return False
-        with ExitStack() as files:
-            video = None
-            if task.keep and outcome.output and task.job.holds(outcome.attempt):
-                try:
-                    video = files.enter_context(tempfile.TemporaryFile())
-                    await self._spool(outcome, video)
-                except (OSError, NatsError) as error:  # the worker sends it again
-                    log.warning(
-                        "Cannot take the video of job %r: %s", task.job.record.job_id, error
-                    )
-                    return False
-            if counted := task.job.on_outcome(outcome, time.monotonic()):
-                task.video = video
-                files.pop_all()
+        if task.keep and outcome.output and task.job.holds(outcome.attempt):
+            return self._count_with_video(task, outcome)
+        return self._count(task, outcome)
+
+    def _count(self, task: _Task, outcome: Outcome, video: IO[bytes] | None = None) -> bool:
+        if counted := task.job.on_outcome(outcome, time.monotonic()):
+            task.video = video
         self._changed(task)
         return counted
+
+    async def _count_with_video(self, task: _Task, outcome: Outcome) -> bool:
+        with ExitStack() as files:
+            try:
+                video = files.enter_context(tempfile.TemporaryFile())
+                await self._spool(outcome, video)
+            except (OSError, NatsError) as error:  # the worker sends it again
+                log.warning("Cannot take the video of job %r: %s", task.job.record.job_id, error)
+                return False
+            if counted := self._count(task, outcome, video):
+                files.pop_all()
+            return counted
 
     async def _spool(self, outcome: Outcome, file: IO[bytes]) -> None:
         if outcome.loan:
@@ -343,14 +366,14 @@ class Jobs:
             file.write(outcome.output.video)
         file.flush()
 
-    async def _on_probe(self, attempt: Attempt) -> bool:
+    def _on_probe(self, attempt: Attempt) -> bool:
         task = self._tasks.get(attempt.job)
         return attempt in self._handed_on or bool(task and task.job.holds(attempt))
 
-    async def _on_owns(self, name: str) -> bool:
+    def _on_owns(self, name: str) -> bool:
         return name in self._tasks
 
-    async def _on_peek(self, entry: str) -> Progress | None:
+    def _on_peek(self, entry: str) -> Progress | None:
         found = (job for job in self.held if job.record.entry == entry)
         return next((job.progress_at(time.monotonic()) for job in found), None)
 

@@ -5,7 +5,7 @@ import time
 from contextlib import suppress
 
 from mutoscope.bus.link import Link
-from mutoscope.bus.metrics import meter
+from mutoscope.bus.metrics import Batch, meter
 from mutoscope.ledger import backlog, versions
 from mutoscope.ledger.database import Database, LedgerDown
 from mutoscope.protocol import subjects
@@ -14,11 +14,16 @@ from mutoscope.protocol.status import RunCounts
 from mutoscope.traffic.job import Job
 from mutoscope.traffic.rollouts import Rollouts
 from mutoscope.traffic.verdicts import FAILURES
+from mutoscope_gateway.stats import LABELS
 
 READ_EVERY_S = 1.0
 REST = 30  # times as long as a reading took, so that many gateways do not keep the ledger busy
 BEFORE_S = 3600.0  # so that the old version has figures even if it has no workers left
-RUNS = meter.create_counter("mutoscope.runs", "", "Runs of jobs, by version and result.")
+RUNS = Batch(
+    meter.create_counter("mutoscope.runs", "", "Runs of jobs, by version and result."),
+    *LABELS,
+    "result",
+)
 
 
 class RunCounter:
@@ -56,8 +61,7 @@ class RunCounter:
             await asyncio.sleep(min(max(READ_EVERY_S, REST * (time.monotonic() - began_s)), 30))
 
     def _count(self, job: Job, version: str, *, is_served: bool) -> None:
-        labels = {"region": self._region, "model": job.model, "model_version": version}
-        RUNS.add(1, labels | {"result": "served" if is_served else "failed"})
+        RUNS.add(1, self._region, job.model, version, "served" if is_served else "failed")
         runs = self._own.setdefault((job.model, version), Runs(job.model, version))
         runs.served, runs.failed = runs.served + is_served, runs.failed + (not is_served)
         if is_served and job.record.quality == "best":

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from opentelemetry import trace
 
-from mutoscope.bus.metrics import meter, seconds
+from mutoscope.bus.metrics import Batch, meter, seconds
 from mutoscope.protocol.public import Ending, Problem
 from mutoscope.protocol.status import Recent
 from mutoscope.traffic.job import Job
@@ -15,8 +15,14 @@ from mutoscope.traffic.job import Job
 log = logging.getLogger(__name__)
 
 RECENT_S, RECENT_JOBS = 30.0, 5000
-ENDINGS = meter.create_counter("mutoscope.jobs", "", "Jobs that ended, by their outcome.")
-LATENCY = seconds("job.duration", "Interactive jobs that were served, from arrival to reply.")
+LABELS = ("region", "model", "model_version")
+ENDINGS = Batch(
+    meter.create_counter("mutoscope.jobs", "", "Jobs that ended, by their outcome."),
+    *LABELS, "kind", "outcome",
+)  # fmt: skip
+LATENCY = Batch(
+    seconds("job.duration", "Interactive jobs that were served, from arrival to reply."), *LABELS
+)
 
 
 class Stats:
@@ -28,9 +34,10 @@ class Stats:
 
     def ended(self, job: Job, ending: Ending) -> None:
         record = job.record
-        facts = {"job_id": record.job_id, "model": job.model, "model_version": record.model_version}
-        known = {name: value for name, value in facts.items() if value}
-        trace.get_current_span().set_attributes(known | {"region": self._region})
+        if (span := trace.get_current_span()).is_recording():
+            values = (self._region, job.model, record.model_version)
+            facts = {name: value for name, value in zip(LABELS, values, strict=True) if value}
+            span.set_attributes(facts | {"job_id": record.job_id})
         self.on_ended(job)
         if not isinstance(ending, Problem):
             log.info("Job %r was done by %s.", record.job_id, ending.worker)
@@ -61,12 +68,11 @@ class Stats:
 
     def _count(self, outcome: str, job: Job | None) -> None:
         # Only a model that workers serve is a label, so that callers cannot make new series.
-        labels = {"region": self._region, "model": job.model if job else ""}
-        labels["model_version"] = (job.record.model_version if job else None) or ""
+        model, version = (job.model, job.record.model_version or "") if job else ("", "")
         kind = "background" if job and job.record.background else "interactive"
-        ENDINGS.add(1, labels | {"kind": kind, "outcome": outcome})
+        ENDINGS.add(1, self._region, model, version, kind, outcome)
         if job and kind == "interactive":
             took_s = job.elapsed_s(now_s := time.monotonic())
             self._recent.append((now_s, outcome, took_s))
             if outcome == "succeeded":
-                LATENCY.record(took_s, labels)
+                LATENCY.add(took_s, self._region, model, version)

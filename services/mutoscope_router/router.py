@@ -9,11 +9,11 @@ from opentelemetry import trace
 
 from mutoscope.bus.link import Link
 from mutoscope.bus.load_reporter import LoadReporter
-from mutoscope.bus.metrics import meter
+from mutoscope.bus.metrics import Batch, meter
 from mutoscope.bus.rollout_board import RolloutBoard
 from mutoscope.bus.service import Service
 from mutoscope.bus.settings import Settings
-from mutoscope.bus.tracing import tracer
+from mutoscope.bus.tracing import tracer, within
 from mutoscope.protocol import subjects
 from mutoscope.protocol.internal import (
     Attempt,
@@ -37,7 +37,9 @@ TICK_S = 0.05
 DISCOVERY_S = 0.1
 NO_BACKLOG_S = 0.25  # how long gateways are left alone once they have no background job
 VACANCY_TIMEOUT_S = 5.0
-OFFERS = meter.create_counter("mutoscope.offers", "", "Offers, by their result.")
+OFFERS = Batch(
+    meter.create_counter("mutoscope.offers", "", "Offers, by their result."), "region", "result"
+)
 
 
 class Router(Service):
@@ -85,14 +87,14 @@ class Router(Service):
             status.state = "drained" if is_empty else "draining"
         return status
 
-    async def _on_report(self, report: Report) -> None:
+    def _on_report(self, report: Report) -> None:
         self._carry_out(self._matchmaker.report(report, time.monotonic()))
-        if report.claim_id and report.model not in self._filling:
-            await self._fill(report.model)
+        if (model := report.model) not in self._filling and self._matchmaker.has_idle(model):
+            self._filling.add(model)
+            self.link.spawn(self._fill(model))
 
     async def _fill(self, model: str) -> None:
         """Asks gateways for background jobs for as long as the model has idle workers."""
-        self._filling.add(model)
         try:
             while self._matchmaker.has_idle(model):
                 self._matchmaker.drained, pause_s = self._load_reporter.drain.on, TICK_S / 5
@@ -108,7 +110,7 @@ class Router(Service):
         except NatsError:
             return 0
 
-    async def _on_offer(self, offer: Offer) -> Receipt:
+    def _on_offer(self, offer: Offer) -> Receipt:
         facts = {"model": offer.model, "region": self.region}
         self._spans[offer.attempt] = tracer.start_span("match", attributes=facts)
         self._matchmaker.drained = self._load_reporter.drain.on
@@ -118,10 +120,10 @@ class Router(Service):
         self._carry_out(actions)
         return receipt
 
-    async def _on_probe(self, attempt: Attempt) -> bool:
+    def _on_probe(self, attempt: Attempt) -> bool:
         return self._matchmaker.holds(attempt)
 
-    async def _on_drop(self, attempt: Attempt) -> bool:
+    def _on_drop(self, attempt: Attempt) -> bool:
         self._matchmaker.withdraw(attempt)
         self._end_span(attempt, "withdrawn")
         return True
@@ -146,7 +148,7 @@ class Router(Service):
                 await self._take_census()
                 await self._load_reporter.report()
 
-    async def _on_census(self, census: Census) -> None:
+    def _on_census(self, census: Census) -> None:
         self._rollouts.count(census, time.monotonic())
 
     async def _on_verdict(self, verdict: Verdict) -> None:
@@ -180,7 +182,7 @@ class Router(Service):
     def _carry_out(self, actions: list[Action]) -> None:
         for action in actions:
             # An action belongs to its own job's trace, whichever message brought it about.
-            with trace.use_span(self._spans.get(action.offer.attempt, trace.INVALID_SPAN)):
+            with within(self._spans.get(action.offer.attempt, trace.INVALID_SPAN)):
                 match action:
                     case Assign():
                         self.link.spawn(self._assign(action))
@@ -211,4 +213,4 @@ class Router(Service):
         if span := self._spans.pop(attempt, None):
             span.set_attribute("result", result)
             span.end()
-            OFFERS.add(1, {"region": self.region, "result": result})
+            OFFERS.add(1, self.region, result)

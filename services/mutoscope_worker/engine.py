@@ -1,7 +1,6 @@
 """The model's own thread, which keeps the event loop free to answer probes, and its watchman."""
 
 import asyncio
-import contextvars
 import ctypes
 import gc
 import logging
@@ -9,7 +8,6 @@ import sys
 import time
 import traceback
 from collections.abc import Awaitable, Callable
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from mutoscope.bus.settings import Settings
@@ -21,11 +19,12 @@ from mutoscope.protocol.internal import JobInput, JobOutput
 from mutoscope_worker.frame_queue import FrameQueue
 from mutoscope_worker.group import Group
 from mutoscope_worker.kept import Recipe, model_of
+from mutoscope_worker.step_thread import StepThread
 
 log = logging.getLogger(__name__)
 
 WATCH_EVERY_S = 0.25
-TRIM_EVERY_JOBS = 20
+TRIM_EVERY_S = 5.0
 
 T = TypeVar("T")
 
@@ -39,15 +38,14 @@ class Engine:
         self.model = self.group or model
         self._settings = settings
         self._fault: str | None = None
-        self._calls: set[Future[Any]] = set()
-        self._jobs = 0
+        self._trimmed_s = time.monotonic()
         # Always the same thread: CUDA graphs and autocast keep their state in it.
-        self._thread = ThreadPoolExecutor(1, "model")
-        self._encoder, self._encoding = ThreadPoolExecutor(1, "encoder"), asyncio.Lock()
+        self._thread = StepThread("model")
+        self._encoder, self._encoding = StepThread("encoder"), asyncio.Lock()
 
     @property
     def running(self) -> bool:
-        return not all(call.done() for call in self._calls)
+        return bool(self._thread.unfinished or self._encoder.unfinished)
 
     @property
     def fault(self) -> str | None:
@@ -61,7 +59,7 @@ class Engine:
                 self.model.load(self._settings.device)
                 self.model.warm_up()
 
-        work = self._call(self._thread, prepare)
+        work = self._thread.call(prepare)
         while not (await asyncio.wait([work], timeout=WATCH_EVERY_S))[0]:
             if self.fault:
                 raise MutoscopeError(self.fault)
@@ -76,9 +74,9 @@ class Engine:
         """
         if self.group:
             self.group.job = job
-        self._jobs += 1
-        if self._jobs % TRIM_EVERY_JOBS == 0:
-            self._thread.submit(_trim_heap)
+        if (now_s := time.monotonic()) > self._trimmed_s + TRIM_EVERY_S:
+            self._trimmed_s = now_s
+            self._thread.call(_trim_heap)
         if not (_cuda() if self._settings.overlap is None else self._settings.overlap):
             return await self._watch(
                 self._thread, lambda: run_job(self.model, job, reporter), reporter
@@ -87,7 +85,7 @@ class Engine:
         queue = FrameQueue()
         async with self._encoding:
             reporter.heard_s = time.monotonic()
-            encoding = self._call(self._encoder, lambda: run.encode(queue))
+            encoding = self._encoder.call(lambda: run.encode(queue))
             try:
                 await self._watch(self._thread, lambda: queue.fill(run.render()), reporter)
             except JobError:
@@ -97,26 +95,35 @@ class Engine:
             await on_free()
             return await self._outcome(self._encoder, encoding, reporter)
 
-    async def _watch(
-        self, thread: ThreadPoolExecutor, step: Callable[[], T], reporter: Reporter
-    ) -> T:
-        return await self._outcome(thread, self._call(thread, step), reporter)
+    async def _watch(self, thread: StepThread, step: Callable[[], T], reporter: Reporter) -> T:
+        return await self._outcome(thread, thread.call(step), reporter)
 
-    async def _outcome(
-        self, thread: ThreadPoolExecutor, work: asyncio.Future[T], reporter: Reporter
-    ) -> T:
+    async def _outcome(self, thread: StepThread, work: asyncio.Future[T], reporter: Reporter) -> T:
         # A cancellation is seen between steps, which may be long, and a restart costs minutes.
         stall_s = patience_s = self._settings.stall_s
-        while not (await asyncio.wait([work], timeout=WATCH_EVERY_S))[0]:
+        loop = asyncio.get_running_loop()
+        timer: asyncio.TimerHandle
+
+        def look() -> None:
+            nonlocal patience_s, timer
+            if work.done():
+                return
             patience_s -= WATCH_EVERY_S * reporter.cancelled.is_set()
             if time.monotonic() - reporter.heard_s > stall_s:
                 self._fault = f"The model hung: it was silent for {stall_s:g} s."
             elif patience_s <= 0:
                 self._fault = "The model ignored a cancellation."
             if self.fault:
-                raise JobError("failed", self.fault)
-        if (error := work.exception()) is None:
-            return work.result()
+                work.set_exception(JobError("failed", self.fault))
+            timer = loop.call_later(WATCH_EVERY_S, look)
+
+        timer = loop.call_later(WATCH_EVERY_S, look)
+        try:
+            return await work
+        except Exception as raised:
+            error = raised
+        finally:
+            timer.cancel()
         failure = model_failure(error)
         traceback.clear_frames(error.__traceback__)  # they hold the job's tensors
         if failure is not error:
@@ -126,32 +133,14 @@ class Engine:
             raise JobError("failed", str(self.fault))
         raise failure
 
-    async def _recover(self, thread: ThreadPoolExecutor) -> None:
+    async def _recover(self, thread: StepThread) -> None:
         if thread is self._encoder:
             return  # the device, and the other ranks, are at the next job by now
         if self.group:
             await asyncio.sleep(WATCH_EVERY_S)  # time for a rank that caused this to be seen dead
             self._fault = "The group's ranks are out of step."
-        elif not await self._call(thread, _free_memory):
+        elif not await thread.call(_free_memory):
             self._fault = "CUDA cannot go on after this error."
-
-    def _call(self, thread: ThreadPoolExecutor, step: Callable[[], T]) -> asyncio.Future[T]:
-        def contained() -> T:
-            try:
-                return step()
-            except SystemExit as error:
-                raise RuntimeError(f"it called exit({error.code!r})") from error
-            except (StopIteration, CancelledError) as error:
-                # A future cannot hold the first, and would take the second for its own ending.
-                raise RuntimeError(f"it raised {error!r}") from error
-            except Exception:
-                raise
-            except BaseException as error:  # such as KeyboardInterrupt, which would stop the loop
-                raise RuntimeError(f"it raised {error!r}") from error
-
-        call = thread.submit(contextvars.copy_context().run, contained)
-        self._calls = {call, *(each for each in self._calls if not each.done())}
-        return asyncio.wrap_future(call)
 
 
 def _cuda() -> Any:

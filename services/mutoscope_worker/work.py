@@ -43,6 +43,7 @@ class Work:
         self.time_left: TimeLeft | None = None
         self._link, self._claims, self._loop = link, claims, asyncio.get_running_loop()
         self._tasks: list[asyncio.Task[None]] = []
+        self._watch_soon: asyncio.TimerHandle | None = None
         self._is_reachable = True
         self._is_watched = self._lends = False
         self._untold: Advance | None = None
@@ -71,14 +72,17 @@ class Work:
         self.time_left = TimeLeft(
             start.expected_s - self._resumed_s, pixels, before, self._started_s
         )
-        self._tasks.append(self._link.spawn(self._watch(job.key, region, outage_s)))
+        # Only after a while, so that the shortest jobs pay for none of it.
+        self._watch_soon = self._loop.call_later(
+            PROBE_EVERY_S, self._begin_watching, job.key, region, outage_s
+        )
         return job
 
     async def deliver(self, outcome: Outcome) -> None:
         """Until a gateway has counted it, or none wants it."""
-        watching = self._tasks[0]
         while not (self._is_reachable and await self.send(outcome)):
-            if (await asyncio.wait([watching], timeout=PROBE_EVERY_S))[0]:
+            await asyncio.sleep(PROBE_EVERY_S)
+            if self._tasks and self._tasks[0].done():
                 return
 
     async def send(self, outcome: Outcome) -> bool:
@@ -102,17 +106,23 @@ class Work:
             await self._link.tell(subjects.ADVANCE, self.attempt.gateway, advance)
 
     def close(self) -> None:
+        if self._watch_soon:
+            self._watch_soon.cancel()
         for task in self._tasks:
             end_task(task)
         self._latest, self._saved = None, (self.attempt, None)
         self.done.set()
 
+    def _begin_watching(self, key: str | None, region: str, outage_s: float) -> None:
+        for work in (self._watch(key, region, outage_s), self._keep_saving()):
+            self._tasks.append(self._link.spawn(work))
+
     async def _watch(self, key: str | None, region: str, outage_s: float) -> None:
         """Stops the model once no gateway wants the job, of which we may not be told."""
         link, expected_s = self._link, self._start.expected_s
-        liveness = Liveness(time.monotonic(), expected_s, outage_s, adopt=key is not None)
+        liveness = Liveness(self._started_s, expected_s, outage_s, adopt=key is not None)
 
-        async def on_adopt(attempt: Attempt) -> Adopted:
+        def on_adopt(attempt: Attempt) -> Adopted:
             log.info("%s has adopted a job from %s.", attempt.gateway, self.attempt.gateway)
             self._claims.transfer(self.attempt, attempt)
             self.attempt, now_s = attempt, time.monotonic()
@@ -120,8 +130,6 @@ class Work:
             start = replace(self._start, attempt=attempt)
             return Adopted(start, region, now_s - self._started_s)
 
-        await asyncio.sleep(PROBE_EVERY_S)  # so that the shortest jobs pay for none of this
-        self._tasks.append(link.spawn(self._keep_saving()))
         adoptions = await link.serve(subjects.ADOPT, key, on_adopt, "workers") if key else None
         try:
             while True:

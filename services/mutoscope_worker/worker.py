@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from nats.errors import Error as NatsError
 
 from mutoscope.bus.link import Link
-from mutoscope.bus.metrics import seconds
+from mutoscope.bus.metrics import Batch, seconds
 from mutoscope.bus.rollout_board import RolloutBoard
 from mutoscope.bus.service import Service
 from mutoscope.bus.settings import Settings
@@ -54,7 +54,9 @@ log = logging.getLogger(__name__)
 GRACE_S, HAND_BACK_S = 25.0, 4.0  # Kubernetes kills a process 30 s after its SIGTERM
 LEAST_FROZEN_S, LEAST_FROZEN_LOADING_S = 30.0, 300.0
 FOLLOW_EVERY_S, KEEPING_S = 0.25, 2.0
-WORK = seconds("work.duration", "A worker's time on each job.")
+WORK = Batch(
+    seconds("work.duration", "A worker's time on each job."), "region", "model", "model_version"
+)
 
 
 class Worker(Service):
@@ -182,7 +184,7 @@ class Worker(Service):
                     await work.send(Outcome(attempt, self.link.address, handed_back=True))
             work.reporter.cancelled.set()
         if self._engine and (self._engine.running or self._engine.group):
-            os._exit(0)  # a thread cannot be stopped, and a normal exit would wait for it
+            os._exit(0)  # a thread cannot be stopped, and Python must not end beneath it
 
     def status(self) -> ServiceStatus:
         status = super().status()
@@ -254,7 +256,7 @@ class Worker(Service):
             report = self._claims.report(self._engine.model.expected_s, time.monotonic())
             await self.link.tell(subjects.REPORT, self.region, report)
 
-    async def _on_assignment(self, assignment: Assignment) -> bool:
+    def _on_assignment(self, assignment: Assignment) -> bool:
         work = Work(self.link, self._claims, assignment)
         if not self._claims.accept(assignment, work, time.monotonic()):
             return False
@@ -331,7 +333,7 @@ class Worker(Service):
             self._restart_after_fault()
             if (took_s := self._claims.free(work.attempt, succeeded, time.monotonic())) is not None:
                 await self._report()
-                WORK.record(took_s, {"region": self.region} | facts)
+                WORK.add(took_s, self.region, *facts.values())
 
         outcome = None
         facts = {"model": self.settings.name, "model_version": self._claims.model_version or ""}

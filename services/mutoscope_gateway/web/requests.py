@@ -6,7 +6,7 @@ import io
 from collections.abc import Awaitable, Callable, Collection
 from contextlib import suppress
 from datetime import datetime
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, TypeVar
 
 import msgspec
@@ -105,12 +105,19 @@ def read_query(request: web.Request, kind: type[T]) -> T:
 
 
 def wants_background(request: web.Request) -> bool:
-    return "respond-async" in (name for name, _ in _items(request, "Prefer"))
+    return "Prefer" in request.headers and "respond-async" in dict(
+        _items(_header(request, "Prefer"))
+    )
 
 
 def negotiate(request: web.Request, offers: list[str]) -> str:
     """The offer that Accept likes most. Of equals, one that it names, and then the first."""
-    weights = dict(_items(request, "Accept")) or {"*/*": 1.0}
+    return _most_liked(_header(request, "Accept"), *offers)
+
+
+@lru_cache(64)
+def _most_liked(accept: str, *offers: str) -> str:
+    weights = dict(_items(accept)) or {"*/*": 1.0}
 
     def liking(offer: str) -> tuple[float, int]:
         ranges = (offer, f"{offer.partition('/')[0]}/*", "*/*")
@@ -127,9 +134,13 @@ def offered_types(job: AnimateRequest, given: set[str]) -> list[str]:
     return [http.JSON, http.EVENT_STREAM, *videos]
 
 
-def _items(request: web.Request, header: str) -> list[tuple[str, float]]:
+def _header(request: web.Request, name: str) -> str:
+    return ",".join(request.headers.getall(name, []))
+
+
+def _items(header: str) -> list[tuple[str, float]]:
     items = []
-    for item in ",".join(request.headers.getall(header, [])).lower().replace(" ", "").split(","):
+    for item in header.lower().replace(" ", "").split(","):
         name, *options = item.split(";")
         weight = 1.0
         with suppress(ValueError, StopIteration):
@@ -160,9 +171,12 @@ async def _upload(
     """A form's parts, or else the whole body."""
     if (request.content_length or 0) > MAX_BODY_BYTES:
         raise _too_large("The body", MAX_BODY_BYTES)
+    is_form = request.content_type == "multipart/form-data"
+    if request.content.is_eof() and not is_form:  # it came with its headers, so it is small
+        return request.content.read_nowait()
     try:
         async with asyncio.timeout(UPLOAD_S), transfer() as step:
-            if request.content_type == "multipart/form-data":
+            if is_form:
                 return await _read_form(request, fields, is_picture, step)
             return await read_all(request.content.readany, "The body", MAX_BODY_BYTES, step)
     except TimeoutError:

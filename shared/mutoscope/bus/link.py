@@ -6,10 +6,13 @@ is. The receiver pulls the other chunks one at a time, so it can never be floode
 
 import asyncio
 import logging
+import os
 import secrets
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
+from types import CoroutineType
 from typing import Any, cast
 
 import msgspec
@@ -18,6 +21,7 @@ from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
 from nats.errors import Error as NatsError
 from nats.errors import NoRespondersError
+from nats.errors import TimeoutError as NatsTimeout
 
 from mutoscope.bus.connection import room_bytes
 from mutoscope.bus.tasks import end_task
@@ -41,6 +45,7 @@ CHUNK_BYTES = 1_000_000
 CHUNK_TIMEOUT_S, ECHO_TIMEOUT_S = 5.0, 0.5
 KEEP_BODY_S = 60.0
 LONGEST_CALL_S = 86_400.0
+NO_RESPONDERS = "503"  # the `Status` that the server answers with
 ANSWERED = {"internal": (f"{SERVICE_INBOX}.",), "bulk": (f"{SERVICE_INBOX}.", f"{READER_INBOX}.")}
 
 
@@ -52,6 +57,8 @@ class Link:
         self.address = address
         self._bodies: dict[str, bytes] = {}
         self._tasks: set[asyncio.Task[Any]] = set()
+        self._inbox = ""
+        self._asked: dict[str, asyncio.Future[Msg]] = {}  # by the subject of the reply
 
     async def open(self) -> None:
         await self.serve(CHUNK, self.address, self._next_chunk)
@@ -78,9 +85,7 @@ class Link:
             await handle(message)
 
         async def on_message(message: Msg) -> None:
-            # A client can have JetStream deliver a file of its own to any subject, but the
-            # message then still bears the file's.
-            if not message.subject.startswith("$"):
+            if _is_published(message):
                 self.spawn(traced(message))
 
         return await self.nats.subscribe(subject, queue, on_message)
@@ -89,37 +94,77 @@ class Link:
         self,
         channel: Channel[Sent, Answer],
         address: str,
-        handle: Callable[[Sent], Awaitable[Answer]],
+        handle: Callable[[Sent], Coroutine[Any, Any, Answer] | Answer],
         queue: str = "",
     ) -> Subscription:
-        async def answer(message: Msg) -> None:
-            result = await handle(await self._unpack(message, channel.sent))
-            if message.reply.startswith(ANSWERED[channel.area]):
+        """A handler that has to wait gives a coroutine, which gets a task. Any other is spared."""
+        answered, decode = ANSWERED[channel.area], _decoder(channel.sent).decode
+
+        async def answer(message: Msg, result: Any) -> None:
+            if isinstance(result, CoroutineType):
+                result = await result
+            if message.reply.startswith(answered):
                 body, headers = self._pack(result)
                 await self.nats.publish(message.reply, body, headers=headers)
 
-        return await self.listen(channel.subject(address), answer, queue)
+        async def pull_and_answer(message: Msg) -> None:
+            await answer(message, handle(await self._unpack(message, channel.sent)))
+
+        async def on_message(message: Msg) -> None:
+            if not _is_published(message):
+                return
+            try:
+                if channel.is_traced:
+                    continue_trace(message.headers)
+                if message.headers and REST_HEADER in message.headers:
+                    self.spawn(pull_and_answer(message))
+                elif isinstance(result := handle(decode(message.data)), CoroutineType):
+                    # It is closed for the sake of a task that is cancelled before it begins.
+                    self.spawn(answer(message, result)).add_done_callback(lambda _: result.close())
+                elif message.reply:
+                    await answer(message, result)
+            except Exception as error:
+                _log_dropped(error)
+
+        return await self.nats.subscribe(channel.subject(address), queue, on_message)
 
     async def tell(self, channel: Channel[Sent, Any], address: str, message: Sent) -> None:
         """Sends what may be lost. While the bus is away it is dropped, as it would arrive stale."""
         if self.nats.is_connected:
-            body, headers = self._pack(message)
+            body, headers = self._pack(message, channel.is_traced)
             await self.nats.publish(channel.subject(address), body, headers=headers)
 
     async def ask(
         self, channel: Channel[Sent, Answer], address: str, message: Sent, timeout_s: float = 1.0
     ) -> Answer:
-        """Raises NoRespondersError if nobody listens, and another NatsError if nobody answers."""
-        body, headers = self._pack(message)
+        """Raises NoRespondersError if nobody listens, and another NatsError if nobody answers.
+
+        It does the work of nats-py's `request`, without the `wait_for` that makes that costly.
+        """
+        if not self._inbox:
+            self._inbox = self.nats.new_inbox()
+            await self.nats.subscribe(f"{self._inbox}.*", cb=self._on_reply)
+        body, headers = self._pack(message, channel.is_traced)
+        # It is random, or a process that has seen one could forge the answers to others.
+        reply_to, loop = f"{self._inbox}.{os.urandom(8).hex()}", asyncio.get_running_loop()
+        waiting = self._asked[reply_to] = loop.create_future()
+        timer = loop.call_later(timeout_s, _time_out, waiting)
         try:
-            reply = await self.nats.request(
-                channel.subject(address), body, timeout_s, headers=headers
-            )
+            await self.nats.publish(channel.subject(address), body, reply_to, headers)
+            reply = await waiting
         finally:
+            timer.cancel()
+            del self._asked[reply_to]
             if headers and REST_HEADER in headers:  # or each unanswered try would leave a copy
                 self._bodies.pop(headers[REST_HEADER].split()[1], None)
+        if reply.headers and reply.headers.get("Status") == NO_RESPONDERS:
+            raise NoRespondersError
         answer: Answer = await self._unpack(reply, channel.answer)
         return answer
+
+    async def _on_reply(self, reply: Msg) -> None:
+        if (waiting := self._asked.get(reply.subject)) and not waiting.done():
+            waiting.set_result(reply)
 
     async def ask_patiently(
         self, channel: Channel[Sent, Answer], address: str, message: Sent
@@ -202,16 +247,16 @@ class Link:
             offset += len(chunk)
             yield chunk
 
-    def _pack(self, message: object) -> tuple[bytes, dict[str, str] | None]:
-        body, headers = msgspec.msgpack.encode(message), trace_headers()
-        if len(body) > self._chunk_bytes:
+    def _pack(self, message: object, traced: bool = False) -> tuple[bytes, dict[str, str] | None]:
+        body, headers = msgspec.msgpack.encode(message), trace_headers() if traced else {}
+        if len(body) > (chunk_bytes := self._chunk_bytes):
             key = secrets.token_hex(8)
             self._bodies[key] = body
             asyncio.get_running_loop().call_later(KEEP_BODY_S, self._bodies.pop, key, None)
             headers[REST_HEADER] = f"{self.address} {key} {len(body)}"
-        return body[: self._chunk_bytes], headers or None
+        return body[:chunk_bytes], headers or None
 
-    async def _next_chunk(self, request: ChunkRequest) -> bytes:
+    def _next_chunk(self, request: ChunkRequest) -> bytes:
         body = self._bodies.get(request.key, b"")
         end = request.offset + self._chunk_bytes - 16  # leaves room for MessagePack's own framing
         if end >= len(body):
@@ -220,13 +265,34 @@ class Link:
 
     async def _unpack(self, message: Msg, kind: Any) -> Any:
         body: bytes | bytearray = message.data
-        if rest := (message.headers or {}).get(REST_HEADER):
+        if message.headers and (rest := message.headers.get(REST_HEADER)):
             address, key, size_bytes = rest.split()
             body = await self.pull(Loan(address, key, int(size_bytes)), message.data)
-        return msgspec.msgpack.decode(body, type=kind)
+        return _decoder(kind).decode(body)
 
     def _finished(self, task: asyncio.Task[Any]) -> None:
         self._tasks.discard(task)
         if not task.cancelled() and (error := task.exception()):
-            expected = isinstance(error, NatsError | msgspec.DecodeError)
-            log.error("Dropped a message: %r", error, exc_info=None if expected else error)
+            _log_dropped(error)
+
+
+def _is_published(message: Msg) -> bool:
+    """A client can have JetStream deliver a file of its own to any subject, but the message then
+    still bears the file's.
+    """
+    return not message.subject.startswith("$")
+
+
+@cache
+def _decoder(kind: Any) -> msgspec.msgpack.Decoder[Any]:
+    return msgspec.msgpack.Decoder(kind)
+
+
+def _time_out(waiting: asyncio.Future[Msg]) -> None:
+    if not waiting.done():
+        waiting.set_exception(NatsTimeout())
+
+
+def _log_dropped(error: BaseException) -> None:
+    expected = isinstance(error, NatsError | msgspec.DecodeError)
+    log.error("Dropped a message: %r", error, exc_info=None if expected else error)

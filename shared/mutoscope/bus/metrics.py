@@ -1,11 +1,13 @@
 """OpenTelemetry metrics: always there for Prometheus, and pushed over OTLP if OTEL_* asks."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
 from importlib import import_module
+from typing import ClassVar
 
 from opentelemetry import metrics
-from opentelemetry.metrics import CallbackOptions, Histogram, Observation
+from opentelemetry.metrics import CallbackOptions, Counter, Histogram, Observation
 
 from mutoscope.bus.tracing import otlp_transport, resource
 from mutoscope.protocol.status import ServiceStatus
@@ -37,6 +39,38 @@ def seconds(name: str, description: str) -> Histogram:
     return meter.create_histogram(
         f"mutoscope.{name}", "s", description, explicit_bucket_boundaries_advisory=BUCKETS_S
     )
+
+
+class Batch:
+    """For what every job counts or times. The SDK takes it when it is read, or within a second.
+
+    A measurement costs several times as much alone, as the SDK's code has left the CPU's caches.
+    """
+
+    every: ClassVar[list["Batch"]] = []
+
+    def __init__(self, instrument: Counter | Histogram, *labels: str) -> None:
+        self._instrument, self._labels = instrument, labels
+        self._amounts = defaultdict[tuple[str, ...], list[float]](list)
+        self.every.append(self)
+
+    def add(self, amount: float, *label_values: str) -> None:
+        self._amounts[label_values].append(amount)
+
+    def flush(self) -> None:
+        while self._amounts:
+            values, amounts = self._amounts.popitem()
+            labels = dict(zip(self._labels, values, strict=True))
+            if isinstance(self._instrument, Counter):
+                self._instrument.add(sum(amounts), labels)
+            else:
+                for amount in amounts:
+                    self._instrument.record(amount, labels)
+
+
+def flush_batches() -> None:
+    for batch in Batch.every:
+        batch.flush()
 
 
 class Gauges:

@@ -20,7 +20,7 @@ from nats.errors import Error as NatsError
 from mutoscope.bus.connection import check_role, open_connection
 from mutoscope.bus.health import health_routes, serving
 from mutoscope.bus.link import Link
-from mutoscope.bus.metrics import Gauges, start_metrics
+from mutoscope.bus.metrics import Gauges, flush_batches, start_metrics
 from mutoscope.bus.settings import Settings
 from mutoscope.bus.tracing import start_logging, start_tracing
 from mutoscope.protocol import subjects
@@ -40,6 +40,7 @@ class Service:
     name: ClassVar[str]
     inbox: ClassVar[str] = subjects.SERVICE_INBOX
     usual_port: ClassVar[int] = 0
+    has_https: ClassVar[bool] = False  # for one whose HTTP carries more than probes and metrics
 
     def __init__(self, link: Link, settings: Settings) -> None:
         self.link = link
@@ -113,12 +114,14 @@ class Service:
             await cls(link, settings)._live()
         finally:
             await link.close()
+            flush_batches()
 
     async def _live(self) -> None:
         gauges = Gauges()
 
         def refresh() -> None:
             gauges.update(self.status(), self.is_serving)
+            flush_batches()
 
         async def on_status(message: Msg) -> None:
             await self.answer(message.reply, self.status())
@@ -146,8 +149,7 @@ class Service:
         self.app.add_routes(health_routes(lambda: self.is_serving, refresh))
         port = self.settings.http_port
         ports = [self.usual_port, 0] if port is None else [port]
-        # Only a gateway's HTTP carries anything but probes and metrics.
-        files = self.certificate_files() if self.name == "gateway" else None
+        files = self.certificate_files() if self.has_https else None
         async with serving(self.app, self.settings.http_host, ports, files) as self._http_url:
             working = asyncio.create_task(serve())
             for number in (signal.SIGINT, signal.SIGTERM):

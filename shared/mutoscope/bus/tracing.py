@@ -3,49 +3,84 @@
 import logging
 import os
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
-from functools import cache, lru_cache
+from functools import cache
 from importlib import import_module
 from random import getrandbits
 from typing import TYPE_CHECKING, Any, Literal
 
 from opentelemetry import context, propagate, trace
 from opentelemetry.context import Context
+from opentelemetry.trace import SpanKind
 
 if TYPE_CHECKING:
     from opentelemetry.sdk.resources import Resource
 
-tracer = trace.get_tracer("mutoscope")
-
 MAX_HEADER_CHARACTERS = 600
-
 
 Fields = tuple[tuple[str, str], ...]
 # Remembering the headers that a task received brings a hop from 10 µs, with the propagator's own
-# extract and inject, down to 2. A job makes about ten hops.
+# extract and inject, down to 2.
 _RECEIVED = ContextVar[tuple[Context, Fields] | None]("received", default=None)
+_NO_NEW_SPAN = nullcontext()
+_SAMPLED = trace.TraceFlags(trace.TraceFlags.SAMPLED)  # as another process may export
 
 
-class _Unrecorded(trace.NoOpTracer):
-    """For when nobody exports spans. They still pass a trace's id on, for the logs.
+class _Tracer:
+    """OpenTelemetry's, until a service finds that nobody exports its spans.
 
-    The SDK with no exporter would do the same, but a span costs it 22 µs against 5 here, and
-    importing it adds 45 ms to every start.
+    It then only passes a trace's id on, for the logs. The SDK with no exporter would do the same,
+    but a span costs it 22 µs, and importing it adds 45 ms to every start.
     """
 
+    def __init__(self) -> None:
+        self.exported: trace.Tracer | None = trace.get_tracer("mutoscope")
+
     def start_span(
-        self, name: str, context: Context | None = None, *_: Any, **__: Any
+        self,
+        name: str,
+        parent: Context | None = None,
+        kind: SpanKind = SpanKind.INTERNAL,
+        **options: Any,
     ) -> trace.Span:
-        if (parent := trace.get_current_span(context)).get_span_context().is_valid:
-            return parent
-        sampled = trace.TraceFlags(trace.TraceFlags.SAMPLED)  # another process may export
-        ids = trace.SpanContext(getrandbits(128) or 1, getrandbits(64) or 1, False, sampled)
-        return trace.NonRecordingSpan(ids)
+        if self.exported:
+            return self.exported.start_span(name, parent, kind, **options)
+        span = trace.get_current_span(parent)
+        return span if span.get_span_context().is_valid else _new_trace()
+
+    def start_as_current_span(
+        self,
+        name: str,
+        parent: Context | None = None,
+        kind: SpanKind = SpanKind.INTERNAL,
+        **options: Any,
+    ) -> AbstractContextManager[object]:
+        if self.exported:
+            return self.exported.start_as_current_span(name, parent, kind, **options)
+        span = self.start_span(name, parent)
+        return _NO_NEW_SPAN if span is trace.get_current_span() else within(span)
 
 
-class _UnrecordedProvider(trace.NoOpTracerProvider):
-    def get_tracer(self, *_: Any, **__: Any) -> trace.Tracer:
-        return _Unrecorded()
+tracer = _Tracer()
+
+
+class within:
+    """Makes a span the current one. `trace.use_span` also records exceptions, at a price."""
+
+    def __init__(self, span: trace.Span) -> None:
+        self._span = span
+
+    def __enter__(self) -> None:
+        self._token = context.attach(trace.set_span_in_context(self._span))
+
+    def __exit__(self, *_: object) -> None:
+        context.detach(self._token)
+
+
+def _new_trace() -> trace.Span:
+    ids = trace.SpanContext(getrandbits(128) or 1, getrandbits(64) or 1, False, _SAMPLED)
+    return trace.NonRecordingSpan(ids)
 
 
 def trace_headers() -> dict[str, str]:
@@ -64,7 +99,7 @@ def trace_context(headers: Mapping[str, str] | None) -> Context:
 
 
 def continue_trace(headers: Mapping[str, str] | None) -> None:
-    """For the rest of this task. While no span is added, its messages repeat these headers."""
+    """From here on in this task. While no span is added, its messages repeat these headers."""
     fields = _fields(headers) if headers else ()
     context.attach(extracted := _extract(fields))
     _RECEIVED.set((extracted, fields))
@@ -84,7 +119,6 @@ def _field_names() -> set[str]:
     return {name.lower() for name in propagate.get_global_textmap().fields}
 
 
-@lru_cache(256)  # a job's messages share their headers
 def _extract(fields: Fields) -> Context:
     return propagate.extract(dict(fields), Context())
 
@@ -115,7 +149,8 @@ def otlp_transport(signal: Literal["TRACES", "METRICS"]) -> str | None:
 def start_tracing(service: str) -> None:
     """Spans are recorded and exported only if the environment asks."""
     if not (transport := otlp_transport("TRACES")):
-        return trace.set_tracer_provider(_UnrecordedProvider())
+        tracer.exported = None
+        return
     from opentelemetry.sdk.trace import TracerProvider
     from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
@@ -131,6 +166,9 @@ def start_logging(service: str) -> None:
         record.trace = f" trace_id={span.trace_id:032x}" if span.is_valid else ""
         return True
 
+    # The format has none of these, and each costs every record something.
+    logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
+    logging._srcfile = None
     handler = logging.StreamHandler()
     handler.addFilter(add_trace)
     logging.basicConfig(

@@ -242,6 +242,8 @@ class Client:
                         msgspec.structs.replace(request, timeout_s=timeout_s)
                     )
                     headers = trace_headers() | {public.PROGRESS_HEADER: progress_to}
+                    if not on_progress:
+                        headers[public.HEARTBEAT_HEADER] = "1"
                     await self._nats.publish(subjects.animate(region), body, reply_to, headers)
                 try:
                     async with asyncio.timeout(RETRY_S):

@@ -26,6 +26,7 @@ Ref = Annotated[
 Url = Annotated[Name, Meta(min_length=1, max_length=limits.MAX_URL_CHARACTERS)]
 
 PROGRESS_HEADER = "Mutoscope-Progress-To"
+HEARTBEAT_HEADER = "Mutoscope-Heartbeat-Only"
 BACK_OFF_HEADER = "Mutoscope-Back-Off"
 ID_IS_TAKEN = "This job_id already belongs to a different request."
 

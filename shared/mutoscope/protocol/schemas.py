@@ -105,7 +105,8 @@ def _asyncapi() -> dict[str, Any]:
     operation("status", subjects.STATUS, "Every process answers.", JSON, Any, ServiceStatus)
     operations["progress"] = {
         "action": "send",
-        "summary": f"Goes to the inbox that the request's {public.PROGRESS_HEADER} header names.",
+        "summary": f"Goes to the inbox that the request's {public.PROGRESS_HEADER} header names. "
+        f"With {public.HEARTBEAT_HEADER}, it goes once a second and not on every change.",
         "channel": channel("progress", None, JSON, [public.Progress]),
     }
     for each in subjects.CHANNELS:

@@ -84,6 +84,7 @@ class Channel(Generic[Sent, Answer]):
     answer: Any
     purpose: str
     area: Literal["internal", "bulk"] = "internal"  # readers may use the second too
+    is_traced: bool = True  # False spares a header, if the receiver begins no span
 
     def subject(self, address: str) -> str:
         return f"mutoscope.v1.{self.area}.{self.name}.{address}"
@@ -96,7 +97,12 @@ MODELS = Channel[internal.ModelInfo, None](
     "models", "region", internal.ModelInfo, None, "Tells gateways of a warm model."
 )
 REPORT = Channel[internal.Report, None](
-    "report", "region", internal.Report, None, "Claims and heartbeats, to every router."
+    "report",
+    "region",
+    internal.Report,
+    None,
+    "Claims and heartbeats, to every router.",
+    is_traced=False,
 )
 OFFER = Channel[internal.Offer, internal.Receipt](
     "offer", "region", internal.Offer, internal.Receipt, "Offers a job to one router."
@@ -105,13 +111,23 @@ ASSIGN = Channel[internal.Assignment, bool](
     "assign", "process", internal.Assignment, bool, "Hands a worker an attempt. True if taken."
 )
 START = Channel[internal.Start, internal.JobInput | None](
-    "start", "process", internal.Start, internal.JobInput | None, "The input, or null if denied."
+    "start",
+    "process",
+    internal.Start,
+    internal.JobInput | None,
+    "The input, or null if denied.",
+    is_traced=False,
 )
 ADVANCE = Channel[internal.Advance, None](
-    "advance", "process", internal.Advance, None, "Progress, to the gateway."
+    "advance", "process", internal.Advance, None, "Progress, to the gateway.", is_traced=False
 )
 OUTCOME = Channel[internal.Outcome, bool](
-    "outcome", "process", internal.Outcome, bool, "Ends an attempt. True if it counted."
+    "outcome",
+    "process",
+    internal.Outcome,
+    bool,
+    "Ends an attempt. True if it counted.",
+    is_traced=False,
 )
 SAVE = Channel[internal.Save, bool](
     "save", "process", internal.Save, bool, "A checkpoint, to the gateway. True if it is kept."
@@ -120,7 +136,12 @@ ADOPT = Channel[internal.Attempt, internal.Adopted](
     "adopt", "job", internal.Attempt, internal.Adopted, "Takes over a job that a worker still has."
 )
 PROBE = Channel[internal.Attempt, bool](
-    "probe", "process", internal.Attempt, bool, "True while the process holds the attempt."
+    "probe",
+    "process",
+    internal.Attempt,
+    bool,
+    "True while the process holds the attempt.",
+    is_traced=False,
 )
 OWNS = Channel[str, bool](
     "owns", "process", str, bool, "True while a gateway works on the job of this name."

@@ -146,6 +146,7 @@ class Reply(Struct):
 
 
 Action = Inspect | Swap | Read | Join | Plan | Adopt | Wait | Send | Probe | Drop | Store | Reply
+REPLACEABLE = (Probe, Send, Wait, Adopt, Join)  # by an event, while they are under way
 
 
 class Job:
