@@ -1,6 +1,7 @@
 """Takes background jobs into the ledger, and out again when a router has a vacancy."""
 
 import asyncio
+import time
 from contextlib import suppress
 from typing import IO
 
@@ -89,7 +90,8 @@ class BackgroundJobs:
         """Each event is set once its job has a worker, or has left this gateway."""
         jobs = self._jobs
         is_default = model == jobs.admission.default_model
-        leases = await self.table.lease(model, is_default, most, list(self._leased), lapsed=lapsed)
+        held, job_s = list(self._leased), jobs.steering.cold_starts.job_s(model, time.monotonic())
+        leases = await self.table.lease(model, is_default, most, held, job_s, lapsed=lapsed)
         started = [asyncio.Event() for _ in leases]
         for lease, event in zip(leases, started, strict=True):
             lease.request.model = model

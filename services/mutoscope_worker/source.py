@@ -8,6 +8,7 @@ from pathlib import Path
 import msgspec
 
 from mutoscope.errors import JobError
+from mutoscope.models.version import files_at
 from mutoscope.protocol.model_file import is_model_file, read_model_file
 from mutoscope.protocol.setup import Setup
 
@@ -38,11 +39,3 @@ class Source:
                     found = path.stat()
                     stamps.append((bytes(path.resolve()), found.st_size, found.st_mtime_ns))
         return hashlib.sha256(msgspec.msgpack.encode([repr((spec, setup)), stamps])).hexdigest()
-
-
-def files_at(root: Path) -> list[Path]:
-    """Without hidden files and Python's caches, as a version leaves those out."""
-    if not root.is_dir():
-        return [root] if root.exists() else []
-    inner = (path for path in root.iterdir() if not path.name.startswith((".", "__pycache__")))
-    return [file for path in sorted(inner) for file in files_at(path)]

@@ -25,6 +25,7 @@ from mutoscope.bus.tracing import tracer
 from mutoscope.errors import JobError, MutoscopeError
 from mutoscope.models.interface import Model
 from mutoscope.models.job import geometry_of
+from mutoscope.models.own_class import code_of
 from mutoscope.models.params import params_schema
 from mutoscope.models.reporter import sendable
 from mutoscope.protocol import subjects
@@ -43,7 +44,7 @@ from mutoscope.traffic.claims import REPORT_EVERY_S, Claims
 from mutoscope.traffic.rollouts import Rollouts, fail
 from mutoscope.traffic.verdicts import MAX_CAUSE_CHARACTERS
 from mutoscope_worker.engine import Engine
-from mutoscope_worker.kept import KeptVersions, Recipe, code_of
+from mutoscope_worker.kept import KeptVersions, Recipe
 from mutoscope_worker.source import Source
 from mutoscope_worker.time_left import TimeLeft
 from mutoscope_worker.versions import Restart, Versions

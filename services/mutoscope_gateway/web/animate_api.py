@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from urllib.parse import quote
 
 import msgspec
@@ -43,12 +43,17 @@ class AnimateApi:
             location = f"{http.ANIMATIONS}/{quote(record.job_id, safe='')}"
             headers = {"Location": location, "Preference-Applied": "respond-async"}
             return responses.as_json(record, 202, headers)
-        with _span(request):
+        with _span(request), ExitStack() as reserved:
             with self._counting_failures(key):
                 asked, given = await self._read(request, key, requests.read_job)
                 wanted = requests.negotiate(request, requests.offered_types(asked, given))
                 if not self._service.is_serving:
                     raise JobError("overloaded", "This gateway is not ready. Send again.", 1.0)
+                if key.quota_s is not None:
+                    model = asked.model or self._jobs.admission.default_model or ""
+                    job_s = self._jobs.steering.cold_starts.job_s(model, time.monotonic())
+                    self._callers.reserve(key, job_s)
+                    reserved.callback(self._callers.release, key, job_s)
             if wanted == http.EVENT_STREAM:
                 return await self._stream(request, asked, key)
             asked.format = FORMATS.get(wanted, asked.format)

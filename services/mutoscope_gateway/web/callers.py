@@ -33,6 +33,7 @@ class Callers:
         self._spent: dict[
             str, tuple[float, float]
         ] = {}  # the least that a key has used, and until when
+        self._reserved_s: defaultdict[str, list[float]] = defaultdict(list)
 
     async def keep_reading(self) -> None:
         while self._database:
@@ -79,6 +80,17 @@ class Callers:
                 math.ceil(DAY_S - time.time() % DAY_S),
             )
         self.count_request(key)
+
+    def reserve(self, key: Key, job_s: float) -> None:
+        """For a key with a quota. Its job counts as a usual one of the model, until `release`."""
+        reserved_s = self._reserved_s[key.name]
+        if self.used_s(key) + sum(reserved_s) >= (key.quota_s or 0):
+            message = "This key's running jobs are likely to use the rest of its quota for today."
+            raise HttpError(429, message, "overloaded", job_s)
+        reserved_s.append(job_s)
+
+    def release(self, key: Key, job_s: float) -> None:
+        self._reserved_s[key.name].remove(job_s)
 
     def spend(self, key: Key, gpu_s: float) -> None:
         """Counts a job at once, which the ledger does a moment later."""

@@ -15,6 +15,8 @@ from mutoscope.errors import MutoscopeError
 if TYPE_CHECKING:
     from mutoscope.bus.certificate import CertificateFiles
 
+# Metrics need no key, and a proxy that exposes the console would expose them too.
+PROXY_HEADERS = ("Forwarded", "X-Forwarded-For", "X-Real-IP")
 SHUTDOWN_S = 0.5
 IDLE_S = 75.0  # longer than a load balancer's usual 60, so that it is the one to hang up
 
@@ -28,7 +30,9 @@ def health_routes(is_ready: Callable[[], bool], refresh: Callable[[], None]) -> 
             return web.Response(text="ready\n")
         return web.Response(text="not ready\n", status=503)
 
-    async def metrics(_: web.Request) -> web.Response:
+    async def metrics(request: web.Request) -> web.Response:
+        if any(name in request.headers for name in PROXY_HEADERS):
+            return web.Response(text="Metrics are not served through a proxy.\n", status=403)
         refresh()
         return web.Response(body=generate_latest(), headers={"Content-Type": CONTENT_TYPE_LATEST})
 

@@ -64,6 +64,10 @@ class ColdStarts:
         """Nothing from the table goes back to the aggregator, or no name could ever be retired."""
         return {model: self._own_times(model, now_s) for model in self.own}
 
+    def job_s(self, model: str, now_s: float) -> float:
+        times = self._times(model, now_s)
+        return times.job_s or times.stated_job_s or USUAL_JOB_S
+
     def was_warm(self, model: str) -> bool:
         return model in self._warm_s
 
