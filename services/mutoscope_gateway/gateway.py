@@ -9,7 +9,6 @@ from nats.aio.client import Client as Nats
 from nats.errors import Error as NatsError
 
 from mutoscope.bus.connection import close_connection, open_connection
-from mutoscope.bus.discovery import has_left
 from mutoscope.bus.link import Link
 from mutoscope.bus.load_reporter import LoadReporter
 from mutoscope.bus.rollout_board import RolloutBoard
@@ -152,7 +151,7 @@ class Gateway(Service):
         while True:
             await asyncio.sleep(REPORT_EVERY_S)
             for worker in self._warm_ups.silent(time.monotonic()):
-                if await has_left(self.link, worker):
+                if await self.link.has_left(worker):
                     self._warm_ups.lose(worker)
 
     async def _on_routes(self, routes: Routes) -> None:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, TypeVar
 from aiohttp import web
 from nats.errors import Error as NatsError
 
-from mutoscope.bus.discovery import PATIENCE_S, discover, has_left
+from mutoscope.bus.discovery import PATIENCE_S, discover
 from mutoscope.bus.service import Service
 from mutoscope.errors import Behind, JobError, MutoscopeError
 from mutoscope.protocol import subjects
@@ -63,7 +63,7 @@ class FleetApi:
         if all(process.id != link.address for process in processes):
             raise JobError("overloaded", NO_BUS, 2.0)
         absent = roster.answered(map(Presence.of, processes), began_s, time.monotonic())
-        left = await asyncio.gather(*(has_left(link, address) for address in absent))
+        left = await asyncio.gather(*map(link.has_left, absent))
         roster.died(compress(absent, left))
         return FleetStatus.of(processes, roster.missing(time.monotonic()))
 

@@ -7,12 +7,8 @@ from contextlib import suppress
 
 import msgspec
 from nats.aio.client import Client as Nats
-from nats.errors import Error as NatsError
-from nats.errors import NoRespondersError
 
-from mutoscope.bus.link import Link
 from mutoscope.protocol import subjects
-from mutoscope.protocol.internal import ChunkRequest
 from mutoscope.protocol.status import ServiceStatus
 
 WINDOW_S, PATIENCE_S = 0.25, 1.5
@@ -39,12 +35,3 @@ async def discover(nats: Nats, expected: Collection[str] = ()) -> list[ServiceSt
     finally:
         await answers.unsubscribe()
     return sorted(found.values(), key=lambda process: (process.region, process.id))
-
-
-async def has_left(link: Link, address: str) -> bool:
-    """True if nobody listens at the address. A process that is frozen still does."""
-    try:
-        await link.ask(subjects.CHUNK, address, ChunkRequest("", 0), WINDOW_S)
-    except NatsError as error:
-        return isinstance(error, NoRespondersError)
-    return False

@@ -43,6 +43,7 @@ log = logging.getLogger(__name__)
 REST_HEADER = "Mutoscope-Rest"
 CHUNK_BYTES = 1_000_000
 CHUNK_TIMEOUT_S, ECHO_TIMEOUT_S = 5.0, 0.5
+ECHO = ChunkRequest("", 0)  # which every process answers, with nothing
 KEEP_BODY_S = 60.0
 LONGEST_CALL_S = 86_400.0
 NO_RESPONDERS = "503"  # the `Status` that the server answers with
@@ -189,14 +190,14 @@ class Link:
         return Probed.of(await self.try_asking(channel, address, about))
 
     async def try_asking(
-        self, channel: Channel[Sent, Answer], address: str, message: Sent
+        self, channel: Channel[Sent, Answer], address: str, message: Sent, timeout_s: float = 1.0
     ) -> Answer | Probed:
         """The answer, or why there is none."""
         if not self.nats.is_connected:
             return Probed.NO_BUS
         reconnects = self.nats.stats["reconnects"]
         try:
-            return await self.ask(channel, address, message)
+            return await self.ask(channel, address, message, timeout_s)
         except NoRespondersError:
             why = Probed.GONE
         except NatsError:
@@ -204,11 +205,15 @@ class Link:
         # When the server has just come back, the other process may not have found it yet.
         return why if reconnects == self.nats.stats["reconnects"] else Probed.NO_BUS
 
+    async def has_left(self, address: str) -> bool:
+        """True if nobody listens at the address. A process that is frozen still does."""
+        return await self.try_asking(CHUNK, address, ECHO, ECHO_TIMEOUT_S / 2) is Probed.GONE
+
     async def hears_itself(self) -> bool:
         """A server that is frozen or out of reach leaves the connection looking sound."""
         with suppress(NatsError):
             if self.nats.is_connected:
-                await self.ask(CHUNK, self.address, ChunkRequest("", 0), ECHO_TIMEOUT_S)
+                await self.ask(CHUNK, self.address, ECHO, ECHO_TIMEOUT_S)
                 return True
         return False
 

@@ -15,20 +15,12 @@ from mutoscope.cli import options
 from mutoscope.cli.options import flags_of, number
 from mutoscope.cli.service_options import (
     BACKLOG_MB,
-    KEEP_S,
-    AllowedHosts,
     Backlog,
-    CorsOrigins,
     Declare,
     Flight,
-    Guard,
+    GatewayFlags,
     HttpPort,
-    Keep,
-    PublicUrl,
     Record,
-    TlsCert,
-    TlsKey,
-    Videos,
     read_declared,
 )
 from mutoscope.cli.setup import ParallelForm, Ranks, read_setup
@@ -47,7 +39,7 @@ FLUSH_EVENTS = 500_000
 SHORTEST_KEY = 24
 
 
-@flags_of(setup=read_setup)
+@flags_of(gateway=GatewayFlags, setup=read_setup)
 def run(
     service: Annotated[
         str,
@@ -132,19 +124,12 @@ def run(
             "SECONDS", "How long a ticket for Flight holds.", 0.1, envvar="MUTOSCOPE_TICKET_LIFE"
         ),
     ] = TICKET_S,
-    keep: Keep = KEEP_S,
-    videos: Videos = None,
-    public_url: PublicUrl = None,
-    cors_origins: CorsOrigins = None,
-    allowed_hosts: AllowedHosts = None,
-    guard: Guard = None,
-    tls_cert: TlsCert = None,
-    tls_key: TlsKey = None,
     http_host: Annotated[
         str, typer.Option(metavar="HOST", envvar="MUTOSCOPE_HTTP_HOST", help="Where HTTP listens.")
     ] = "127.0.0.1",
     http_port: HttpPort = None,
     *,
+    gateway: GatewayFlags,
     setup: Setup,
 ) -> None:
     """Run one service. Each has /healthz, /readyz and /metrics on its HTTP port.
@@ -168,6 +153,7 @@ def run(
         raise MutoscopeError(
             f"A {service} takes one --model. Run a worker for each, or give them all to `up`."
         )
+    tls_cert, tls_key = gateway.tls_cert, gateway.tls_key
     if stack and stack.tls_cert and stack.tls_key and not (tls_cert or tls_key):
         tls_cert, tls_key = Path(stack.tls_cert), Path(stack.tls_key)
     stated = model[0] if model else os.environ.get("MUTOSCOPE_MODEL")
@@ -196,12 +182,12 @@ def run(
         config=options.read_config(config),
         grace_s=grace,
         outage_s=outage,
-        keep_s=keep,
-        videos=videos or (str(data / VIDEOS) if data else None),
-        public_url=public_url,
-        cors_origins=cors_origins or [],
-        allowed_hosts=allowed_hosts or [],
-        guard=guard,
+        keep_s=gateway.keep,
+        videos=gateway.videos or (str(data / VIDEOS) if data else None),
+        public_url=gateway.public_url,
+        cors_origins=gateway.cors_origins or [],
+        allowed_hosts=gateway.allowed_hosts or [],
+        guard=gateway.guard,
         tls_cert=tls_cert,
         tls_key=tls_key,
         http_host=http_host,

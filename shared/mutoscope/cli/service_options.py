@@ -2,7 +2,7 @@
 
 import math
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import typer
 
@@ -112,6 +112,19 @@ Declare = Annotated[
         "should take. Repeatable.",
     ),
 ]
+
+
+class GatewayFlags(NamedTuple):
+    """What `up` passes on as it is. The certificate is for Arrow Flight too."""
+
+    keep: Keep = KEEP_S
+    videos: Videos = None
+    public_url: PublicUrl = None
+    cors_origins: CorsOrigins = None
+    allowed_hosts: AllowedHosts = None
+    guard: Guard = None
+    tls_cert: TlsCert = None
+    tls_key: TlsKey = None
 
 
 def read_declared(given: list[str] | None) -> dict[str, ModelTimes]:

@@ -12,20 +12,12 @@ from mutoscope.cli import options
 from mutoscope.cli.options import flags_of
 from mutoscope.cli.service_options import (
     BACKLOG_MB,
-    KEEP_S,
-    AllowedHosts,
     Backlog,
-    CorsOrigins,
     Declare,
     Flight,
-    Guard,
+    GatewayFlags,
     HttpPort,
-    Keep,
-    PublicUrl,
     Record,
-    TlsCert,
-    TlsKey,
-    Videos,
     read_declared,
 )
 from mutoscope.cli.setup import ParallelForm, Ranks, as_flags, read_setup, setup_per_model
@@ -42,7 +34,7 @@ from mutoscope.stack.stores import choose_layout
 MAX_PROCESSES = 256
 
 
-@flags_of(setup=read_setup)
+@flags_of(gateway=GatewayFlags, setup=read_setup)
 def up(
     data: Annotated[Path, typer.Option(metavar="DIR", help="Where the stack keeps its files.")],
     regions: Annotated[str, typer.Option(metavar="A,B", help="The regions.")] = DEFAULT_REGION,
@@ -71,14 +63,6 @@ def up(
     ] = None,
     http_port: HttpPort = None,
     ledger: Annotated[bool, typer.Option(help="Record jobs in PostgreSQL.")] = True,
-    keep: Keep = KEEP_S,
-    videos: Videos = None,
-    public_url: PublicUrl = None,
-    cors_origins: CorsOrigins = None,
-    allowed_hosts: AllowedHosts = None,
-    guard: Guard = None,
-    tls_cert: TlsCert = None,
-    tls_key: TlsKey = None,
     device: options.Device = None,
     ranks: Ranks = 1,
     parallel: ParallelForm = "context",
@@ -94,6 +78,7 @@ def up(
     flight: Flight = True,
     config: options.ConfigFile = None,
     *,
+    gateway: GatewayFlags,
     setup: Setup,
 ) -> None:
     """Run a whole stack in the foreground, on its own nats-server and PostgreSQL."""
@@ -111,6 +96,7 @@ def up(
         models[name] = [f"--model={given[name]}", *as_flags(own)]
     options.read_config(config)
     read_declared(declare)
+    tls_cert, tls_key = gateway.tls_cert, gateway.tls_key
     if tls_cert or tls_key:
         from mutoscope.bus.certificate import CertificateFiles
 
@@ -129,12 +115,12 @@ def up(
         "MAX_WAIT": max_wait,
         "DEVICE": device,
         "FLIGHT": flight,
-        "KEEP": keep,
-        "VIDEOS": videos or data.absolute() / VIDEOS,
-        "PUBLIC_URL": public_url,
-        "CORS_ORIGIN": " ".join(cors_origins or ()),
-        "ALLOW_HOST": " ".join(allowed_hosts or ()),
-        "GUARD": guard,
+        "KEEP": gateway.keep,
+        "VIDEOS": gateway.videos or data.absolute() / VIDEOS,
+        "PUBLIC_URL": gateway.public_url,
+        "CORS_ORIGIN": " ".join(gateway.cors_origins or ()),
+        "ALLOW_HOST": " ".join(gateway.allowed_hosts or ()),
+        "GUARD": gateway.guard,
         "TLS_CERT": tls_cert and tls_cert.absolute(),
         "TLS_KEY": tls_key and tls_key.absolute(),
         "RECORD": record and check_table(record),
