@@ -2,15 +2,24 @@
 
 import asyncio
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
 from mutoscope.bus.link import Link
-from mutoscope.errors import Behind
+from mutoscope.errors import Behind, Damaged, MutoscopeError
+from mutoscope.protocol.ids import are_related
 from mutoscope.protocol.stream import Extent, Listing, Tombstones
 from mutoscope.sequences.checkpoint import adopt
 from mutoscope.sequences.columns import place
 from mutoscope.sequences.files import decode_envelope
-from mutoscope.sequences.manifest import NO_BASELINE, Manifest, Version, made_us_of, write_manifest
+from mutoscope.sequences.manifest import (
+    NO_BASELINE,
+    Manifest,
+    Version,
+    made_us_of,
+    read_manifest,
+    write_manifest,
+)
 from mutoscope.sequences.remote.transfer import RemoteFiles
 from mutoscope.sequences.tombstones import (
     FORGOTTEN_USERS,
@@ -31,6 +40,7 @@ async def from_writer(
     for staged in folder.glob(f"staged-*-{schema.identity}"):
         await asyncio.to_thread(_adopt, folder, staged, "staged-*")
         return
+    _check_related(folder, schema.identity)
     if not listing.blank or (extent and extent.first > extent.base + 1):
         raise Behind(
             f"The bus lists a table {schema.table} that this store lacks. If no replica has it, "
@@ -82,6 +92,19 @@ async def tombstones_from(link: Link, address: str, folder: Path) -> None:
 
     await asyncio.to_thread(add)
     await file_set.release()
+
+
+def _check_related(folder: Path, identity: str) -> None:
+    """A table gives way only to one that was made to replace it, or its events would be lost."""
+    ours = None
+    with suppress(Damaged):
+        ours = read_manifest(folder)
+    if ours and not (ours.dropped or are_related(ours.identity, identity)):
+        raise MutoscopeError(
+            f"The bus lists a newer table {ours.table} that was made apart from this store's. If "
+            "the stores belong to different stacks, give each its own bus. To have the newer one "
+            "here, remove the table's folder from this store."
+        )
 
 
 def _adopt(folder: Path, source: Path, leftovers: str) -> None:

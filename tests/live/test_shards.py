@@ -240,6 +240,20 @@ def test_a_dropped_table_stays_so_for_a_replica_that_was_away_and_its_name_is_fr
         assert (table.version, table.scan(["ann"]).events()) == (1, [[]])
 
 
+def test_an_unrelated_table_of_the_same_name_replaces_no_other(fleet):
+    twins = [Twin(fleet.folder / f"0-of-1.{replica}") for replica in range(2)]
+    for seed, twin in enumerate(twins):
+        twin.load(make_events(seed, 100, CROWD))
+    with OnBus(fleet, replicas=2) as world:
+        wait_for(lambda: "made apart" in world.services[0, 0].status().store.troubles.get("t", ""))
+        assert holds(world, twins[0], 0, 0) and holds(world, twins[1], 0, 1)
+        wait_for(lambda: twins[1].agrees(world.store.table("t"), CROWD))
+        world.stop((0, 0))
+        shutil.rmtree(world.path(0, 0) / "t")
+        world.start((0, 0))
+        wait_for(lambda: holds(world, twins[1], 0, 0))
+
+
 def test_a_batch_that_follows_the_stores_death_is_not_taken(fleet, monkeypatch):
     monkeypatch.setattr(publisher, "TRUST_S", 60)
     with OnBus(fleet) as world:
