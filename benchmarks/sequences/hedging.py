@@ -9,7 +9,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from itertools import cycle
 from pathlib import Path
@@ -32,10 +32,11 @@ from mutoscope.stack.stores import store_folder
 FREEZES, ROUNDS, READS, READERS = 6, 15, 40, 16
 LARGE, UNDER_WAY_BYTES = 2048, 2_000_000  # users, and what has come when the replica freezes
 SHARD = shard_name(0, 1)
+Freeze = Callable[[ServiceStatus], AbstractContextManager[object]]
 
 
 def scan_of(table: Table, users: np.ndarray, last: int = 2000) -> Scan:
-    """As `Table.scan` would send it. The times leave out its decoding, which no replica delays."""
+    """As `Table.scan` would send it. Its answer is not decoded, as no replica delays that."""
     scan = table._request(last, data.READ, None)
     scan.users = users.tobytes()
     scan.after, scan.before = (np.full(len(users), end).tobytes() for end in (0, 2**62))
@@ -83,7 +84,7 @@ def cold(store: Store, users: np.ndarray, replicas: list[ServiceStatus]) -> None
 def cost(store: Store, users: np.ndarray) -> None:
     connection, scan = store._source._connection(), scan_of(store.table("once"), users[:256])
     hedged = partial(connection.call, SHARD, scan)
-    plain = partial(connection._call, connection.find(SHARD), scan)
+    plain = partial(connection._call, scan, connection.find(SHARD), lambda: True)
     rounds = [[(timed(hedged), timed(plain)) for _ in range(READS)] for _ in range(ROUNDS)]
     ours, bare = ([1000 * median(pair[n] for pair in each) for each in rounds] for n in (0, 1))
     ratios = [a / b for a, b in zip(ours, bare, strict=True)]
@@ -100,12 +101,12 @@ def stalls(url: str, store: Store, users: np.ndarray, replicas: list[ServiceStat
         address = reader._source._connection().find(SHARD).endpoint.address
         return next(each for each in replicas if each.id == address)
 
-    def held(reader: Store, scan: Scan) -> float:
+    def held(reader: Store, scan: Scan, freeze: Freeze) -> float:
         reader._source.answer(scan)
-        with frozen(in_use(reader)):
+        with freeze(in_use(reader)):
             return timed(partial(reader._source.answer, scan))
 
-    def under_way(reader: Store) -> float:
+    def under_way(reader: Store, freeze: Freeze) -> float:
         def received() -> int:
             return psutil.net_io_counters(pernic=True)["lo"].bytes_recv
 
@@ -114,20 +115,20 @@ def stalls(url: str, store: Store, users: np.ndarray, replicas: list[ServiceStat
             reading = pool.submit(timed, partial(reader._source.answer, large))
             while received() - before < UNDER_WAY_BYTES and not reading.done():
                 time.sleep(0.0002)
-            with frozen(victim):
+            with freeze(victim):
                 return reading.result()
 
-    def by_connector() -> float:
+    def by_connector(freeze: Freeze) -> float:
         """It has moved to the replica that was not frozen last."""
-        with frozen(next(turns)):
+        with freeze(next(turns)):
             return timed(partial(answer, Join({"history": batch})))
 
-    def new_client() -> float:
-        with frozen(next(turns)), Store.connect(url) as new:
+    def new_client(freeze: Freeze) -> float:
+        with freeze(next(turns)), Store.connect(url) as new:
             return timed(lambda: new.table("once").scan(users[:256], last=2000, columns=data.READ))
 
-    def first_bulk_read() -> float:
-        with Store.connect(url) as new, frozen(in_use(new)):
+    def first_bulk_read(freeze: Freeze) -> float:
+        with Store.connect(url) as new, freeze(in_use(new)):
             return timed(partial(new._source.answer, batch))
 
     with Store.connect(url, flight=False) as over_nats:
@@ -143,12 +144,16 @@ def stalls(url: str, store: Store, users: np.ndarray, replicas: list[ServiceStat
         }
         answer(Join({"history": batch}))
         table.scan(users[:256], last=2000)  # so that this process has loaded its decoder
-        took_s = {name: [way() for _ in range(FREEZES)] for name, way in ways.items()}
+        rows = []
+        for name, way in ways.items():
+            took_s, usual_s = (
+                [way(each) for _ in range(FREEZES)] for each in (frozen, nullcontext)
+            )
+            rows.append(
+                [name, *(f"{s:.3f}" for s in (median(took_s), max(took_s), median(usual_s)))]
+            )
     print(f"\nSeconds for a read while one of two replicas is frozen, in {FREEZES} freezes each")
-    print_table(
-        ["", "median", "longest"],
-        [[name, f"{median(each):.2f}", f"{max(each):.2f}"] for name, each in took_s.items()],
-    )
+    print_table(["", "median", "longest", "median with none frozen"], rows)
 
 
 def measure(folder: Path) -> None:

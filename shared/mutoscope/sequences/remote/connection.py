@@ -5,7 +5,6 @@ that a slow process holds is not, as a copy of its work would only add to the lo
 """
 
 import asyncio
-import contextvars
 import logging
 import os
 import secrets
@@ -25,7 +24,7 @@ import msgspec
 from nats.errors import Error as NatsError
 
 from mutoscope.bus.connection import check_role, demands_tls, files_of, open_connection
-from mutoscope.bus.link import Link
+from mutoscope.bus.link import LONGEST_CALL_S, Link
 from mutoscope.bus.loop_thread import LoopThread
 from mutoscope.bus.tracing import trace_headers
 from mutoscope.errors import Behind, MutoscopeError
@@ -33,6 +32,7 @@ from mutoscope.protocol import subjects
 from mutoscope.protocol.sequences import Call, Endpoint, Join, Read, Reply, Scan, Tables
 from mutoscope.sequences.history import Arrays
 from mutoscope.sequences.remote import wire
+from mutoscope.sequences.remote.daemon_pool import DaemonPool
 from mutoscope.sequences.remote.inbox import Inbox, Mailbox
 from mutoscope.traffic.liveness import Liveness, Probed
 
@@ -69,6 +69,11 @@ class Peer:
     lock: threading.Lock = field(default_factory=threading.Lock)
 
 
+Wanted = Callable[[], bool]
+Attempt = Callable[[Peer, Wanted], T]
+"""A call to one peer. It gives up, where it can, once its answer is wanted no more."""
+
+
 class Connection:
     def __init__(self, url: str, wants_flight: bool) -> None:
         self.threads = ThreadPoolExecutor(FAN_OUT_THREADS, "shards")
@@ -78,6 +83,7 @@ class Connection:
         self._files = files_of(url)
         self._should_warn = wants_flight and not demands_tls(url)
         self._peers: dict[str, Peer] = {}  # by address
+        self._calls = DaemonPool()
         self._loop = LoopThread()
         try:
             self.link, self._inbox = self._loop.run(_open(url))
@@ -91,6 +97,7 @@ class Connection:
         # A Flight client closes with its last reference, which a hedged call may still hold.
         self._peers.clear()
         self.chosen.clear()
+        self._calls.close()
 
     def find(self, name: str) -> Peer:
         """Any of the processes that answer to the name. It stays the choice until it fails."""
@@ -103,71 +110,78 @@ class Connection:
     def call(self, name: str, request: Read | Join) -> Arrays:
         peer = self.find(name)
         if not (isinstance(request, Scan) and request.is_small and not request.where):
-            return self._hedged(name, peer, partial(self._call, request=request))
+            return self._hedged(name, peer, partial(self._call, request))
         # With no thread and no watch on the other end, which would cost as much as the read.
         mailbox: Mailbox = SimpleQueue()
-        reconnects = self.link.nats.stats["reconnects"]
+        reconnects = self._reconnects
         subject = self._inbox.send(peer.endpoint.address, Call(request, trace_headers()), mailbox)
         try:
-            with suppress(Empty):
-                return _arrays_of(mailbox.get(timeout=HEDGE_S))
-            late = partial(self._late_reply, mailbox, reconnects)
-            return self._hedged(name, peer, partial(self._call, request=request), late)
+            return _arrays_of(mailbox.get(timeout=HEDGE_S))
+        except Empty:
+            overdue = partial(self._overdue, mailbox, reconnects)
+            return self._hedged(name, peer, partial(self._call, request), overdue)
         finally:
             self._inbox.discard(subject)
 
     def has_flight(self, name: str) -> bool:
         """Whether bulk reads from that service can take Flight."""
-        return self._hedged(name, self.find(name), lambda peer: bool(self._flight(peer)))
+        return self._hedged(name, self.find(name), lambda peer, _: bool(self._flight(peer)))
+
+    @property
+    def _reconnects(self) -> int:
+        """When this changes, a call or its answer may have gone down with the bus."""
+        return self.link.nats.stats["reconnects"]
 
     def _hedged(
-        self, name: str, first: Peer, work: Callable[[Peer], T], late: Callable[[], T] | None = None
+        self, name: str, first: Peer, attempt: Attempt[T], overdue: Attempt[T] | None = None
     ) -> T:
-        """`late` waits for an overdue call to the `first` peer, which is not to get another."""
+        """`overdue` waits for a call that the `first` peer has had for a while already."""
         asked: dict[str, Peer] = {}
         ended: SimpleQueue[tuple[str, T | Exception]] = SimpleQueue()
 
-        def attempt(address: str, call: Callable[[], T]) -> None:
+        def run(attempt: Attempt[T], peer: Peer, address: str) -> None:
             try:
-                ended.put((address, call()))
+                ended.put((address, attempt(peer, lambda: address in asked)))
             except Exception as error:
                 ended.put((address, error))
 
-        def begin(peer: Peer, call: Callable[[], T]) -> None:
-            # A Flight call cannot be interrupted, and a pool would wait for it at the exit.
+        def begin(attempt: Attempt[T], peer: Peer) -> None:
             asked[address := peer.endpoint.address] = peer
-            run = contextvars.copy_context().run
-            threading.Thread(target=run, args=(attempt, address, call), daemon=True).start()
+            self._calls.submit(partial(run, attempt, peer, address))
 
-        begin(first, late or partial(work, first))
-        wait_s, liveness = 0 if late else HEDGE_S, Liveness(time.monotonic())
-        while True:
-            try:
-                address, outcome = ended.get(timeout=wait_s)
-            except Empty:
-                is_silent = not any(map(self._is_alive, asked.values())) and ended.empty()
-                if is_silent and (other := self._find(name, asked, HEDGE_S)):
-                    self.chosen[name] = other  # so that only the reads under way are sent twice
-                    if ended.empty():
-                        begin(other, partial(work, other))
-                elif liveness.is_lost(
-                    Probed.SILENT if is_silent else Probed.HOLDS, time.monotonic()
-                ):
-                    raise Lost from None
-                wait_s = FIND_AGAIN_S if is_silent else HEDGE_S
-                continue
-            del asked[address]
-            if not isinstance(outcome, Exception):
-                return outcome
-            if isinstance(outcome, Lost):
-                self._peers.pop(address, None)
-            if not (asked and isinstance(outcome, Lost | Behind)):
-                raise outcome
+        begin(overdue or attempt, first)
+        wait_s, liveness = 0 if overdue else HEDGE_S, Liveness(time.monotonic())
+        try:
+            while True:
+                try:
+                    address, outcome = ended.get(timeout=wait_s)
+                except Empty:
+                    if any(map(self._is_alive, asked.values())) or not ended.empty():
+                        liveness.hear(time.monotonic())
+                        wait_s = HEDGE_S
+                    elif other := self._find(name, asked, HEDGE_S):
+                        self.chosen[name] = other  # so that only reads under way are sent twice
+                        begin(attempt, other)
+                        wait_s = HEDGE_S
+                    elif liveness.is_lost(Probed.SILENT, time.monotonic()):
+                        raise Lost from None
+                    else:
+                        wait_s = FIND_AGAIN_S
+                    continue
+                del asked[address]
+                if not isinstance(outcome, Exception):
+                    return outcome
+                if isinstance(outcome, Lost):
+                    self._peers.pop(address, None)
+                if not (asked and isinstance(outcome, Lost | Behind)):
+                    raise outcome
+        finally:
+            asked.clear()
 
-    def _late_reply(self, mailbox: Mailbox, reconnects: int) -> Arrays:
-        """The call or its answer may have gone down with the bus."""
+    def _overdue(self, mailbox: Mailbox, reconnects: int, _: Peer, is_wanted: Wanted) -> Arrays:
+        """A busy store may also have dropped the call."""
         until_s = time.monotonic() + TIMEOUT_S
-        while reconnects == self.link.nats.stats["reconnects"] and time.monotonic() < until_s:
+        while is_wanted() and reconnects == self._reconnects and time.monotonic() < until_s:
             with suppress(Empty):
                 return _arrays_of(mailbox.get(timeout=HEDGE_S))
         raise Lost
@@ -183,7 +197,7 @@ class Connection:
         found = self._loop.run(_find(self.link, name, but, timeout_s))
         return self._peers.setdefault(found.address, Peer(found)) if found else None
 
-    def _call(self, peer: Peer, request: Read | Join) -> Arrays:
+    def _call(self, request: Read | Join, peer: Peer, is_wanted: Wanted) -> Arrays:
         is_bulk = isinstance(request, Join) or (isinstance(request, Scan) and not request.is_small)
         if is_bulk and (found := self._flight(peer)):
             (client, ticket), timeout_s, start_s = found, peer.timeout_s, time.monotonic()
@@ -193,13 +207,7 @@ class Connection:
             if time.monotonic() - start_s >= timeout_s:
                 # The way there is cut, which the next greeting shows, or else reads take so long.
                 peer.tried_url, peer.timeout_s = None, 4 * timeout_s
-        try:
-            call = Call(request, trace_headers())
-            reply = self._loop.run(
-                self.link.ask_patiently(subjects.CALL, peer.endpoint.address, call)
-            )
-        except NatsError as error:
-            raise Lost from error
+        reply = self._loop.run(self._over_nats(peer, Call(request, trace_headers()), is_wanted))
         if is_bulk and self._should_warn and (peer.endpoint.flight_url or "").startswith(TLS):
             self._should_warn = False
             log.warning(
@@ -208,6 +216,19 @@ class Connection:
                 peer.tried_url or peer.endpoint.flight_url,
             )
         return wire.from_reply(reply)
+
+    async def _over_nats(self, peer: Peer, call: Call, is_wanted: Wanted) -> Reply:
+        reconnects, address = self._reconnects, peer.endpoint.address
+        asking = asyncio.create_task(self.link.ask(subjects.CALL, address, call, LONGEST_CALL_S))
+        try:
+            while is_wanted() and reconnects == self._reconnects:
+                if (await asyncio.wait([asking], timeout=HEDGE_S))[0]:
+                    return asking.result()
+        except NatsError as error:
+            raise Lost from error
+        finally:
+            asking.cancel()
+        raise Lost
 
     def _flight(self, peer: Peer) -> tuple[Any, str] | None:
         """A client and a ticket, if this process may use Flight and it leads to the same peer."""
