@@ -11,7 +11,6 @@ from mutoscope.protocol.ids import are_related
 from mutoscope.protocol.stream import Extent, Listing, Tombstones
 from mutoscope.sequences.checkpoint import adopt
 from mutoscope.sequences.columns import place
-from mutoscope.sequences.files import decode_envelope
 from mutoscope.sequences.manifest import (
     NO_BASELINE,
     Manifest,
@@ -84,13 +83,7 @@ async def adopt_copy(folder: Path) -> None:
 
 async def tombstones_from(link: Link, address: str, folder: Path) -> None:
     file_set = await RemoteFiles.of(link, address, folder.name, whole=False)
-
-    def add() -> None:
-        add_tombstones(
-            folder, decode_envelope(b"".join(file_set.pieces(TOMBSTONES)), Tombstones, address)
-        )
-
-    await asyncio.to_thread(add)
+    await asyncio.to_thread(lambda: add_tombstones(folder, file_set.decode(TOMBSTONES, Tombstones)))
     await file_set.release()
 
 

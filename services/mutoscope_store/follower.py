@@ -88,11 +88,7 @@ class StoreContext:
     async def announce(self, listing: Listing) -> None:
         """Lists the table's columns, and drops its forerunners' streams."""
         schema = listing.schema
-        known = self.listings.get(schema.table)
-        if not known or (known.schema.identity, known.schema.version) < (
-            schema.identity,
-            schema.version,
-        ):
+        if listing.supersedes(self.listings.get(schema.table)):
             self.listings[schema.table] = await self.catalog.announce(listing)
         for old in list(self.extents.values()):
             if old.table == schema.table and old.identity < schema.identity:

@@ -58,17 +58,13 @@ class Replicator:
     async def start(self) -> None:
         """Returns once it has caught up, so that no reader finds it while it is behind."""
         link, everywhere = self._link, subjects.EVERYWHERE
-
-        async def on_alive(_: None) -> bool:
-            return True
-
         await link.open()
         await self._file_server.open()
         await self._context.commits.open()
         await link.serve(subjects.STORE_REPORT, everywhere, self._on_report)
         await link.serve(subjects.GROWN, everywhere, self._on_growth)
         await link.serve(subjects.READY, everywhere, self._on_probe)
-        await link.serve(subjects.ALIVE, link.address, on_alive)
+        await link.serve(subjects.ALIVE, link.address, lambda _: True)
         await link.serve(subjects.CHECKPOINT, link.address, self._on_checkpoint)
         await link.serve(subjects.STAGE, link.address, self._on_stage)
         await link.tell(subjects.LOOK, everywhere, None)
@@ -169,14 +165,14 @@ class Replicator:
             await asyncio.sleep(STEP_WAIT_S)  # the writer's answer should be the first
         return True
 
-    async def _on_report(self, report: StoreReport) -> None:
+    def _on_report(self, report: StoreReport) -> None:
         self._context.membership.hear(report, time.monotonic())
 
-    async def _on_growth(self, growth: Growth) -> None:
+    def _on_growth(self, growth: Growth) -> None:
         if follower := self._followers.get(growth.table):
             follower.grown(growth)
 
-    async def _on_probe(self, probe: Probe) -> None:
+    def _on_probe(self, probe: Probe) -> None:
         if follower := self._followers.get(probe.table):
             follower.probe(probe.receipt)
 

@@ -198,28 +198,18 @@ class Catalog:
 
     async def announce(self, listing: Listing) -> Listing:
         """Returns what is listed afterwards: a later table or version is never overwritten."""
-        ours = listing.schema
         while True:
-            known, revision = await self._read(ours.table)
-            if known and (known.schema.identity, known.schema.version) >= (
-                ours.identity,
-                ours.version,
-            ):
+            known, revision = await self._read(listing.schema.table)
+            if known and not listing.supersedes(known):
                 return known
-            with suppress(KeyWrongLastSequenceError):
-                await (await self._tables()).update(
-                    ours.table, msgspec.msgpack.encode(listing), revision
-                )
+            if await self._write(listing, revision):
                 return listing
 
     async def create(self, listing: Listing) -> None:
         """Unless a table of that name is listed already."""
-        known, revision = await self._read(table := listing.schema.table)
+        known, revision = await self._read(listing.schema.table)
         if known is None or known.schema.dropped:
-            with suppress(KeyWrongLastSequenceError):
-                await (await self._tables()).update(
-                    table, msgspec.msgpack.encode(listing), revision
-                )
+            await self._write(listing, revision)
 
     @asynccontextmanager
     async def lock(self, table: str) -> AsyncIterator[asyncio.Task[None]]:
@@ -256,6 +246,14 @@ class Catalog:
             self._buckets.clear()
             raise
         return msgspec.msgpack.decode(entry.value or b"", type=Listing), entry.revision or 0
+
+    async def _write(self, listing: Listing, revision: int) -> bool:
+        """False if another process has written since that revision."""
+        with suppress(KeyWrongLastSequenceError):
+            bucket = await self._tables()
+            await bucket.update(listing.schema.table, msgspec.msgpack.encode(listing), revision)
+            return True
+        return False
 
     async def _tables(self) -> KeyValue:
         return await self._bucket(KeyValueConfig(subjects.TABLES_BUCKET))

@@ -113,7 +113,7 @@ class Commits:
                 if not await synced.within(PROBE_EVERY_S):
                     await self.level(table, of)
 
-    async def _on_synced(self, synced: Synced) -> None:
+    def _on_synced(self, synced: Synced) -> None:
         for waiting in filter(None, map(self._waiting.get, synced.numbers)):
             if synced.trouble:
                 waiting.trouble = synced.trouble

@@ -32,7 +32,7 @@ class Stores:
         self._link = link
 
     async def open(self) -> None:
-        async def on_report(report: StoreReport) -> None:
+        def on_report(report: StoreReport) -> None:
             self.membership.hear(report, time.monotonic())
 
         self._reports = await self._link.serve(

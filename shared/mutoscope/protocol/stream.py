@@ -139,6 +139,13 @@ class Listing(Struct):
     blank: bool = False
     format: int = FORMAT
 
+    def supersedes(self, other: "Listing | None") -> bool:
+        """Whether it is of a later table of that name, or of a later version."""
+        if other is None:
+            return True
+        ours, theirs = self.schema, other.schema
+        return (ours.identity, ours.version) > (theirs.identity, theirs.version)
+
 
 class ReplicaStatus(Struct):
     """How far one store has come with one table, in serials. `trouble` says why it is stuck.

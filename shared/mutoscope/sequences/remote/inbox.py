@@ -1,8 +1,9 @@
 """Small calls over NATS, for threads that block.
 
-A NATS request makes a future, a timer and a random subject, and takes three more turns of the event
-loop to hand its answer on. That costs as much as reading a user does. Here a reply goes from the
-subscription straight to the thread that waits for it, and that thread keeps the time.
+`Link.ask` makes a future and a timer, and its answer takes two more turns of the event loop to
+reach another thread. Here a reply goes from the subscription straight to the thread that waits for
+it, and that thread keeps the time. Only a service may publish to a reader's inbox, so the subjects
+can simply be counted.
 """
 
 import asyncio

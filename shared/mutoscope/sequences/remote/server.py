@@ -6,7 +6,7 @@ import logging
 import secrets
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from typing import Any
@@ -111,24 +111,21 @@ class BulkService(Service):
             certificate = self._files.current() if self._files else None
             self._flight = _FlightServer(host, certificate, self._handle_with_ticket)
 
-        async def on_find(_: None) -> Endpoint:
+        def on_find(_: None) -> Endpoint:
             url = self._flight.url if self._flight else None
             return Endpoint(link.address, url, *self.settings.shard)
 
-        async def on_ticket(_: None) -> Ticket:
+        def on_ticket(_: None) -> Ticket:
             ticket = Ticket(self._tickets.issue(time.monotonic()), self._tickets.life_s)
             if self._flight and self._files:
                 self._flight = self._renewed(self._flight, certificate := self._files.current())
                 ticket.tls_url, ticket.tls_name = self._flight.url, certificate.names[0]
             return ticket
 
-        async def on_alive(_: None) -> bool:
-            return True
-
         link.spawn(self._keep_recording())
         await link.serve(subjects.CALL, link.address, self._on_call)
         await link.serve(subjects.TICKET, link.address, on_ticket)
-        await link.serve(subjects.ALIVE, link.address, on_alive)
+        await link.serve(subjects.ALIVE, link.address, lambda _: True)
         for name in self.found_as:
             await link.serve(subjects.FIND, name, on_find, queue=self.name)
 
@@ -152,9 +149,10 @@ class BulkService(Service):
             self._retiring.remove(server)
             await asyncio.to_thread(server.shutdown)
 
-    async def _on_call(self, call: Call) -> Reply:
-        if self.is_quick(call.request):
-            return self._reply(call)
+    def _on_call(self, call: Call) -> Reply | Coroutine[Any, Any, Reply]:
+        return self._reply(call) if self.is_quick(call.request) else self._reply_in_thread(call)
+
+    async def _reply_in_thread(self, call: Call) -> Reply:
         return await asyncio.wrap_future(self._threads.submit(self._reply, call))
 
     def _reply(self, call: Call) -> Reply:

@@ -35,7 +35,6 @@ from mutoscope.protocol.stream import (
 )
 from mutoscope.protocol.tokens import Token
 from mutoscope.sequences.checkpoint import Checkpoint, Files
-from mutoscope.sequences.files import decode_envelope
 from mutoscope.sequences.manifest import MANIFEST, Change, Manifest, read_manifest, staged_name
 from mutoscope.sequences.progress import Progress
 from mutoscope.sequences.remote.transfer import FileServer, RemoteFiles, ask_store
@@ -135,10 +134,8 @@ class BusTarget:
         found, of_each = [], []
         for address in stores:
             file_set = self.run(RemoteFiles.of(self.link, address, table, whole=False))
-            found.append(decode_envelope(b"".join(file_set.pieces(MANIFEST)), Manifest, address))
-            of_each.append(
-                decode_envelope(b"".join(file_set.pieces(TOMBSTONES)), Tombstones, address)
-            )
+            found.append(file_set.decode(MANIFEST, Manifest))
+            of_each.append(file_set.decode(TOMBSTONES, Tombstones))
             self.run(file_set.release())
         return found, union(*of_each)
 

@@ -11,6 +11,7 @@ import shutil
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TypeVar
 
 from nats.errors import Error as NatsError
 
@@ -20,7 +21,9 @@ from mutoscope.errors import MutoscopeError
 from mutoscope.protocol import subjects
 from mutoscope.protocol.stream import CheckpointRequest, Done, FileSet, Piece
 from mutoscope.sequences.checkpoint import Checkpoint, copy_files, into
+from mutoscope.sequences.files import decode_envelope
 
+T = TypeVar("T")
 PIECE_TIMEOUT_S, IDLE_S = 10.0, 3600.0
 
 
@@ -76,6 +79,10 @@ class RemoteFiles:
                 raise MutoscopeError(f"{address} went away while its files were being copied.")
             offset += len(piece)
             yield piece
+
+    def decode(self, name: str, kind: type[T]) -> T:
+        """A small file in an envelope, such as the manifest."""
+        return decode_envelope(b"".join(self.pieces(name)), kind, self._file_set.address)
 
     def copy_to(self, folder: Path) -> None:
         """The folder appears only once it is whole."""
