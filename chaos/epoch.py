@@ -9,11 +9,12 @@ import numpy as np
 
 from chaos import events
 from chaos.promise import Promise, Promises
-from chaos.stack import Stack, running
+from chaos.stack import START_S, Stack, running, time_until
 from mutoscope.join import JoinedDataset
 from mutoscope.sequences import Store, load_events
 
 EVENTS, ROWS, BATCH = 400_000, 40_000, 200
+STALL_S = 1.0
 
 
 async def trial() -> Promises:
@@ -33,7 +34,8 @@ async def trial() -> Promises:
         """Also gives the longest wait for a batch, counted from the freeze if there is one."""
         seen, longest_s = [], 0.0
         with Store.connect(stack.facts.reader_nats_url, patience_s=60) as store:
-            dataset = JoinedDataset(store.table("t"), rows, batch_size=BATCH, shuffle=True)
+            options = {"batch_size": BATCH, "shuffle": True, "connector": True}
+            dataset = JoinedDataset(store.table("t"), rows, **options)
             loader, last_s = (
                 DataLoader(dataset, None, num_workers=2, multiprocessing_context="spawn"),
                 None,
@@ -42,8 +44,11 @@ async def trial() -> Promises:
                 longest_s = max(longest_s, time.monotonic() - (last_s or time.monotonic()))
                 seen += zip(batch.rows["n"].tolist(), batch.history.lengths.tolist(), strict=True)
                 if batch.step % 30 == 29 and harms:
-                    os.kill(*(harm := harms.pop()))
-                    longest_s *= harm[1] != signal.SIGSTOP
+                    pid, how = harms.pop()
+                    if how == signal.SIGSTOP:  # no read can be hedged until its twin is back
+                        asyncio.run(time_until(stack.is_whole, START_S))
+                        longest_s = 0.0
+                    os.kill(pid, how)
                 last_s = time.monotonic()
         return sorted(seen) == expected and not harms, longest_s
 
@@ -69,3 +74,9 @@ async def trial() -> Promises:
                 is_exact,
                 f"{ROWS:,} rows, and the longest wait for a batch was {longest_s:.1f} s",
             )
+            if replicas > 1:
+                yield Promise(
+                    f"A frozen replica holds a batch up for at most {STALL_S:.0f} s",
+                    longest_s <= STALL_S,
+                    f"{longest_s:.2f} s",
+                )

@@ -106,7 +106,7 @@ async def soak(stack: Stack, port: int, series: Series, faults: Counter[str]) ->
                 .select(["user"])
                 .append_column("time", [[time.time()] * 2560])
             )
-            list(JoinedDataset(own.table("t"), rows, last=200))
+            list(JoinedDataset(own.table("t"), rows, last=200, connector=True))
 
     async with mutoscope.connect(stack.facts.nats_url) as client:
         with Store.connect(stack.facts.reader_nats_url) as store:

@@ -73,7 +73,7 @@ async def ingest(url: str, table: Table, users: np.ndarray, sending: Callable) -
 def bulk(store: Store, folder: Path, sending: Callable) -> None:
     rows = cycle(data.row_batches(pq.read_table(folder / "rows.parquet")))
     wanted = {"columns": data.READ, "last": 2000}
-    dataset = JoinedDataset(store.table("t"), folder / "rows.parquet", connector=False, **wanted)
+    dataset = JoinedDataset(store.table("t"), folder / "rows.parquet", **wanted)
     table = store.table("t")
     ways: dict[str, Callable[[], Iterator[object]]] = {
         "a dataset, as of its start": lambda: (batch for _ in count() for batch in dataset),

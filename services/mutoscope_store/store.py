@@ -50,13 +50,14 @@ class Replicator:
         self._context = StoreContext(link, settings, folder)
         self._file_server = FileServer(link)
         self._followers: dict[str, Follower] = {}
+        self._warm: set[str] = set()
         self._lock = os.open(folder.path, os.O_RDONLY)
         self._is_writer = False
         self._looking = asyncio.Lock()
         self._looked_s = 0.0
 
     async def start(self) -> None:
-        """Returns once it has caught up, so that no reader finds it while it is behind."""
+        """Returns once it has caught up, so that no reader finds it while it is behind or cold."""
         link, everywhere = self._link, subjects.EVERYWHERE
         await link.open()
         await self._file_server.open()
@@ -73,9 +74,10 @@ class Replicator:
         link.spawn(self._keep_reporting())
         await self._look()
         link.spawn(self._keep_looking())
-        link.spawn(self._stand_by())
         await asyncio.gather(*(follower.catch_up() for follower in self._followers.values()))
         await self._report()
+        await self._warm_up()
+        link.spawn(self._keep_warm())
 
     async def stop(self) -> None:
         await self._link.close()
@@ -104,17 +106,19 @@ class Replicator:
             self._folder.tidy()
             self._file_server.tidy()
 
-    async def _stand_by(self) -> None:
-        """A store that has a replica may get its readers at any moment, so it warms up for them."""
-        context, warm = self._context, set[str]()
+    async def _warm_up(self) -> None:
+        """A store that has a replica may get its readers at any moment."""
+        me, context = self._link.address, self._context
+        for name in self._followers.keys() - self._warm:
+            if any(context.membership.replicas(me, context.settings.shard, name, time.monotonic())):
+                with suppress(MutoscopeError, OSError):  # its readers will hear of that
+                    if await asyncio.to_thread(warm_up, self._folder, name):
+                        self._warm.add(name)
+
+    async def _keep_warm(self) -> None:
         while True:
-            for name in self._followers.keys() - warm:
-                me, shard, now_s = self._link.address, context.settings.shard, time.monotonic()
-                if any(context.membership.replicas(me, shard, name, now_s)):
-                    with suppress(MutoscopeError, OSError):  # its readers will hear of that
-                        if await asyncio.to_thread(warm_up, self._folder, name):
-                            warm.add(name)
             await asyncio.sleep(REPORT_EVERY_S)
+            await self._warm_up()
 
     async def _keep_reporting(self) -> None:
         while True:
