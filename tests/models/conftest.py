@@ -3,6 +3,7 @@ from functools import partial
 import pytest
 import torch._inductor.config
 
+import bfloat16
 import pipelines
 
 
@@ -16,6 +17,12 @@ def folders(tmp_path_factory):
             return self[name]
 
     return Folders()
+
+
+@pytest.fixture(autouse=True)
+def quick_bfloat16():
+    with bfloat16.emulated():
+        yield
 
 
 @pytest.fixture(autouse=True)
