@@ -123,6 +123,10 @@ def pytest_runtest_setup(item):
         print(pytest.importorskip("benchmarks.encoders").use_random_encoders_if_offline())
 
 
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk through all of torch and diffusers
+
+
 def pytest_collection_modifyitems(items):
     """The longest files go first, so that no process is left running one alone at the end."""
     folders = ["models", "stack", "services", "web", "ledger", "infra", "traffic", "sequences"]

@@ -5,17 +5,16 @@ import base64
 import json
 import os
 import subprocess
-import sys
+import tempfile
 import time
 from pathlib import Path
 
 import nats
 
 import mutoscope
+from fork_server import MUTOSCOPE, spawn
 from mutoscope.stack import nats_server
 from samples import TINY
-
-MUTOSCOPE = [sys.executable, "-m", "mutoscope"]
 
 
 def environment(**extra):
@@ -26,7 +25,15 @@ def environment(**extra):
 
 def command(*arguments, **extra):
     arguments = [*MUTOSCOPE, *map(str, arguments)]
-    return subprocess.run(arguments, capture_output=True, text=True, env=environment(**extra))
+    with tempfile.TemporaryFile("w+") as stdout, tempfile.TemporaryFile("w+") as stderr:
+        process = spawn(arguments, env=environment(**extra), stdout=stdout, stderr=stderr)
+        try:
+            process.wait()
+        finally:
+            process.kill()
+        stdout.seek(0)
+        stderr.seek(0)
+        return subprocess.CompletedProcess(arguments, process.wait(), stdout.read(), stderr.read())
 
 
 def wait_for(condition, timeout_s=60):
@@ -110,7 +117,7 @@ class Fleet:
         ready = self.log.count(" is ready in region ") + len(services)
         with (self.folder / "services.log").open("a") as log:
             started = [
-                subprocess.Popen([*MUTOSCOPE, "run", *service.split()], stderr=log, env=env)
+                spawn([*MUTOSCOPE, "run", *service.split()], stderr=log, env=env)
                 for service in services
             ]
         self.processes += started

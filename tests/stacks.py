@@ -14,6 +14,7 @@ import asyncpg
 import requests
 
 from fleet import MUTOSCOPE, command, environment, wait_for
+from fork_server import spawn
 from mutoscope.stack import nats_server, postgres
 from programs import program
 from samples import TINY
@@ -71,6 +72,7 @@ class Http:
 
 class Stack(Http):
     model = "stand_ins:Scripted"
+    spawn = staticmethod(spawn)
 
     def __init__(self, folder, *flags, **extra):
         self.folder, self._flags, self._extra = folder, flags, extra
@@ -96,7 +98,7 @@ class Stack(Http):
     def start(self, *flags):
         arguments = ["up", "--data", self.folder, "--port", "0", "--model", self.model]
         with self._log.open("a") as log:
-            self.launcher = subprocess.Popen(
+            self.launcher = self.spawn(
                 [*MUTOSCOPE, *arguments, *self._flags, *flags],
                 env=environment(**{"CUDA_VISIBLE_DEVICES": ""} | self._extra),
                 stderr=log,
@@ -129,6 +131,12 @@ class Stack(Http):
 
     def sql(self, query, *arguments):
         return sql(self.facts["postgres_url"], query, *arguments)
+
+
+class UnforkedStack(Stack):
+    """Each process is started as a user's is, for a test of its parent, arguments or memory."""
+
+    spawn = subprocess.Popen
 
 
 class Postgres:

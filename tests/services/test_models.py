@@ -11,7 +11,7 @@ from PIL import Image
 import mutoscope
 from fleet import Diary, command, error_of, until, wait_for
 from samples import TINY, bomb, frames_of, saved
-from stacks import JOBS, Stack
+from stacks import JOBS, UnforkedStack
 
 ROOT = Path(__file__).parents[2]
 RED = saved(Image.new("RGB", (40, 30), "red"))
@@ -29,7 +29,7 @@ def is_red(frame):
 def test_one_stack_serves_several_models_each_gpu_once_and_a_picture_as_a_parameter(tmp_path):
     flags = ["--model", "fade=examples.crossfade:Crossfade"]
     paths = os.pathsep.join([str(ROOT), str(ROOT / "tests")])
-    with Stack(tmp_path, *flags, CUDA_VISIBLE_DEVICES="3,4,5,6", PYTHONPATH=paths) as stack:
+    with UnforkedStack(tmp_path, *flags, CUDA_VISIBLE_DEVICES="3,4,5,6", PYTHONPATH=paths) as stack:
         workers = [
             psutil.Process(p["pid"]) for p in stack.facts["processes"] if p["service"] == "worker"
         ]

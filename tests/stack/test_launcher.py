@@ -12,7 +12,7 @@ import mutoscope
 from fleet import command, wait_for
 from mutoscope.stack.postgres import remove_cluster
 from samples import PHOTO, TINY
-from stacks import Postgres, Stack
+from stacks import Postgres, Stack, UnforkedStack
 
 
 def described(folder):
@@ -28,7 +28,7 @@ def is_running(process):
 
 def test_a_stack_describes_itself_and_serves_each_region(tmp_path):
     folder = tmp_path / 'my "data" $HOME'
-    with Stack(folder, "--regions", "west, east", "--workers", "2"):
+    with UnforkedStack(folder, "--regions", "west, east", "--workers", "2"):
         facts = described(folder)
         assert stat.S_IMODE((folder / "stack.json").stat().st_mode) == 0o600
         assert len({facts[f"{role}nats_url"] for role in ("", "reader_", "admin_")}) == 3
@@ -49,7 +49,10 @@ def test_a_stack_describes_itself_and_serves_each_region(tmp_path):
 
 
 def test_every_child_that_dies_is_replaced(tmp_path):
-    with Stack(tmp_path) as stack, mutoscope.connect_blocking(stack.facts["nats_url"]) as client:
+    with (
+        UnforkedStack(tmp_path) as stack,
+        mutoscope.connect_blocking(stack.facts["nats_url"]) as client,
+    ):
 
         def serves():
             try:
@@ -67,7 +70,7 @@ def test_every_child_that_dies_is_replaced(tmp_path):
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_no_process_outlives_the_launcher(tmp_path, ending):
-    with Stack(tmp_path) as stack:
+    with UnforkedStack(tmp_path) as stack:
         launcher = stack.launcher
         family = psutil.Process(launcher.pid).children(recursive=True)
         launcher.send_signal(ending)

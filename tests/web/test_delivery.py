@@ -21,13 +21,13 @@ from apps import App, bulk, files_in
 from fleet import Diary, wait_for
 from mutoscope_gateway.video_store import VideoStores
 from samples import TINY, noise, saved
-from stacks import JOBS, Minio, Stack
+from stacks import JOBS, Minio, UnforkedStack
 
 ASYNC, ORIGIN = {"Prefer": "respond-async"}, "https://app.example.com"
 HUGE_BYTES = 77_000_000
 
 
-class BulkyStack(Stack):
+class BulkyStack(UnforkedStack):
     model = "apps:Bulky"
 
 

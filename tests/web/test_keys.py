@@ -13,7 +13,7 @@ from collector import Collector
 from fleet import command, wait_for
 from mutoscope.traffic.rate_limiter import RateLimiter
 from samples import TINY
-from stacks import JOBS, Http, Stack
+from stacks import JOBS, Http, UnforkedStack
 
 
 def test_a_key_is_stored_hashed_works_at_once_and_ends_when_revoked(stack):
@@ -173,7 +173,7 @@ def test_jobs_come_in_pages_and_by_a_part_of_their_prompt_or_id(stack):
 
 
 def test_secrets_are_the_stacks_own_and_reach_no_log_trace_or_command_line(stack, tmp_path):
-    with Collector() as collector, Stack(tmp_path / "data", **collector.settings) as other:
+    with Collector() as collector, UnforkedStack(tmp_path / "data", **collector.settings) as other:
         facts, caller = other.facts, other.new_caller()
         urls = [url for name, url in facts.items() if name.endswith(("nats_url", "postgres_url"))]
         secrets = [facts["api_key"], caller.key, *(urlsplit(url).password for url in urls)]
