@@ -154,7 +154,7 @@ def _become(caller):
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(env)
-    sys.argv[1:] = arguments
+    sys.argv[1:], sys.orig_argv = arguments, [*MUTOSCOPE, *arguments]
     sys.path[:0] = [folder, *filter(None, env.get("PYTHONPATH", "").split(os.pathsep))]
     if arguments[:1] == ["up"]:  # whose services are forks too
         children = importlib.import_module("mutoscope.stack.children")
