@@ -41,10 +41,11 @@ def fleet(tmp_path):
         yield started
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def shared_fleet(tmp_path_factory):
     """A gateway, a router and one worker, for tests that leave them as they found them.
 
+    Like the other shared services it ends with its file, as even idle ones use the processor.
     The router learns costs from earlier tests' jobs, so its wait is one that no cost can exceed.
     """
     with Fleet(tmp_path_factory.mktemp("fleet")) as started:
@@ -64,7 +65,7 @@ async def client(shared_fleet):
             await asyncio.sleep(0.1)
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def served(tmp_path_factory):
     """A store and a connector. Tests share its folder, `served.store`, with a table each."""
     with Fleet(tmp_path_factory.mktemp("served")) as started:
@@ -90,7 +91,7 @@ def new_twin(served):
     return lambda: Twin(served.store, f"t{uuid.uuid4().hex}")
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def stack(tmp_path_factory):
     """`mutoscope up` with one worker, for tests that leave it as they found it."""
     with Stack(tmp_path_factory.mktemp("stack"), "--max-wait", "3600") as started:

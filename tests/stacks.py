@@ -1,13 +1,17 @@
 """A whole stack from `mutoscope up`, a PostgreSQL of a test's own, and calls over HTTP."""
 
 import asyncio
+import atexit
 import base64
 import json
 import re
 import signal
 import subprocess
+import tempfile
 import uuid
 from contextlib import suppress
+from functools import cache
+from pathlib import Path
 from urllib.parse import quote
 
 import asyncpg
@@ -31,6 +35,23 @@ def sql(url, query, *arguments):
             await connection.close()
 
     return asyncio.run(run())
+
+
+@cache
+def _empty_cluster():
+    atexit.register((made := tempfile.TemporaryDirectory()).cleanup)
+    postgres.Cluster(folder := Path(made.name), postgres.installations(), group=0)
+    atexit.register(postgres.remove_cluster, folder)
+    with (folder / postgres.NAME / "data/postgresql.conf").open("a") as settings:
+        settings.write("fsync = off\n")  # tests kill processes, and never the machine
+    return folder / postgres.NAME
+
+
+def give_cluster(folder):
+    """A copy costs far less than initdb."""
+    if not (home := folder / postgres.NAME).exists():
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        subprocess.check_call(["cp", "-a", f"{_empty_cluster()}/.", postgres._home(home)])
 
 
 class Http:
@@ -80,6 +101,7 @@ class Stack(Http):
 
     def __enter__(self):
         try:
+            self._prepare()
             self.start()
         except BaseException:
             self.__exit__()
@@ -90,6 +112,10 @@ class Stack(Http):
         self.stop(signal.SIGKILL)
         postgres.remove_cluster(self.folder)
         print(self.log[-20_000:])
+
+    def _prepare(self):
+        if "--no-ledger" not in self._flags and "MUTOSCOPE_POSTGRES_URL" not in self._extra:
+            give_cluster(self.folder)
 
     @property
     def log(self):
@@ -134,14 +160,18 @@ class Stack(Http):
 
 
 class UnforkedStack(Stack):
-    """Each process is started as a user's is, for a test of its parent, arguments or memory."""
+    """Started wholly as a user's is, for a test of a process's parent, arguments or memory."""
 
     spawn = subprocess.Popen
+
+    def _prepare(self):
+        """The launcher makes its own cluster."""
 
 
 class Postgres:
     def __init__(self, folder):
         self._folder = folder
+        give_cluster(folder)
         self._cluster = postgres.Cluster(folder, postgres.installations(), group=0)
         self.port = nats_server.choose_port(0)
         self.url = self._cluster.url(self.port)
