@@ -1,6 +1,6 @@
 """Products in bfloat16 at the speed of float32, on a CPU that has no instructions for them.
 
-There torch falls back on loops that are a hundred times slower. These kernels compute what the
+There torch falls back on loops that are many times slower. These kernels compute what the
 instructions do: bfloat16 goes in, is summed in float32, and is rounded once.
 """
 
@@ -9,16 +9,15 @@ from contextlib import contextmanager
 
 import torch
 
+from mutoscope.diffusion.acceleration import has_bfloat16
+
 PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "convolution", "convolution_backward")
 
 
 @contextmanager
 def emulated():
     with torch.library._scoped_library("aten", "IMPL") as library:
-        if (
-            torch.backends.mkldnn.is_available()
-            and not torch.ops.mkldnn._is_mkldnn_bf16_supported()
-        ):
+        if not has_bfloat16(torch.device("cpu")):
             with warnings.catch_warnings(action="ignore"):  # of overriding a kernel
                 for name in PRODUCTS:
                     own = torch.library.get_kernel(f"aten::{name}", "CPU")

@@ -90,12 +90,19 @@ def test_the_waypoints_of_a_straight_flow_lie_on_its_line(passes, steps):
 @pytest.mark.parametrize("quick", [torch.float32, torch.bfloat16])
 def test_the_faster_precision_wins_and_the_verdict_is_kept(tmp_path, monkeypatch, quick):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(acceleration, "has_bfloat16", lambda _: True)
 
     def favouring(winner):
         return lambda dtype: lambda: time.sleep(0 if dtype == winner else 0.02)
 
     assert acceleration.faster_dtype("stage", CPU, favouring(quick)) == quick
     assert acceleration.faster_dtype("stage", CPU, favouring(None)) == quick
+
+
+def test_bfloat16_is_not_even_timed_on_a_cpu_that_lacks_it(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(acceleration, "has_bfloat16", lambda _: False)
+    assert acceleration.faster_dtype("stage", CPU, lambda _: pytest.fail("timed")) == torch.float32
 
 
 def test_without_a_compiler_it_runs_eagerly_and_says_so(monkeypatch, caplog):

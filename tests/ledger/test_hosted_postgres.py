@@ -139,7 +139,7 @@ async def test_a_shared_session_neither_changes_a_query_nor_keeps_a_trace_of_it(
                 assert (str(time), text) == (str(moment), '"2025-03-14T01:02:03.000004+00:00"')
             with pytest.raises(LedgerDown, match="absent"):
                 await database.fetch("SELECT absent")
-            await database.run_long("VACUUM FULL keys, rows")
+            await database.rewrite("keys", "rows")
             assert rows_of(url, "SELECT 0.1::float8 + 0.2 AS x", tmp_path) == [{"x": 0.1 + 0.2}]
             assert other.execute(SESSION).fetchone() == before
             other.execute("DEALLOCATE ALL")
