@@ -14,11 +14,12 @@ from mutoscope.errors import MutoscopeError
 from mutoscope.protocol.ids import folded
 from mutoscope.sequences.sources.quotes import DOUBLED, Quoting, blocks_of
 from mutoscope.sequences.sources.source import BATCH_ROWS, ReadOptions, Source
-from mutoscope.sequences.sources.sql import literal, querying, quoted
+from mutoscope.sequences.sources.sql import Copy, literal, quoted
 
 DELIMITERS = (",", "\t", ";", "|", "::", " ")
 SPELT_DELIMITERS = {"\\t": "\t", "tab": "\t", "space": " "}
 TYPE_SUFFIX = re.compile(r":(token|float)(_seq)?$")  # as RecBole's headers have
+IF_NO_HEADER = "or, if the file has no header, pass --names."
 CAUSES = {
     "MISSING COLUMNS": "it has too few fields, so it may be cut short",
     "TOO MANY COLUMNS": "it has too many fields. A value that holds the separator needs quotes",
@@ -36,14 +37,14 @@ def _fields(line: str, delimiter: str) -> list[str]:
 
 class DelimitedSource(Source):
     def __init__(
-        self, head: list[str], blocks: Iterable[str], label: str, options: ReadOptions, copy: Path
+        self, head: list[str], blocks: Iterable[str], options: ReadOptions, copy: Copy
     ) -> None:
-        self.label, self._copy = label, copy
-        self._delimiter, self.names, self._skipped_lines = _find_layout(head, label, options)
+        self.label, self._copy = copy.label, copy
+        self._delimiter, self.names, self._skipped_lines = _find_layout(head, self.label, options)
         self.may_have_decimal_commas = self._delimiter == ";"
         self._rejected: list[tuple[int, str, str]] = []
         quoting, is_padded = Quoting(self._delimiter), False
-        with _opened(copy, "w") as plain:
+        with _opened(copy.path, "w") as plain:
             for number, block in enumerate(blocks):
                 self.ends_mid_line = not block.endswith("\n")
                 if number == 0:
@@ -57,12 +58,12 @@ class DelimitedSource(Source):
     def batches(self) -> Iterator[pa.RecordBatch]:
         columns = {f"c{i}": "VARCHAR" for i in range(len(self.names))}
         query = (
-            f"FROM read_csv({literal(self._copy)}, delim = {quoted(self._delimiter)}, "
+            f"FROM read_csv({literal(self._copy.path)}, delim = {quoted(self._delimiter)}, "
             f"columns = {columns}, auto_detect = false, header = false, quote = '\"', "
             "escape = '\"', new_line = '\\n', compression = 'none', hive_partitioning = false, "
             "store_rejects = true)"
         )
-        with querying(self._copy, self.label) as duck:
+        with self._copy.querying() as duck:
             yield from duck.sql(query).to_arrow_reader(BATCH_ROWS)
             self._rejected = duck.execute(
                 "SELECT line_byte_position, min(error_type::VARCHAR), min(csv_line[:4000]) "
@@ -97,7 +98,7 @@ class DelimitedSource(Source):
             rb'(?:(?:^|%b)(?:"(?:[^"]|"")*+"|(?!"))(?:(?!%b).)*+)++\Z' % (between, between), re.S
         )
         record, end, first = b"", 0, 0
-        with self._copy.open("rb") as file:
+        with self._copy.path.open("rb") as file:
             for number, line in enumerate(file, self._skipped_lines + 1):
                 first, record, end = first if record else number, record + line, end + len(line)
                 if b'"' not in record or (b'"' in line and closed.match(record)):
@@ -110,8 +111,8 @@ class DelimitedSource(Source):
 
     def _tidy(self, quoting: Quoting) -> None:
         """Only the whole file shows how it is quoted, and so which spaces lie outside quotes."""
-        untidy = self._copy.rename(f"{self._copy}.untidy")
-        with _opened(untidy, "r") as text, _opened(self._copy, "w") as plain:
+        untidy = (path := self._copy.path).rename(f"{path}.untidy")
+        with _opened(untidy, "r") as text, _opened(path, "w") as plain:
             for block in blocks_of(text, backslashed=quoting.is_backslashed):
                 plain.write(
                     self._trimmed(quoting.standard(block) if quoting.is_backslashed else block)
@@ -173,15 +174,9 @@ def _find_layout(head: list[str], label: str, options: ReadOptions) -> tuple[str
         )
     wanted = " and ".join(repr(name) for name in (options.user, options.time) if name)
     if options.user is None:
-        raise MutoscopeError(
-            f"{label}: no header names a column {wanted}. {found} Check --time-column."
-        )
-    if options.time is None:
-        raise MutoscopeError(
-            f"{label}: no header names a column {wanted}. {found} Check --user or, if the file has "
-            "no header, pass --names."
-        )
-    raise MutoscopeError(
-        f"{label}: no header names the columns {wanted}. {found} Check --user and --time or, if "
-        f"the file has no header, pass --names.{options.if_no_time}"
-    )
+        what, advice = "a column", "Check --time-column."
+    elif options.time is None:
+        what, advice = "a column", f"Check --user {IF_NO_HEADER}"
+    else:
+        what, advice = "the columns", f"Check --user and --time {IF_NO_HEADER}{options.if_no_time}"
+    raise MutoscopeError(f"{label}: no header names {what} {wanted}. {found} {advice}")

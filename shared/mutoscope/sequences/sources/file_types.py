@@ -20,6 +20,7 @@ from mutoscope.sequences.sources.delimited import DelimitedSource
 from mutoscope.sequences.sources.json_lines import JsonSource, json_start
 from mutoscope.sequences.sources.quotes import MAX_LINE, blocks_of
 from mutoscope.sequences.sources.source import ParquetSource, ReadOptions, Source
+from mutoscope.sequences.sources.sql import Copy
 
 HEAD_LINES = 200
 CODECS: dict[str, tuple[bytes, Callable[[BinaryIO], Any]]] = {
@@ -42,19 +43,19 @@ UNMARKED_CODECS = {".snappy": "Snappy", ".sz": "Snappy", ".br": "Brotli", ".defl
                    ".lzo": "LZO", ".lz4": "Hadoop's LZ4", ".Z": "LZW"}  # fmt: skip
 
 
-def open_source(path: Path, label: str, options: ReadOptions, copy: Path) -> Source:
-    """`copy` is a scratch file, for text made plain: unzipped, UTF-8, with one kind of newline."""
+def open_source(path: Path, options: ReadOptions, copy: Copy) -> Source:
+    label = copy.label
     with path.open("rb") as raw:
         codec = next((name for name, (mark, _) in CODECS.items() if re.match(mark, raw.peek())), "")
         try:
             stream = io.BufferedReader(CODECS[codec][1](raw)) if codec else raw
             if not (start := stream.peek(512)).startswith(b"PAR1"):
                 _check_kind(start, label, bool(codec))
-                return _open_text(cast(BinaryIO, stream), label, options, copy)
+                return _open_text(cast(BinaryIO, stream), options, copy)
             if codec or not raw.seekable():
-                with copy.open("wb") as plain:
+                with copy.path.open("wb") as plain:
                     shutil.copyfileobj(stream, plain)
-                return ParquetSource(copy, label)
+                return ParquetSource(copy.path, label)
             return ParquetSource(path, label)
         except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
             if not codec or getattr(error, "errno", None):  # such as a full disk
@@ -74,7 +75,7 @@ def _check_kind(start: bytes, label: str, is_unpacked: bool) -> None:
         )
 
 
-def _open_text(stream: BinaryIO, label: str, options: ReadOptions, copy: Path) -> Source:
+def _open_text(stream: BinaryIO, options: ReadOptions, copy: Copy) -> Source:
     try:
         codecs.lookup(options.encoding)
         text = io.TextIOWrapper(stream, options.encoding, "surrogateescape")
@@ -83,13 +84,13 @@ def _open_text(stream: BinaryIO, label: str, options: ReadOptions, copy: Path) -
     lines = islice(iter(lambda: text.readline(MAX_LINE), ""), HEAD_LINES)
     start = "".join(lines).removeprefix("\ufeff")
     if not start.strip():
-        raise MutoscopeError(f"{label} is empty.")
+        raise MutoscopeError(f"{copy.label} is empty.")
     if "\0" in start[:100]:
-        raise _not_text(label, options)
+        raise _not_text(copy.label, options)
     head, blocks = start.split("\n"), blocks_of(text, start)
     if not options.names and (first := json_start(head)) is not None:
-        return JsonSource(head, first, blocks, label, copy)
-    return DelimitedSource(head, blocks, label, options, copy)
+        return JsonSource(head, first, blocks, copy)
+    return DelimitedSource(head, blocks, options, copy)
 
 
 def _not_text(label: str, options: ReadOptions) -> MutoscopeError:

@@ -4,7 +4,6 @@ import json
 import re
 from collections.abc import Iterable, Iterator
 from itertools import islice
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -13,7 +12,7 @@ from mutoscope.errors import MutoscopeError
 from mutoscope.protocol.ids import folded
 from mutoscope.sequences.sources.column_types import names_ids, names_versions
 from mutoscope.sequences.sources.source import BATCH_ROWS, LIST_BATCH_ROWS, Source
-from mutoscope.sequences.sources.sql import literal, querying, quoted
+from mutoscope.sequences.sources.sql import Copy, literal, quoted
 
 NUMBER_SHAPES = ("UBIGINT", "BIGINT", "HUGEINT", "DOUBLE")
 COMMENT = re.compile(r"\n[ \t]*(#|//)[^\n]*")
@@ -44,18 +43,16 @@ def _stands_alone(line: str) -> bool:
 
 
 class JsonSource(Source):
-    def __init__(
-        self, head: list[str], start: int, blocks: Iterable[str], label: str, copy: Path
-    ) -> None:
-        is_array = head[start].lstrip().startswith("[")
-        self.label, self._copy, self._is_array = label, copy, is_array
+    def __init__(self, head: list[str], start: int, blocks: Iterable[str], copy: Copy) -> None:
+        is_array, path = head[start].lstrip().startswith("["), copy.path
+        self.label, self._copy, self._is_array = copy.label, copy, is_array
         self._rejected: list[int] = []
-        with copy.open("w", encoding="utf-8", errors="surrogateescape", newline="") as plain:
+        with path.open("w", encoding="utf-8", errors="surrogateescape", newline="") as plain:
             for number, block in enumerate(blocks):  # emptied lines keep the others' numbers
                 rest = "\n" * start + block.split("\n", start)[-1] if number == 0 else block
                 plain.write(COMMENT.sub("\n", f"\n{rest}")[1:])
         form = "'array'" if is_array else "'newline_delimited', ignore_errors = true"
-        self._objects = f"read_json_objects({literal(copy)}, compression = 'none', format = {form})"
+        self._objects = f"read_json_objects({literal(path)}, compression = 'none', format = {form})"
         query = (
             f"SELECT json_group_structure(json) FROM {self._objects} WHERE starts_with(json, '{{')"
         )
@@ -65,7 +62,7 @@ class JsonSource(Source):
         for key in self._shapes:
             self._spellings.setdefault(folded(key), []).append(key)
         if not self._shapes:
-            raise MutoscopeError(f"{label}, line 1: each line must be one whole JSON object.")
+            raise MutoscopeError(f"{self.label}, line 1: each line must be one whole JSON object.")
         self.names = [keys[0] for keys in self._spellings.values()]
         self.typed = frozenset(filter(self._is_text, self._shapes))
 
@@ -97,17 +94,16 @@ class JsonSource(Source):
     def rejects(self) -> tuple[int, str]:
         if not self._rejected:
             return 0, ""
-        return len(
-            self._rejected
-        ), f"{self.place(self._rejected[0])}: it is not a whole JSON object."
+        first = self.place(self._rejected[0])
+        return len(self._rejected), f"{first}: it is not a whole JSON object."
 
     def place(self, row: int) -> str:
         if self._is_array:
             return super().place(row)
-        with self._copy.open("rb") as file:
+        with self._copy.path.open("rb") as file:
             lines = (number for number, line in enumerate(file, 1) if line.strip())
             return f"{self.label}, line {next(islice(lines, row, None))}"
 
     def _run(self, query: str, rows: int) -> Iterator[pa.RecordBatch]:
-        with querying(self._copy, self.label) as duck:
+        with self._copy.querying() as duck:
             yield from duck.sql(query).to_arrow_reader(rows)

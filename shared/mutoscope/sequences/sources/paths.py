@@ -21,6 +21,7 @@ from mutoscope.sequences.sources.addresses import resolve, shown
 from mutoscope.sequences.sources.file_types import open_source
 from mutoscope.sequences.sources.partitions import is_pair, natural, pair_of, with_partitions
 from mutoscope.sequences.sources.source import ArrowSource, ReadOptions, Source
+from mutoscope.sequences.sources.sql import Copy, Database
 from mutoscope.sequences.sources.table_formats import refuse_table_formats
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
@@ -77,15 +78,15 @@ def open_files(
     files: list[File], options: ReadOptions, scratch: Path, columns: Collection[str] = ()
 ) -> list[Source]:
     """Any folder of a file's partition gives it one of `columns`, wherever the user began."""
-    wanted, sources = set(map(folded, columns)), []
+    wanted, database, sources = set(map(folded, columns)), Database(scratch), []
     for number, file in enumerate(files):
         source: Source
         if file.table is not None:
             source = ArrowSource(file.table)
         else:
-            copy = scratch / f"{number}.object"
-            path = _downloaded(file, copy) if file.system else Path(file.path)
-            source = open_source(path, file.label, options, scratch / str(number))
+            fetched = scratch / f"{number}.object"
+            path = _downloaded(file, fetched) if file.system else Path(file.path)
+            source = open_source(path, options, Copy(scratch / str(number), file.label, database))
         outer = [folder for folder in file.partition if folded(pair_of(folder)[0]) in wanted]
         sources.append(with_partitions(source, [*outer, *file.folders]))
     return sources

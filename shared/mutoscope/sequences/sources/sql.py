@@ -3,13 +3,16 @@
 import glob
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from mutoscope.errors import MutoscopeError
 
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
+
+SESSION = "SET enable_progress_bar = false; SET TimeZone = 'UTC'"
 
 
 def connect_duckdb(scratch: Path) -> "DuckDBPyConnection":
@@ -22,22 +25,43 @@ def connect_duckdb(scratch: Path) -> "DuckDBPyConnection":
         "autoinstall_known_extensions": "false",
         "enable_external_file_cache": "false",
     }
-    connection = duckdb.connect(config={**settings})
-    connection.execute("SET enable_progress_bar = false; SET TimeZone = 'UTC'")
-    return connection
+    return duckdb.connect(config={**settings}).execute(SESSION)
 
 
-@contextmanager
-def querying(copy: Path, label: str) -> Iterator["DuckDBPyConnection"]:
-    """For queries on the copy of a user's file. Their errors name that file, by its label."""
-    import duckdb
+class Database:
+    """One DuckDB for all the text files of a load, as it takes longer to start than to read a
+    small file. It starts with the first query, and ends with the last source that holds it."""
 
-    with connect_duckdb(copy.parent) as connection:
-        try:
-            yield connection
-        except (duckdb.Error, OSError) as error:
-            cause = str(error).splitlines()[0].replace(str(copy), label)
-            raise MutoscopeError(f"{label}: {cause}") from error
+    def __init__(self, scratch: Path) -> None:
+        self._scratch = scratch
+
+    @cached_property
+    def _connection(self) -> "DuckDBPyConnection":
+        return connect_duckdb(self._scratch)
+
+    def cursor(self) -> "DuckDBPyConnection":
+        """Each has its own table of rejected rows."""
+        return self._connection.cursor().execute(SESSION)
+
+
+class Copy(NamedTuple):
+    """Where a user's file is made plain: unzipped, UTF-8, with one kind of newline."""
+
+    path: Path
+    label: str
+    database: Database
+
+    @contextmanager
+    def querying(self) -> Iterator["DuckDBPyConnection"]:
+        """Errors name the user's file, by its label."""
+        import duckdb
+
+        with self.database.cursor() as cursor:
+            try:
+                yield cursor
+            except (duckdb.Error, OSError) as error:
+                cause = str(error).splitlines()[0].replace(str(self.path), self.label)
+                raise MutoscopeError(f"{self.label}: {cause}") from error
 
 
 def literal(path: Path) -> str:
