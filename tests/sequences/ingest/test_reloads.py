@@ -325,9 +325,29 @@ def test_sources_that_were_loaded_together_each_replace_only_their_own(tmp_path)
     assert loaded(write("log/app", 16, 100))[0] == 590
 
 
-def test_a_partition_from_another_folder_replaces_the_only_source_and_says_so(tmp_path):
-    for source in ("raw", "cleaned"):
-        (folder := tmp_path / source / "day=2025-03-14").mkdir(parents=True)
-        (folder / "part.csv").write_text(f"user,time,item\n1,2025-03-14T09:00,{source}\n")
-        done = load_events(folder, tmp_path / "store", "t", user="user", time="time")
-    assert done.replaced == 1 and "a folder called raw" in done.warnings[0]
+def from_folder(log, source, events):
+    write(log / source / "day=2025-03-14" / "0.parquet", events)
+    return log / source
+
+
+@pytest.mark.parametrize("count", [1, 3000])
+@pytest.mark.parametrize("change", [list, cleaned])
+def test_a_partition_from_another_folder_replaces_the_one_whose_events_it_has(
+    log, load, count, change
+):
+    load(from_folder(log, "raw", raw := day(0, 3 * count, first_id=1)))
+    later = write(log / "moved/day=2025-03-15/0.parquet", day(1, 9 * count))
+    assert load(from_folder(log, "moved", new := change(raw))).replaced == len(raw)
+    assert load.has(new, later)
+
+
+@pytest.mark.parametrize("seconds", [1, DAY])
+def test_another_source_never_takes_the_place_of_a_partition_unasked(log, load, seconds):
+    web, app = (make_events(n, 300, CROWD, (0, DAY // seconds), 1000 * n) for n in range(2))
+    load(from_folder(log, "web", web))
+    with pytest.raises(MutoscopeError, match=r"folder called web.*--allow-repeats"):
+        load(from_folder(log, "app", app))
+    assert load(log / "app", allow_repeats=True).replaced == 0 and load.has(web, app)
+    assert load(from_folder(log, "app", app[:99])).replaced == 300 and load.has(web, app[:99])
+    load(log / "app", partition="day=2025-03-14")
+    assert load.has(app[:99])

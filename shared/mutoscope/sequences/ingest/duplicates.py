@@ -1,4 +1,4 @@
-"""Refuses a load that plainly repeats stored events, judging by a sample of it.
+"""Tells whether a load repeats stored events, judging by a sample of it.
 
 A sampled event *matches* if its user has a stored one at its time with the same values. A cleaned
 file has changed some columns, so those that mostly differ are left out of a second comparison.
@@ -6,7 +6,7 @@ Where times are coarse, events match by chance. So each is also tried as a neigh
 matches beyond those count.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -25,9 +25,9 @@ from mutoscope.sequences.values import (
     MISSING,
     NOTHING,
     Ints,
-    Lists,
     counts_among,
     mixed,
+    of_streams,
     one_for_each_event,
     streams,
 )
@@ -39,6 +39,7 @@ AGREEMENTS = (0.9, 0.5)
 # The share of some stretch of time that must match, in every column or in the agreeing ones.
 EXACT_SHARE, CLEANED_SHARE = 0.15, 0.4
 SMALL_SHARE = 0.6  # of a whole sample that is too small for those
+SAME_SHARE = 0.5  # of a partition from another folder, for it to be the stored one again
 LEAST_MATCHES, LEAST_EXCESS = 3, 10
 RARE_CHANCE = 0.02
 SECOND_US = 10**6
@@ -99,13 +100,6 @@ class Sample:
         return events.take(np.lexsort((mixed(events.keys, events.times), events.times)))
 
 
-class _Found(NamedTuple):
-    """Stored events: the moment of each, as the index of a user and a time, and its values."""
-
-    moments: Ints
-    columns: dict[str, Ints]
-
-
 class _Matches(NamedTuple):
     """For each sampled event: how many like it the sample has, the table, and its neighbour."""
 
@@ -114,21 +108,77 @@ class _Matches(NamedTuple):
     by_chance: Ints
 
 
+class _Comparison:
+    """A sample's events, and the `chosen` stored ones at their moments, in the load's types.
+
+    A moment is the index of a user and a time.
+    """
+
+    def __init__(
+        self, sample: Sample, events: Events, lookup: Lookup, chosen: Callable[[Events], Flags]
+    ) -> None:
+        # A file may have dropped the fractions of a second that the live events had.
+        self.width_us = next(u for u in (SECOND_US, 1000, 1) if not (events.times % u).any())
+        (keys, times), slots = np.unique(_with_neighbours(events), axis=1, return_inverse=True)
+        self._moments, self._neighbours = slots.reshape(2, -1)
+        shared = sample.shared
+        moments, columns = [NOTHING], {new.name: [NOTHING] for _, new in shared[1:]}
+        for owners, found in lookup.events_at(keys, times, self.width_us, [c for c, _ in shared]):
+            moments.append(owners[is_chosen := chosen(found)])
+            for old, new in shared[1:]:
+                *lengths, items = streams(found.columns[old.name])
+                values = of_streams([*lengths, recast(items, old.kind, new.kind)])
+                columns[new.name].append(one_for_each_event(values, in_order=False)[is_chosen])
+        self._stored_moments = np.concatenate(moments)
+        self._stored = {name: np.concatenate(parts) for name, parts in columns.items()}
+        self._own = {name: streams(events.columns[name])[0] for name in columns}
+        self.has_columns = bool(columns)
+        self.names = [
+            name
+            for name in columns
+            if (self._stored[name] != MISSING).any() and (self._own[name] != MISSING).any()
+        ]
+
+    def varies(self, name: str) -> bool:
+        return bool(np.ptp(self._own[name]))
+
+    def by(self, names: list[str]) -> _Matches:
+        ours, theirs = np.zeros_like(self._moments), np.zeros_like(self._stored_moments)
+        for name in names:
+            ours, theirs = mixed(ours, self._own[name]), mixed(theirs, self._stored[name])
+        own, stored = mixed(ours, self._moments), np.sort(mixed(theirs, self._stored_moments))
+        by_chance = counts_among(mixed(ours, self._neighbours), stored)
+        return _Matches(counts_among(own, np.sort(own)), counts_among(own, stored), by_chance)
+
+
+def is_same_again(sample: Sample, lookup: Lookup, old: Replaced, span: tuple[int, int]) -> bool:
+    """Whether the load's events in this span are mostly the `old` ones, cleaned or not."""
+    events = sample.events()
+    if events is None or not len((events := events.only(within(events.times, span))).keys):
+        return False
+    compared = _Comparison(sample, events, lookup, old.covers)
+    exact = compared.by(compared.names)
+    if (exact.stored == exact.own).all():
+        return True
+    singly = (compared.by([name]) for name in compared.names if compared.varies(name))
+    return any(
+        (stored > 0).mean() - (by_chance > 0).mean() >= SAME_SHARE
+        for _, stored, by_chance in (exact, *singly)
+    )
+
+
 def refuse_duplicates(sample: Sample, lookup: Lookup, change: Change, manifest: Manifest) -> None:
     events = sample.events()
     if events is None or not lookup.may_have(sample.earliest, sample.latest + SECOND_US):
         return
-    # A file may have dropped the fractions of a second that the live events had.
-    width_us = next(unit for unit in (SECOND_US, 1000, 1) if not (events.times % unit).any())
-    pairs, slots = np.unique(_with_neighbours(events), axis=1, return_inverse=True)
-    found = _kept_events(lookup, pairs, width_us, sample.shared, Replaced.by(change, manifest))
-    moments, neighbours = slots.reshape(2, -1)
-    repeats = _repeats(events, moments, neighbours, found)
+    replaced, files = Replaced.by(change, manifest), streams(events.columns[FILE])[0]
+    compared = _Comparison(sample, events, lookup, lambda stored: ~replaced.covers(stored))
+    repeats = _repeats(compared, files)
     # Loads that the user keeps apart by name may well have a handful of events in common.
     is_kept_apart = change.version.partition and manifest.named_loads(manifest.version)
     if repeats.sum() >= (LEAST_EXCESS if is_kept_apart else LEAST_MATCHES):
-        label = sample.labels[np.bincount(streams(events.columns[FILE])[0][repeats]).argmax()]
-        start, end = map(_spelt, _span_to_replace(sample, width_us))
+        label = sample.labels[np.bincount(files[repeats]).argmax()]
+        start, end = map(_spelt, _span_to_replace(sample, compared.width_us))
         raise MutoscopeError(
             f"Nothing was loaded, as {label} repeats events that {manifest.table} has already. To "
             f"replace every stored event in this load's span of time, pass --replace-from {start} "
@@ -154,47 +204,12 @@ def _next_other(values: Ints) -> Ints:
     return values[changes.take(changes.searchsorted(range(len(values)), "right"), mode="wrap")]
 
 
-def _kept_events(
-    lookup: Lookup,
-    pairs: Ints,
-    width_us: int,
-    shared: list[tuple[Column, Column]],
-    replaced: Replaced,
-) -> _Found:
-    """Those at these users and times that the load leaves in the table, in the load's types."""
-    moments, columns = [NOTHING], {new.name: [NOTHING] for _, new in shared[1:]}
-    for owners, events in lookup.events_at(pairs[0], pairs[1], width_us, [c for c, _ in shared]):
-        moments.append(owners[stays := ~replaced.covers(events)])
-        for old, new in shared[1:]:
-            values = events.columns[old.name]
-            items = recast(streams(values)[-1], old.kind, new.kind)
-            values = values._replace(values=items) if isinstance(values, Lists) else items
-            columns[new.name].append(one_for_each_event(values, in_order=False)[stays])
-    return _Found(np.concatenate(moments), {k: np.concatenate(v) for k, v in columns.items()})
-
-
-def _repeats(events: Events, moments: Ints, neighbours: Ints, found: _Found) -> Flags:
+def _repeats(compared: _Comparison, files: Ints) -> Flags:
     """The sampled events that match, if they are too many to be coincidences."""
-
-    def compared(names: list[str]) -> _Matches:
-        ours, theirs = np.zeros_like(moments), np.zeros_like(found.moments)
-        for name in names:
-            ours = mixed(ours, streams(events.columns[name])[0])
-            theirs = mixed(theirs, found.columns[name])
-        own, stored = mixed(ours, moments), np.sort(mixed(theirs, found.moments))
-        by_chance = counts_among(mixed(ours, neighbours), stored)
-        return _Matches(counts_among(own, np.sort(own)), counts_among(own, stored), by_chance)
-
-    if not (coincides := compared([]).stored > 0).any():
+    if not (coincides := compared.by([]).stored > 0).any():
         return coincides
-    names = [
-        name
-        for name, values in found.columns.items()
-        if (values != MISSING).any() and (streams(events.columns[name])[0] != MISSING).any()
-    ]
-    files = streams(events.columns[FILE])[0]
-    if names or not found.columns:
-        own, stored, by_chance = compared(names)
+    if (names := compared.names) or not compared.has_columns:
+        own, stored, by_chance = compared.by(names)
         matches, chances = stored >= own, by_chance >= own
         crowding = (np.maximum(own, stored) > 1).mean()
         if _are_many(matches, chances, EXACT_SHARE + crowding / 2, may_be_few=True):
@@ -203,11 +218,12 @@ def _repeats(events: Events, moments: Ints, neighbours: Ints, found: _Found) -> 
             in_copied_file = np.bincount(files, stored != own)[files] == 0
             if in_copied_file.any():
                 return in_copied_file
-    agreements = {name: (compared([name]).stored[coincides] > 0).mean() for name in names}
+    agreements = {name: (compared.by([name]).stored[coincides] > 0).mean() for name in names}
     for least in AGREEMENTS:
-        own, stored, by_chance = compared(agreeing := [n for n in names if agreements[n] >= least])
+        agreeing = [name for name in names if agreements[name] >= least]
+        own, stored, by_chance = compared.by(agreeing)
         matches, chances = stored == own, by_chance == own
-        says_much = any(np.ptp(events.columns[name]) for name in agreeing)
+        says_much = any(map(compared.varies, agreeing))
         if _are_many(matches, chances, CLEANED_SHARE + (own > 1).mean() / 2, says_much):
             return matches
     return np.zeros_like(coincides)

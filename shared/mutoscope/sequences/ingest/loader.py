@@ -14,14 +14,14 @@ from mutoscope.errors import MutoscopeError
 from mutoscope.protocol.sequences import NO_TIME, Column, Key, shown
 from mutoscope.sequences.columns import ALWAYS, ARRIVAL, ORIGIN, SERIAL_STEP, WORDS, name_of
 from mutoscope.sequences.compaction.compactor import recasts
-from mutoscope.sequences.compaction.filters import superseded, within
+from mutoscope.sequences.compaction.filters import Replaced, superseded, within
 from mutoscope.sequences.events import Events
 from mutoscope.sequences.files import scratch_folder
 from mutoscope.sequences.ingest import partitions
-from mutoscope.sequences.ingest.duplicates import Sample, refuse_duplicates
+from mutoscope.sequences.ingest.duplicates import Sample, is_same_again, refuse_duplicates
 from mutoscope.sequences.ingest.spill import RUN_BYTES, Spill
 from mutoscope.sequences.manifest import Manifest, Version, now_us
-from mutoscope.sequences.origins import write_origin
+from mutoscope.sequences.origins import Origin, write_origin
 from mutoscope.sequences.progress import Progress
 from mutoscope.sequences.segment.builder import Builders, Dictionaries, build_segment
 from mutoscope.sequences.segment.format import USER_WORDS, words_name
@@ -30,7 +30,7 @@ from mutoscope.sequences.sources.reader import Reader
 from mutoscope.sequences.sources.source import Source
 from mutoscope.sequences.tombstones import hidden_keys
 from mutoscope.sequences.transaction import Lookup, Transaction, begin_table
-from mutoscope.sequences.values import among, shards_of, user_keys
+from mutoscope.sequences.values import NOTHING, among, shards_of, user_keys
 
 
 @dataclass(frozen=True)
@@ -69,19 +69,11 @@ class Load:
         files: dict[Source, File],
         intent: Intent,
     ) -> None:
-        self._transaction, self._table, self._reader, self._intent = (
-            transaction,
-            table,
-            reader,
-            intent,
-        )
+        self._transaction, self._table = transaction, table
+        self._reader, self._intent = reader, intent
         self._files, self._times = list(files.values()), partitions.Times()
         self._numbers = {source: number for number, source in enumerate(files)}
-        manifest = (
-            transaction.manifests[0]
-            if transaction.manifests
-            else Manifest(table=table, identity="")
-        )
+        manifest = next(iter(transaction.manifests), Manifest(table=table, identity=""))
         self._columns = [msgspec.structs.replace(c, has_missing=False) for c in reader.columns]
         if intent.is_static:
             self._columns.insert(0, NO_TIME)
@@ -94,7 +86,7 @@ class Load:
         version.serial = transaction.serial
         pairs = zip(manifest.columns, self._columns, strict=False)
         shared = [(old, new) for old, new in pairs if old.kind != "empty"]
-        is_checked = shared and not (intent.allows_repeats or intent.is_static)
+        is_checked = shared and not intent.allows_repeats
         self._sample = Sample(list(files), shared, intent.span) if is_checked else None
 
     def run(self, lookup: Lookup, builders: Builders, progress: Progress) -> Loaded:
@@ -109,7 +101,7 @@ class Load:
             self._read(spills, dictionaries)
             if change.version.origins:
                 self._take_partitions(lookup, dictionaries)
-            if self._sample:
+            if self._sample and not self._intent.is_static:
                 refuse_duplicates(self._sample, lookup, change, self._manifest)
             places, report = change.places, partial(progress, "build")
             change.segments = [
@@ -141,10 +133,8 @@ class Load:
     def _read(self, spills: list[Spill], dictionaries: Dictionaries) -> None:
         change, version, span = self._change, self._change.version, self._intent.span
         keys = version.keys if version.columns else self._manifest.shape_at(change.number).keys
-        arrival, hidden = (
-            version.serial * SERIAL_STEP + change.number,
-            hidden_keys(self._transaction.tombstones),
-        )
+        arrival = version.serial * SERIAL_STEP + change.number
+        hidden = hidden_keys(self._transaction.tombstones)
         forgotten = outside = 0
         for rows in self._reader.rows():
             file, events = self._numbers[rows.source], Events(user_keys(rows.users), rows.columns)
@@ -179,6 +169,13 @@ class Load:
         words = [self._first_origin + np.arange(len(new)), list(map(write_origin, new))]
         dictionaries.add(words_name(change.places[ORIGIN]), pa.record_batch(words, WORDS))
         gone = partitions.superseded(files, new, stored := lookup.origins, bool(name))
+        sources = {"", *(file.source for file in files)}
+        foreign = {n: stored[n] for n in sorted(gone) if stored[n].source not in sources}
+        if foreign and not (name or self._intent.span):
+            if self._intent.allows_repeats:
+                gone -= foreign.keys()
+            else:
+                self._check_same_source(lookup, foreign)
         change.origins = sorted(gone)
         loads = self._manifest.named_loads(self._manifest.version)
         unfiled = (k for k, n in loads.items() if not self._manifest.versions[n - 1].origins)
@@ -189,13 +186,19 @@ class Load:
                 f"A stored partition {others[-1]} covers other times, or came from another folder, "
                 "so it was kept."
             )
-        if not name and (
-            moved := {stored[n].source for n in gone} - {"", *(f.source for f in files)}
-        ):
-            self._warn(
-                f"This replaced partitions that came from a folder called {min(moved)}. If that is "
-                f"another source, run `events rollback --to {change.number - 1}`, and load the "
-                "folder that holds both."
+
+    def _check_same_source(self, lookup: Lookup, foreign: dict[int, Origin]) -> None:
+        """`cleaned/day=X` takes the place of `raw/day=X`, but `app/day=X` not of `web/day=X`."""
+        spreads = [origin.folder_times for origin in foreign.values()]
+        span = min(each.early for each in spreads), max(each.late for each in spreads) + 1
+        old = Replaced(NOTHING, np.array(list(foreign)), None, 0)
+        if not (self._sample and is_same_again(self._sample, lookup, old, span)):
+            first = next(iter(foreign.values()))
+            raise MutoscopeError(
+                f"Nothing was loaded, as the partition {first.partition} of {self._table} came "
+                f"from a folder called {first.source}, and has other events. If this is another "
+                "source, pass --allow-repeats this once to keep both. To replace it, pass "
+                f"--partition {first.partition}, or --replace-from and --replace-until."
             )
 
     def _warn(self, warning: str) -> None:
