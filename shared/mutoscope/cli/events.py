@@ -10,14 +10,7 @@ from rich.filesize import decimal as in_bytes
 from mutoscope.cli import erasure, maintenance, options, rollback
 from mutoscope.cli.options import text
 from mutoscope.cli.output import harmless, print_json, print_table, printable, progress_bar, warn
-from mutoscope.cli.tables import (
-    Data,
-    StoreFolder,
-    TableName,
-    Version,
-    open_store,
-    store_to_change,
-)
+from mutoscope.cli.tables import Data, StoreFolder, TableName, Version, open_store, store_to_change
 from mutoscope.errors import MutoscopeError
 from mutoscope.protocol.sequences import Key
 
@@ -207,11 +200,9 @@ def stats(
     )
 
 
-app.command()(rollback.drop)
-app.command()(rollback.rollback)
 for command in (
-    erasure.forget, maintenance.retain, erasure.compact, maintenance.backup, maintenance.restore,
-    maintenance.export, maintenance.reshard,
+    rollback.drop, rollback.rollback, erasure.forget, maintenance.retain, erasure.compact,
+    maintenance.backup, maintenance.restore, maintenance.export, maintenance.reshard,
 ):  # fmt: skip
     app.command()(command)
 

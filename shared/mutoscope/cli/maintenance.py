@@ -10,7 +10,7 @@ from rich.filesize import decimal as in_bytes
 
 from mutoscope.cli import options
 from mutoscope.cli.options import text
-from mutoscope.cli.output import print_json, progress_bar
+from mutoscope.cli.output import print_json, progress_bar, warn
 from mutoscope.cli.tables import Data, StoreFolder, TableName, Version, open_store, store_to_change
 from mutoscope.errors import MutoscopeError
 from mutoscope.protocol.limits import MAX_SHARDS
@@ -64,6 +64,8 @@ def backup(
 
     with progress_bar() as show:
         copied = sequences.backup(store_to_change(store, data), table, place, progress=show)
+    for warning in copied.warnings:
+        warn(warning)
     if json:
         print_json(copied)
     else:
@@ -162,7 +164,7 @@ def kept(retention: Retention) -> str:
 
 def _spelt(span_s: float) -> str:
     unit = next((u for u in "dhm" if span_s and span_s % UNITS_S[u] == 0), "s")
-    return f"{span_s / UNITS_S[unit]:g}{unit}"
+    return f"{span_s / UNITS_S[unit]:g}{unit.replace('m', 'min')}"
 
 
 def _span(given: str | None, flag: str) -> timedelta | None:
@@ -170,8 +172,12 @@ def _span(given: str | None, flag: str) -> timedelta | None:
         return None
     units = r"w(?:eeks?)?|d(?:ays?)?|h(?:ours?)?|m(?:in(?:ute)?s?)?|s(?:ec(?:ond)?s?)?"
     found = re.fullmatch(rf"(\d{{1,8}}(?:\.\d+)?) ?({units})", given.strip().lower(), re.ASCII)
+    if found and (given.strip().endswith("M") or (flag, found[2]) == ("--age", "m")):
+        raise MutoscopeError(
+            f"{flag} {given} could be minutes or months. Write {found[1]}min, or a number of days."
+        )
     if not found and given != "0":
         raise MutoscopeError(
-            f"{flag} takes a number and s, m, h, d or w, such as 90d. Got {given!r}."
+            f"{flag} takes a number and s, min, h, d or w, such as 90d. Got {given!r}."
         )
     return timedelta(seconds=float(found[1]) * UNITS_S[found[2][0]] if found else 0)

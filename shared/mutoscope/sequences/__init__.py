@@ -2,12 +2,7 @@
 
 from mutoscope.sequences.history import History
 from mutoscope.sequences.operations.backups import backup, restore
-from mutoscope.sequences.operations.changes import (
-    compact,
-    create_table,
-    load_events,
-    retain,
-)
+from mutoscope.sequences.operations.changes import compact, create_table, load_events, retain
 from mutoscope.sequences.operations.erasure import forget
 from mutoscope.sequences.operations.exports import export
 from mutoscope.sequences.operations.rollback import drop, rollback

@@ -12,13 +12,7 @@ from xxhash import xxh3_64, xxh3_64_hexdigest
 
 from mutoscope.durability import make_durable
 from mutoscope.errors import Damaged
-from mutoscope.sequences.files import (
-    FILE_NAME,
-    damaged,
-    encode_envelope,
-    link_folder,
-    new_name,
-)
+from mutoscope.sequences.files import FILE_NAME, damaged, encode_envelope, link_folder, new_name
 from mutoscope.sequences.log.format import LAST_COMMAND, read_frames
 from mutoscope.sequences.manifest import (
     MANIFEST,
@@ -91,13 +85,9 @@ class Checkpoint:
             ends |= {path: end for _, path, end in read_frames(live, manifest)}
             for number in range(manifest.log_number, max(int(path.name) for path in ends) + 1):
                 end = ends.get(path := live / str(number), 0)
-                self.add(
-                    f"{live.name}/{number}",
-                    pa.memory_map(str(path)).read_buffer(end) if end else b"",
-                )
-            for path in (
-                path for path in live.iterdir() if path.match("seen-*") or path.name == LAST_COMMAND
-            ):
+                frames = pa.memory_map(str(path)).read_buffer(end) if end else b""
+                self.add(f"{live.name}/{number}", frames)
+            for path in (p for p in live.iterdir() if p.match("seen-*") or p.name == LAST_COMMAND):
                 with suppress(FileNotFoundError):
                     self.add(f"{live.name}/{path.name}", path.read_bytes())
 

@@ -17,7 +17,7 @@ from typing import Literal, TypeVar
 import msgspec
 from xxhash import xxh3_64_hexdigest
 
-from mutoscope.durability import make_durable
+from mutoscope.durability import make_durable, replacing
 from mutoscope.errors import Damaged, MutoscopeError
 
 FORMAT, OLDEST_FORMAT = 3, 2
@@ -67,11 +67,9 @@ def read_envelope(path: Path, kind: type[T]) -> T | None:
 
 def write_envelope(path: Path, content: object) -> None:
     """The caller holds a lock, as there is one draft."""
-    draft = path.with_name(f"{path.name}.draft")
-    draft.write_bytes(encode_envelope(content))
-    make_durable(draft, path.parent)
-    draft.replace(path)
-    make_durable(path.parent, path.parent.parent)
+    with replacing(path) as file:
+        file.write(encode_envelope(content))
+    make_durable(path.parent.parent)
 
 
 @contextmanager

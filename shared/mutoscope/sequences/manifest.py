@@ -45,14 +45,8 @@ from mutoscope.sequences.files import (
 )
 from mutoscope.sequences.names import find_name
 from mutoscope.sequences.segment.format import DIRECTORY, SegmentMeta
-from mutoscope.sequences.tombstones import (
-    listed,
-)
-from mutoscope.sequences.values import (
-    NOTHING,
-    Ints,
-    distinct,
-)
+from mutoscope.sequences.tombstones import listed
+from mutoscope.sequences.values import NOTHING, Ints, distinct
 
 MANIFEST = "manifest.json"
 Groups = dict[tuple[Column, ...], Ints]

@@ -138,6 +138,19 @@ def test_a_restore_checks_every_file_and_forgets_again_though_the_store_is_lost(
         table.scan(["7"], token=later)
 
 
+def test_a_backup_that_its_table_cannot_record_is_whole_and_says_so(world, twin, tmp_path):
+    (lock := world.writable / "t" / "notes.lock").unlink(missing_ok=True)
+    lock.mkdir()  # which not even root can write to
+    (warning,) = backup(world.writable, "t", tmp_path / "saved").warnings
+    restore(tmp_path / "other", "t", tmp_path / "saved")
+    assert "will not reach it" in warning and twin.agrees(Store.open(tmp_path / "other").table("t"))
+
+
+def test_an_age_that_may_be_in_months_trims_nothing(world, twin):
+    done = command("events", "retain", "--age", "6m", "--store", world.writable, "--table", "t")
+    assert "minutes or months" in done.stderr and twin.agrees(world.store.table("t"))
+
+
 def test_an_export_loads_as_the_same_table(world, twin, tmp_path):
     file = tmp_path / "out" / "t.parquet"
     assert export(world.store.table("t"), file) == 400

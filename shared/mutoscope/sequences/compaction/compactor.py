@@ -11,13 +11,7 @@ import pyarrow as pa
 from mutoscope.errors import Damaged
 from mutoscope.protocol.sequences import Column
 from mutoscope.sequences.columns import BESIDE_TIME, HIDDEN, REVIVAL, keyed, recast, spelt
-from mutoscope.sequences.compaction.filters import (
-    Flags,
-    Replaced,
-    added_after,
-    outlived,
-    superseded,
-)
+from mutoscope.sequences.compaction.filters import Replaced, added_after, outlived, superseded
 from mutoscope.sequences.compaction.tallies import Loss, TalliesBuilder, expiring, forgotten_in
 from mutoscope.sequences.events import Events
 from mutoscope.sequences.files import link_folder, scratch_folder
@@ -29,6 +23,7 @@ from mutoscope.sequences.scan.snapshot import SegmentSet, Snapshot
 from mutoscope.sequences.segment.builder import Dictionaries, build_segment
 from mutoscope.sequences.segment.format import USER_WORDS, SegmentMeta, words_name
 from mutoscope.sequences.segment.reader import Readable, Segment
+from mutoscope.sequences.sources.cells import Flags
 from mutoscope.sequences.tombstones import read_tombstones, unnumbered_keys
 from mutoscope.sequences.values import NOTHING, Ints, among, of_streams, streams
 
@@ -101,10 +96,8 @@ class Compactor:
         manifest, snapshot = self.manifest, self._snapshot(segments)
         groups = {group for segment in segments for group in segment.meta.groups}
         hidden = [HIDDEN[k] for k, at in manifest.places.items() if k in HIDDEN and at[0] in groups]
-        columns, pages = (
-            [c for c in manifest.stored if c.kind != "empty"],
-            snapshot.segment_set.pages,
-        )
+        columns = [column for column in manifest.stored if column.kind != "empty"]
+        pages = snapshot.segment_set.pages
 
         def part(page: int) -> Events:
             scanner = scan_all(snapshot, keys := snapshot.keys(page, pages))

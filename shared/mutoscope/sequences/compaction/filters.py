@@ -5,16 +5,14 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
-from numpy.typing import NDArray
 
 from mutoscope.protocol.sequences import Retention
 from mutoscope.sequences.columns import ARRIVAL, ORIGIN, REVIVAL, SERIAL_STEP
 from mutoscope.sequences.events import Events
 from mutoscope.sequences.manifest import Change, Manifest, Version
 from mutoscope.sequences.segment.format import SegmentMeta
+from mutoscope.sequences.sources.cells import Flags
 from mutoscope.sequences.values import EARLIEST, LATEST, MISSING, Ints, among, streams
-
-Flags = NDArray[np.bool_]
 
 
 @dataclass(frozen=True)

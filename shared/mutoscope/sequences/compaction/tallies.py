@@ -26,7 +26,7 @@ from mutoscope.sequences.scan.tallies import (
 )
 from mutoscope.sequences.segment.builder import checksum
 from mutoscope.sequences.segment.reader import Readable, Segment
-from mutoscope.sequences.sources.sql import connect_duckdb, literal
+from mutoscope.sequences.sources.sql import Database, literal
 from mutoscope.sequences.values import Ints, among
 
 
@@ -69,6 +69,7 @@ class TalliesBuilder:
     def __init__(self, table: Path, unnumbered: Ints) -> None:
         self._table, self._unnumbered = table, unnumbered
         self._scratch = scratch_folder(table)
+        self._database = Database(self._scratch)
         self._sources: dict[str, list[Path]] = {}
         self._is_new: set[str] = set()
         self._has_order = False
@@ -138,5 +139,5 @@ class TalliesBuilder:
             QUALIFY sum(count) OVER so_far - count < {most}
             ORDER BY hash, moment
         """
-        with connect_duckdb(self._scratch) as duck:
+        with self._database.cursor() as duck:
             duck.sql(query).write_parquet(str(path.absolute()), compression="zstd")

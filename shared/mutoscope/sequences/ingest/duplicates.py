@@ -14,9 +14,10 @@ import numpy as np
 from mutoscope.errors import MutoscopeError
 from mutoscope.protocol.sequences import Column
 from mutoscope.sequences.columns import recast
-from mutoscope.sequences.compaction.filters import Flags, Replaced, within
+from mutoscope.sequences.compaction.filters import Replaced, within
 from mutoscope.sequences.events import Events, joined
 from mutoscope.sequences.manifest import Change, Manifest
+from mutoscope.sequences.sources.cells import Flags
 from mutoscope.sequences.sources.source import Source
 from mutoscope.sequences.transaction import Lookup
 from mutoscope.sequences.values import (

@@ -78,15 +78,11 @@ def origins_of(files: list[File], times: Times) -> list[Origin]:
     spreads = {home: times.of(numbers) for home, numbers in together.items()}
     return [
         Origin(
-            "/".join(f.partition),
-            f.within,
-            times.of([n]),
-            spreads[f.home],
-            not f.whole_from,
+            "/".join(f.partition), f.within, times.of([n]), spreads[f.home], not f.whole_from,
             f.source,
         )
         for n, f in enumerate(files)
-    ]
+    ]  # fmt: skip
 
 
 def superseded(files: list[File], new: list[Origin], stored: Stored, is_named: bool) -> set[int]:

@@ -45,10 +45,9 @@ from mutoscope.sequences.events import Events
 from mutoscope.sequences.files import damaged
 from mutoscope.sequences.manifest import Manifest
 from mutoscope.sequences.segment.format import USER_WORDS, words_name
-from mutoscope.sequences.sources.cells import as_float32
+from mutoscope.sequences.sources.cells import all_missing, as_float32
 from mutoscope.sequences.values import (
     MISSING,
-    Lists,
     Values,
     float_bits,
     ints_of,
@@ -94,8 +93,7 @@ class Frame(msgspec.Struct, omit_defaults=True):
                 items = recast(items, own.kind, column.kind, words)
                 values[column.name] = of_streams([*lengths, items])
             else:
-                nothing = np.full(len(keys), MISSING)
-                values[column.name] = Lists(nothing, nothing[:0]) if column.is_list else nothing
+                values[column.name] = all_missing(len(keys), column.is_list)
         return Events(keys, values | {ARRIVAL: ints_of(self.arrivals)})
 
     def dictionaries(

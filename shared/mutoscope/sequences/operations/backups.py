@@ -5,12 +5,12 @@ forgotten.json  the users who have been forgotten since
 shard-N/        the files of the table's folder
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 import pyarrow as pa
@@ -41,17 +41,10 @@ from mutoscope.sequences.operations.people import (
 from mutoscope.sequences.operations.people import keyed_by as key_of
 from mutoscope.sequences.operations.targets import open_target
 from mutoscope.sequences.progress import Progress, quietly
-from mutoscope.sequences.sources.addresses import (
-    escaped,
-    resolve,
-    shown,
-    unescaped,
-)
+from mutoscope.sequences.sources.addresses import escaped, resolve, shown, unescaped
+from mutoscope.sequences.sources.s3_upload import Uploader
 from mutoscope.sequences.tombstones import union
 from mutoscope.sequences.transaction import Target
-
-if TYPE_CHECKING:
-    from mutoscope.sequences.sources.s3_upload import Uploader
 
 INDEX, FORGOTTEN = "backup.json", "forgotten.json"
 READ_BYTES = 16_000_000
@@ -68,6 +61,7 @@ class Copied:
     table: str
     version: int
     size_bytes: int
+    warnings: list[str] = field(default_factory=list)
 
 
 class _Place:
@@ -77,9 +71,7 @@ class _Place:
         self.reference, self._address = Tombstones(backups=[escaped(address)]), address
 
     @cached_property
-    def _uploader(self) -> "Uploader":
-        from mutoscope.sequences.sources.s3_upload import Uploader  # boto3 takes long to import
-
+    def _uploader(self) -> Uploader:
         return Uploader(self._address)
 
     def names(self) -> list[str]:
@@ -125,21 +117,26 @@ class _Shard:
 
 def backup(store: Address, table: str, to: Address, *, progress: Progress = quietly) -> Copied:
     """Copies every version and live event that the table has now, while it is read and written."""
-    place = _Place(to)
+    place, warnings = _Place(to), []
     if any(not n.startswith(("shard-", f"{INDEX}.draft")) for n in place.names()):
         raise MutoscopeError(f"{place.label} is not empty. Give each backup a place of its own.")
     with open_target(store, progress) as target:
         with target.checkpoints(table) as shards:
-            count = _counter(shards, partial(progress, "copy"))
+            count = _counter(shards, progress)
             for number, shard in enumerate(shards):
                 copy_files(shard, partial(place.open, f"shard-{number}/"), count)
         place.write(INDEX, _Index(table, [shard.files for shard in shards]))
-        with suppress(PermissionError):  # a store that cannot be written forgets nobody either
-            place.write(
-                FORGOTTEN, Tombstones(target.add_tombstones(table, place.reference).forgotten)
+        try:
+            forgotten = target.add_tombstones(table, place.reference).forgotten
+        except OSError as error:  # as on a read-only disk, or a full one
+            warnings.append(
+                f"The backup is whole, but {table} could not record it ({error.strerror}), so "
+                "`events forget` will not reach it."
             )
+        else:
+            place.write(FORGOTTEN, Tombstones(forgotten))
     manifest = place.read(f"shard-0/{MANIFEST}", Manifest)
-    return Copied(table, manifest.version if manifest else 0, _size_bytes(shards))
+    return Copied(table, manifest.version if manifest else 0, _size_bytes(shards), warnings)
 
 
 def restore(
@@ -188,7 +185,7 @@ def restore(
                 f"{saved.user}, is a person. Pass --keyed-by person or --keyed-by item."
             )
         copies = [scratch_folder(transaction.scratch) for _ in shards]
-        count = _counter(shards, partial(progress, "copy"))
+        count = _counter(shards, progress)
         for shard, copy in zip(shards, copies, strict=True):
             copy_files(shard, into(copy), count)
         folders = [scratch_folder(transaction.scratch) for _ in range(transaction.shards)]
@@ -229,11 +226,11 @@ def _size_bytes(shards: list[Files]) -> int:
     return sum(size for shard in shards for size, _ in shard.files.values())
 
 
-def _counter(shards: list[Files], report: Any) -> Any:
+def _counter(shards: list[Files], progress: Progress) -> Callable[[int], None]:
     done_bytes, total_bytes = 0, _size_bytes(shards)
 
     def count(size_bytes: int) -> None:
         nonlocal done_bytes
-        report((done_bytes := done_bytes + size_bytes) / total_bytes)
+        progress("copy", (done_bytes := done_bytes + size_bytes) / total_bytes)
 
     return count

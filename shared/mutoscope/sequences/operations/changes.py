@@ -18,7 +18,7 @@ from mutoscope.sequences.ingest.loader import Intent, Load, Loaded
 from mutoscope.sequences.ingest.partitions import under_name
 from mutoscope.sequences.manifest import Manifest
 from mutoscope.sequences.operations.people import check_key, inherit_tombstones, store_tombstones
-from mutoscope.sequences.operations.targets import StoreLookup, open_target
+from mutoscope.sequences.operations.targets import StoreLookup, changing, open_target
 from mutoscope.sequences.progress import Progress, quietly
 from mutoscope.sequences.sources.paths import Paths, find_files, open_files
 from mutoscope.sequences.sources.reader import Reader
@@ -147,9 +147,7 @@ def retain(
     if tokens is None and (age, length) != (None, None):
         tokens = TOKENS
     retention = Retention(_seconds(age, "age", 1), length, versions, _seconds(tokens, "tokens", 0))
-    with open_target(store, progress) as target, target.transaction(table) as transaction:
-        if not transaction.manifests:
-            raise target.no_table(table)
+    with changing(store, table, progress) as transaction:
         if age is not None and transaction.manifests[0].is_static:
             raise MutoscopeError(f"{table} is static, so its rows have no age.")
         transaction.commit(transaction.manifests[0].trim(retention, transaction.serial))
@@ -161,18 +159,10 @@ def compact(store: Address, table: str, *, progress: Progress = quietly) -> tupl
 
     Returns the number of the latest version's segments, before and after.
     """
-    with open_target(store, progress) as target, target.transaction(table) as transaction:
-        if not transaction.manifests:
-            raise target.no_table(table)
-        before, first = (
-            sum(len(each.current) for each in transaction.manifests),
-            transaction.manifests[0],
-        )
-        trim = (
-            first.trim(first.retention, transaction.serial)
-            if first.retention.drops_events
-            else None
-        )
+    with changing(store, table, progress) as transaction:
+        before, first = sum(len(m.current) for m in transaction.manifests), transaction.manifests[0]
+        trims = first.retention.drops_events
+        trim = first.trim(first.retention, transaction.serial) if trims else None
         transaction.commit(trim, compacts=True)
         return before, sum(len(each.current) for each in transaction.manifests)
 

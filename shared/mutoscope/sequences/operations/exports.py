@@ -1,7 +1,7 @@
 """Writes a table as one Parquet file, which `events load` and any other tool can read."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from mutoscope.durability import make_durable
+from mutoscope.durability import replacing
 from mutoscope.errors import naming_shortages
 from mutoscope.protocol.sequences import Column
 from mutoscope.protocol.urls import is_url
@@ -17,6 +17,7 @@ from mutoscope.s3 import Address, parse
 from mutoscope.sequences.columns import TYPES, arrow_type
 from mutoscope.sequences.history import History, items_of
 from mutoscope.sequences.progress import Progress, quietly
+from mutoscope.sequences.sources.s3_upload import Uploader
 from mutoscope.sequences.table import Table
 from mutoscope.sequences.values import MISSING, Ints
 
@@ -29,7 +30,12 @@ def export(table: Table, to: Address, *, progress: Progress = quietly) -> int:
 
     The file appears only once it is whole, and an earlier one stays until then.
     """
-    writing = _whole_object(to) if is_url(to) else _whole_file(Path(to))
+    writing: AbstractContextManager[Any]
+    if is_url(to):
+        writing = Uploader(to).open(parse(to).path)
+    else:
+        Path(to).parent.mkdir(parents=True, exist_ok=True)
+        writing = replacing(Path(to))
     table = Table(table._source, table.name, token=table.token)
     users, columns = np.sort(table.users()), table._schema.columns[table.is_static :]
     pages = np.array_split(users, len(users) // USERS_A_SCAN + 1)
@@ -48,25 +54,6 @@ def export(table: Table, to: Address, *, progress: Progress = quietly) -> int:
             events += int(history.offsets[-1])
             progress("export", (done := done + len(some)) / len(users))
     return events
-
-
-def _whole_object(address: Address) -> AbstractContextManager[Any]:
-    from mutoscope.sequences.sources.s3_upload import Uploader  # boto3 takes long to import
-
-    return Uploader(address).open(parse(address).path)
-
-
-@contextmanager
-def _whole_file(path: Path) -> Iterator[Any]:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f"{path.name}.partial")
-    try:
-        with draft.open("wb") as file:
-            yield file
-        make_durable(draft)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def _groups(table: Table, pages: list[Ints]) -> Iterator[Ints]:

@@ -11,7 +11,7 @@ from mutoscope.s3 import Address
 from mutoscope.sequences.ingest.partitions import files_named
 from mutoscope.sequences.manifest import Change, Manifest, Version, now_us
 from mutoscope.sequences.names import find_name
-from mutoscope.sequences.operations.targets import StoreLookup, open_target
+from mutoscope.sequences.operations.targets import StoreLookup, changing, open_target
 from mutoscope.sequences.progress import Progress, quietly
 from mutoscope.sequences.tombstones import FORGOTTEN_USERS
 from mutoscope.sequences.transaction import Lookup, begin_empty
@@ -76,9 +76,7 @@ def rollback(store: Address, table: str, to: int, *, progress: Progress = quietl
     """
     if not isinstance(to, Integral) or isinstance(to, bool):
         raise MutoscopeError(f"`to` is the number of a version, and got {to!r}.")
-    with open_target(store, progress) as target, target.transaction(table) as transaction:
-        if not transaction.manifests:
-            raise target.no_table(table)
+    with changing(store, table, progress) as transaction:
         manifest, to = transaction.manifests[0], int(to)
         margin_s = min((manifest.retention.tokens_s or 0) / 2, EXPIRY_MARGIN_S)
         oldest = max(

@@ -36,6 +36,15 @@ def open_target(store: Address, progress: Progress) -> Iterator[Target]:
         yield target
 
 
+@contextmanager
+def changing(store: Address, table: str, progress: Progress) -> Iterator[Transaction]:
+    """Holds a table that must exist."""
+    with open_target(store, progress) as target, target.transaction(table) as transaction:
+        if not transaction.manifests:
+            raise target.no_table(table)
+        yield transaction
+
+
 def open_reader(store: Address, patience_s: float = 30.0) -> Store:
     if is_served(store):
         return Store.connect(str(store), flight=False, patience_s=patience_s)
@@ -82,10 +91,8 @@ class StoreLookup:
     def events_at(
         self, keys: Ints, times: Ints, width_us: int, columns: list[Column]
     ) -> Iterator[tuple[Ints, Events]]:
-        places, asked = (
-            self._transaction.manifests[0].places,
-            np.stack([keys, times, times + width_us]),
-        )
+        places = self._transaction.manifests[0].places
+        asked = np.stack([keys, times, times + width_us])
         columns = columns + [HIDDEN[key] for key in (ARRIVAL, ORIGIN) if key in places]
         names = [column.name for column in columns]
         counts = np.diff(self._scan(asked, [], MOST_EVENTS)["offsets"])

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from mutoscope.protocol import spellings
 from mutoscope.protocol.sequences import Kind
 from mutoscope.sequences.sources.times import is_moment
-from mutoscope.sequences.values import LATEST, MISSING, Ints, float_bits
+from mutoscope.sequences.values import LATEST, MISSING, Ints, Lists, Values, float_bits
 
 Flags = NDArray[np.bool_]
 
@@ -22,6 +22,11 @@ POWERS = np.array([float(10**n) for n in range(23)])  # those that a float64 hol
 
 def flags(mask: pa.Array) -> Flags:
     return mask.fill_null(False).to_numpy(zero_copy_only=False)
+
+
+def all_missing(count: int, is_list: bool) -> Values:
+    nothing = np.full(count, MISSING)
+    return Lists(nothing, nothing[:0]) if is_list else nothing
 
 
 def is_list(kind: pa.DataType) -> bool:

@@ -56,7 +56,7 @@ def resolve_column(
     """
     filled = [(label, parser) for label, parser in found if parser.has_values]
     parsers, warning = [parser for _, parser in filled], None
-    had_none = bool(known and known.has_missing)
+    had_missing = bool(known and known.has_missing)
     known = None if known and known.kind == "empty" else known
     if known and given:
         column = given
@@ -91,7 +91,7 @@ def resolve_column(
         )
     if column.kind in ("integer", "float"):
         _check_numbers(name, filled, is_given=given is not None)
-    return replace(column, name=name, has_missing=had_none), warning
+    return replace(column, name=name, has_missing=had_missing), warning
 
 
 def _first_kind(name: str, parsers: list[ColumnParser]) -> Kind:

@@ -1,6 +1,7 @@
 """Reads sources in two passes: one to infer each column's type, and one to convert and check."""
 
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Iterator
 from contextlib import closing
 from functools import reduce
 from typing import NamedTuple
@@ -14,13 +15,14 @@ from mutoscope.protocol import dates
 from mutoscope.protocol.ids import folded
 from mutoscope.protocol.sequences import Column
 from mutoscope.sequences.names import find_name
-from mutoscope.sequences.sources.cells import Flags, are_present, flags, plain
+from mutoscope.sequences.progress import Progress, quietly
+from mutoscope.sequences.sources.cells import Flags, all_missing, are_present, flags, plain
 from mutoscope.sequences.sources.column_parser import PATTERNS, ColumnParser
 from mutoscope.sequences.sources.column_types import declared, resolve_column
 from mutoscope.sequences.sources.source import ReadOptions, Source
 from mutoscope.sequences.sources.times import TimeParser
 from mutoscope.sequences.sources.users import Held, convert_users, user_cause
-from mutoscope.sequences.values import MISSING, Ints, Lists, Values, streams, take
+from mutoscope.sequences.values import MISSING, Ints, Values, streams, take
 
 MAX_COLUMNS = 1000
 CUT_SHORT = (
@@ -44,12 +46,11 @@ class _File:
     def __init__(self, source: Source, options: ReadOptions, known: dict[str, Column]) -> None:
         self.source = source
         names = [name.strip() or f"column{i + 1}" for i, name in enumerate(source.names)]
-        for i, name in enumerate(names):
-            if folded(name) in map(folded, names[:i]) or i >= MAX_COLUMNS:
-                fault = (
-                    f"over {MAX_COLUMNS} columns" if i >= MAX_COLUMNS else f"two columns {name!r}"
-                )
-                raise MutoscopeError(f"{source.label} has {fault}.")
+        if len(names) > MAX_COLUMNS:
+            raise MutoscopeError(f"{source.label} has over {MAX_COLUMNS} columns.")
+        for name, count in Counter(map(folded, names)).items():
+            if count > 1:
+                raise MutoscopeError(f"{source.label} has two columns {name!r}.")
         self.names = names
         times = (options.time or "", *options.other_times)
         time = next((each for each in times if folded(each) in map(folded, names)), options.time)
@@ -65,11 +66,8 @@ class _File:
         for i, name in enumerate(names):
             column = known.get(folded(name), Column(name, "empty"))
             expects_numbers = column.kind in ("integer", "float")
-            fits = (
-                {"time"}
-                if source.names[i] in source.typed and not expects_numbers
-                else set(PATTERNS)
-            )
+            is_text = source.names[i] in source.typed and not expects_numbers
+            fits = {"time"} if is_text else set(PATTERNS)
             time_parser = TimeParser(options.time_format if i == self.time else None)
             is_sized = bool(column.size)
             parses_lists = is_sized or column.type == "list of integer"
@@ -114,7 +112,7 @@ class Reader:
         sources: list[Source],
         options: ReadOptions,
         known: list[Column],
-        progress: Callable[[str, float | None], None] = lambda *_: None,
+        progress: Progress = quietly,
         held: Held | None = None,
     ) -> None:
         if options.decimal not in (None, ".", ","):
@@ -198,8 +196,7 @@ class Reader:
                     if start + count == file.source.rows and _is_cut(file, batch):
                         faults[index][-1] = True
             elif column.kind != "empty":
-                nothing = np.full(count, MISSING)
-                columns[column.name] = Lists(nothing, nothing[:0]) if column.is_list else nothing
+                columns[column.name] = all_missing(count, column.is_list)
         faulty = reduce(np.logical_or, faults.values())
         if faulty.any():
             is_empty = reduce(np.logical_and, (flags(c.is_null()) for c in batch.columns))

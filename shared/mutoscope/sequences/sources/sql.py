@@ -29,8 +29,10 @@ def connect_duckdb(scratch: Path) -> "DuckDBPyConnection":
 
 
 class Database:
-    """One DuckDB for all the text files of a load, as it takes longer to start than to read a
-    small file. It starts with the first query, and ends with the last source that holds it."""
+    """One DuckDB for many files, as it takes longer to start than to read a small one.
+
+    It starts with the first query, and ends with whatever holds it last.
+    """
 
     def __init__(self, scratch: Path) -> None:
         self._scratch = scratch

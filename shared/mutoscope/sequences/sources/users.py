@@ -49,14 +49,14 @@ def _read(names: pa.Array, held: Held | None) -> tuple[pa.Array, Flags]:
         return names, bad
     written = names.take(suspects)
     # pandas' own spelling is by far the most usual, so Arrow reads that one.
-    null_gaps = pc.utf8_slice_codeunits(written, 0, -2).to_numpy(zero_copy_only=False)
+    meant = pc.utf8_slice_codeunits(written, 0, -2).to_numpy(zero_copy_only=False)
     others = np.flatnonzero(~matches(written, r"^-?[1-9]\d{0,14}\.0$"))
     for index, name in zip(others, written.take(others).to_pylist(), strict=True):
         try:
-            null_gaps[index] = str(read_user(name))
+            meant[index] = str(read_user(name))
         except ValueError:
-            null_gaps[index], bad[suspects[index]] = name, True
-    stored = pa.array(null_gaps, names.type)
+            meant[index], bad[suspects[index]] = name, True
+    stored = pa.array(meant, names.type)
     if held:  # a table that knows someone as 17.0 keeps their events together, or keeps them out
         stored = pc.if_else(held(text_ids(written.to_pylist())), written, stored)
     return pc.replace_with_mask(names, pa.array(is_suspect), stored), bad
