@@ -192,7 +192,7 @@ def restore(
         made, serial = rebuild(copies, folders, tombstones, progress)
         old = made[0]
         eras = [(old.identity, old.version, serial), *old.ancestors]
-        identity = new_identity(max(old.identity, transaction.identity))
+        identity = new_identity(transaction.identity, after=old.identity)
         for manifest, folder in zip(made, folders, strict=True):
             manifest.table, manifest.identity, manifest.ancestors = table, identity, eras
             manifest.versions[-1].keyed_by = keyed_by
