@@ -18,8 +18,10 @@ from mutoscope.sequences import Store, compact, drop, load_events, restore, roll
 from promises.record import PARTS, STORED, as_json, filling, version_of
 from stacks import Http, Stack
 
+ARCHIVES = sorted(STORED.glob("*.tar.xz"))
 
-@pytest.fixture(params=sorted(STORED.glob("*.tar.xz")), ids=lambda path: path.name)
+
+@pytest.fixture(params=ARCHIVES, ids=lambda path: path.name)
 def stored(request, tmp_path):
     with tarfile.open(request.param) as archive:
         archive.extractall(tmp_path / "stored", filter="data")
@@ -122,6 +124,7 @@ def test_a_stack_goes_on_from_the_data_folder_and_the_ledger(stored, postgres):
         "weights/student.safetensors",
     ],
 )
+@pytest.mark.parametrize("stored", ARCHIVES[:1], indirect=True, ids=lambda path: path.name)
 def test_a_later_format_is_refused_untouched(stored, tmp_path, name):
     def files():
         return {

@@ -44,8 +44,8 @@ def load(folder, content, name="events.csv", **options):
     return load_events(folder / name, folder / "store", "t", **options)
 
 
-def stored(folder, users=USERS):
-    events = Store.open(folder / "store").table("t").scan(users).events()
+def stored(folder, users=USERS, last=None):
+    events = Store.open(folder / "store").table("t").scan(users, last=last).events()
     return [[{k.lower(): v for k, v in event.items()} for event in each] for each in events]
 
 
@@ -230,7 +230,7 @@ def test_types_come_from_the_whole_file_and_lose_nothing(tmp_path):
         "time", "integer", "text", "text", "text", "boolean", "time", "text", "list of integer",
         "text",
     ]  # fmt: skip
-    (first, *_), (last,) = stored(tmp_path, [1, 2])
+    (first,), (last,) = stored(tmp_path, [1, 2], last=1)
     assert (first["country"], first["pair"], first["forced"]) == ("NA", [1, 2], "7")
     assert (last["count"], last["zip"], last["long"]) == (None, "02134", "12345678901234567890")
 

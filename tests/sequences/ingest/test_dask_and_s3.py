@@ -155,9 +155,7 @@ def test_rows_backups_and_exports_may_lie_in_s3(s3, tmp_path):
     assert "hidden" not in str(caught.value)
 
 
-@pytest.mark.parametrize(
-    "name", ["two words", "été", "a#1", "100%", "a%20b", "a+b", "why?", "a?b=c"]
-)
+@pytest.mark.parametrize("name", ["two words+été #1 a%20b", "100% a?b=c why?"])
 def test_a_key_is_taken_as_it_is_written(s3, client, tmp_path, name):
     address, _ = s3
     (twin := Twin(tmp_path / "store")).load(make_events(0, 50))

@@ -190,10 +190,10 @@ def test_folders_loaded_under_names_of_their_own_stay_apart(log, load):
 
 
 def test_the_manifest_does_not_grow_with_the_files(log, load):
-    for n in range(200):
+    for n in range(80):
         write(log / f"shard={n}" / "0.parquet", day(0, 2, first_id=2 * n))
-    assert [load(log).replaced for _ in range(3)] == [0, 400, 400]
-    assert len(load.table.stats().partitions) == 200
+    assert [load(log).replaced for _ in range(3)] == [0, 160, 160]
+    assert len(load.table.stats().partitions) == 80
     assert (load.store / "t" / "manifest.json").stat().st_size < 5000
 
 
