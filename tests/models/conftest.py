@@ -26,11 +26,12 @@ def quick_bfloat16():
 
 
 @pytest.fixture(autouse=True)
-def quick_compiling():
+def quick_compiling(monkeypatch):
     """Scalar code compiles much sooner. The benchmarks check the vectorised kind.
 
     A test compiles once, so precompiled headers and an optimised wrapper would never pay.
     """
+    monkeypatch.setenv("TORCHINDUCTOR_VEC_ISA_OK", "0")  # for workers
     with torch._inductor.config.patch(
         {
             "cpp.simdlen": 1,

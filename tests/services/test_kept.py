@@ -6,9 +6,10 @@ import sys
 import pytest
 
 import pipelines
+from mutoscope.models.own_class import code_of
 from mutoscope.models.version import versioning
 from mutoscope.protocol.setup import Setup
-from mutoscope_worker.kept import KeptVersions, Recipe, code_of, model_of
+from mutoscope_worker.kept import KeptVersions, Recipe, model_of
 from mutoscope_worker.source import Source
 
 
