@@ -21,7 +21,7 @@ test: .venv/.dev examples/node/node_modules tests/web/node_modules
 	@infra/ensure nats-server postgresql chromium curl jq docker-compose prometheus
 	@infra/ensure libc-ares2 libevent-2.1-7 pgbouncer minio-server etcd kubernetes-helm kubernetes-server
 	@$(BIN)/python -m compileall -q shared services
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 4 --dist loadfile --no-loadscope-reorder
 
 # Optional: TRIALS="store disk", or TRIALS=soak, which takes 30 minutes
 chaos: .venv/.dev

@@ -26,6 +26,10 @@ settings.register_profile(
 settings.load_profile("seeded")
 gc.set_threshold(50_000)  # as the command does
 
+# The first file compiles numba's kernels, before any other process would do so too.
+COMPUTING = "sequences/scan/test_scans.py models sequences join traffic replication media"
+WAITING = "stack ledger services web infra live docs promises cli client"
+
 
 @pytest.fixture(autouse=True)
 def no_outside_settings(monkeypatch):
@@ -129,11 +133,13 @@ def pytest_collection_finish():
 
 
 def pytest_collection_modifyitems(items):
-    """The longest files go first, so that no process is left running one alone at the end."""
-    folders = ["models", "stack", "services", "web", "ledger", "infra", "traffic", "sequences"]
+    """Files that compute alternate with files that mostly wait, so that every core has work.
 
-    def place(item):
-        folder = item.path.relative_to(Path(__file__).parent).parts[0]
-        return [*folders, folder].index(folder)
-
-    items.sort(key=place)
+    Of each kind the longest go first, so that no process is left running one alone at the end.
+    """
+    files, places = sorted({item.path for item in items}), {}
+    for folders in (COMPUTING, WAITING):
+        roots = [Path(__file__).parent / folder for folder in folders.split()]
+        own = dict.fromkeys(file for root in roots for file in files if file.is_relative_to(root))
+        places |= {file: number / len(own) for number, file in enumerate(own)}
+    items.sort(key=lambda item: (places.get(item.path, 1), item.path))
