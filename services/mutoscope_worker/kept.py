@@ -32,7 +32,6 @@ from mutoscope.durability import make_durable
 from mutoscope.models.file_hash import file_hash, is_hub_blob, stamp
 from mutoscope.models.interface import Model
 from mutoscope.models.own_class import Code
-from mutoscope.models.own_class import code_of as code_of
 from mutoscope.models.spec import find_model
 from mutoscope.models.version import files_at, weight_paths
 from mutoscope.protocol.setup import Setup
