@@ -74,7 +74,7 @@ def memory(client: mutoscope.BlockingClient, worker: psutil.Process, jobs: int) 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=25)
-    parser.add_argument("--jobs", type=int, default=500)
+    parser.add_argument("--jobs", type=int, default=500, help="for the memory. 0 leaves it out.")
     options = parser.parse_args()
     with (
         tempfile.TemporaryDirectory() as data,
@@ -83,7 +83,8 @@ def main() -> None:
     ):
         pid = next(each.pid for each in stack.processes if each.service == "worker")
         bus_overhead(client, options.rounds)
-        memory(client, psutil.Process(pid), options.jobs)
+        if options.jobs:
+            memory(client, psutil.Process(pid), options.jobs)
 
 
 if __name__ == "__main__":

@@ -45,7 +45,7 @@ async def at_load(
             results[name].append(summary)
     print(f"\n{load:.0%} load: {rounds} rounds of {jobs:,} jobs of {job_s:.3f} s. Times are in ms.")
     print_table(
-        ["", "% served", "median", "p99", "p99 / ideal", "median refusal", "errors"],
+        ["", "% served", "% use", "median", "p99", "p99 / ideal", "median refusal", "errors"],
         [[name, *describe(each, results[IDEAL])] for name, each in results.items()],
     )
     return results
@@ -55,6 +55,7 @@ def describe(got: list[Summary], ideal: list[Summary]) -> list[str]:
     refusals = [1000 * each.refusal_s.p50 for each in got if each.refusal_s]
     return [
         spread([100 * each.served for each in got], ".2f"),
+        spread([100 * each.utilisation for each in got], ".1f"),
         spread([1000 * each.latency_s.p50 for each in got], ",.0f"),
         spread([1000 * each.latency_s.p99 for each in got], ",.0f"),
         spread([a.latency_s.p99 / b.latency_s.p99 for a, b in zip(got, ideal, strict=True)], ".3f"),

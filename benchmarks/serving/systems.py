@@ -29,7 +29,9 @@ class System(NamedTuple):
 
 @contextmanager
 def ours(seconds: float) -> Iterator[System]:
-    """The peer keeps no ledger. Backing off would let a job wait longer than the peer's may."""
+    """The peer keeps no ledger, and logs no jobs. Backing off would let a job wait longer than the
+    peer's may.
+    """
     flags = ["--workers", str(WORKERS), "--model", f"sleep:{seconds}", "--max-wait", str(WAIT_S)]
     with tempfile.TemporaryDirectory() as name:
         (config := (folder := Path(name)) / "traffic.toml").write_text("retries = 0")
@@ -37,7 +39,8 @@ def ours(seconds: float) -> Iterator[System]:
         def workers() -> list[int]:
             return [p.pid for p in StackFile.read(folder).processes if p.service == "worker"]
 
-        with running_stack(folder, *flags, "--no-ledger", "--config", str(config)) as stack:
+        flags += ["--no-ledger", "--config", str(config)]
+        with running_stack(folder, *flags, MUTOSCOPE_LOG_LEVEL="warning") as stack:
             yield System(stack.http_url, {"Authorization": f"Bearer {stack.api_key}"}, workers)
 
 

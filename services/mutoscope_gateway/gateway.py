@@ -5,12 +5,12 @@ import math
 import time
 from contextlib import suppress
 
-from nats.aio.client import Client as Nats
 from nats.errors import Error as NatsError
 
 from mutoscope.bus.connection import close_connection, open_connection
 from mutoscope.bus.link import Link
 from mutoscope.bus.load_reporter import LoadReporter
+from mutoscope.bus.nats_client import NatsClient
 from mutoscope.bus.rollout_board import RolloutBoard
 from mutoscope.bus.service import Service
 from mutoscope.bus.settings import Settings
@@ -56,7 +56,7 @@ class Gateway(Service):
         database = Database(settings.postgres_url) if settings.postgres_url else None
         recorder = Recorder(database) if database else None
         # A stream that hangs blocks each connection that touches it, so jobs have one apart.
-        self._jetstream = jetstream = Link(Nats(), f"{link.address}-jetstream")
+        self._jetstream = jetstream = Link(NatsClient(), f"{link.address}-jetstream")
         self._publisher = publisher = Publisher(jetstream, settings.backlog_bytes)
         self._history = (
             JobHistory(link, settings.record, publisher, database) if settings.record else None

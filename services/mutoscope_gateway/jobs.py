@@ -53,7 +53,7 @@ from mutoscope_gateway.stats import Stats
 log = logging.getLogger(__name__)
 
 CANCEL_SEARCH_S = 0.3
-DECODE_AFTER_S = 0.1
+DECODE_AFTER_S = 0.25
 STORE_AGAIN_S, LEAST_STORE_S = 1.0, 10.0
 
 Keep = Callable[[IO[bytes]], Awaitable[None]]

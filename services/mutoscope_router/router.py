@@ -55,6 +55,7 @@ class Router(Service):
         self._board = RolloutBoard(link, settings.nats_url, self._rollouts, self._follow)
         self._spans: dict[Attempt, trace.Span] = {}
         self._filling: set[str] = set()
+        self._had_backlog: dict[str, bool] = {}  # for each model, at the last asking
 
     async def start(self) -> None:
         link = self.link
@@ -96,10 +97,13 @@ class Router(Service):
     async def _fill(self, model: str) -> None:
         """Asks gateways for background jobs for as long as the model has idle workers."""
         try:
+            if not self._had_backlog.get(model, True):
+                await asyncio.sleep(TICK_S)  # or the ledger's search would delay the job's reply
             while self._matchmaker.has_idle(model):
                 self._matchmaker.drained, pause_s = self._load_reporter.drain.on, TICK_S / 5
                 if vacancy := self._matchmaker.vacancy(model, time.monotonic()):
-                    pause_s = 0 if await self._ask_for_jobs(vacancy) else NO_BACKLOG_S
+                    found = self._had_backlog[model] = bool(await self._ask_for_jobs(vacancy))
+                    pause_s = 0 if found else NO_BACKLOG_S
                 await asyncio.sleep(NO_BACKLOG_S if self._matchmaker.drained else pause_s)
         finally:
             self._filling.discard(model)

@@ -8,6 +8,7 @@ import sys
 import time
 import traceback
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any, TypeVar
 
 from mutoscope.bus.settings import Settings
@@ -74,13 +75,11 @@ class Engine:
         """
         if self.group:
             self.group.job = job
-        if (now_s := time.monotonic()) > self._trimmed_s + TRIM_EVERY_S:
-            self._trimmed_s = now_s
-            self._thread.call(_trim_heap)
         if not (_cuda() if self._settings.overlap is None else self._settings.overlap):
-            return await self._watch(
-                self._thread, lambda: run_job(self.model, job, reporter), reporter
-            )
+            whole = partial(run_job, self.model, job, reporter)
+            output = await self._watch(self._thread, whole, reporter)
+            self._trim()
+            return output
         run = await self._watch(self._thread, lambda: Run(self.model, job, reporter), reporter)
         queue = FrameQueue()
         async with self._encoding:
@@ -92,8 +91,15 @@ class Engine:
                 queue.abandon()
                 await asyncio.gather(encoding, return_exceptions=True)
                 raise
+            self._trim()
             await on_free()
             return await self._outcome(self._encoder, encoding, reporter)
+
+    def _trim(self) -> None:
+        """After a job, while the next one is still on its way."""
+        if (now_s := time.monotonic()) > self._trimmed_s + TRIM_EVERY_S:
+            self._trimmed_s = now_s
+            self._thread.call(_trim_heap)
 
     async def _watch(self, thread: StepThread, step: Callable[[], T], reporter: Reporter) -> T:
         return await self._outcome(thread, thread.call(step), reporter)

@@ -165,3 +165,13 @@ async def test_each_missing_service_is_named(fleet):
             assert error.code == "overloaded" and f"No {missing}" in error.message
             await asyncio.to_thread(fleet.start, f"{missing} --model sleep:0")
         await client.animate(TINY, "")
+
+
+async def test_a_caller_can_ask_for_the_heartbeat_alone(shared_fleet):
+    async with await nats.connect(shared_fleet.url) as bus:
+        beats = await bus.subscribe("_INBOX.beats")
+        await bus.flush()
+        headers = {"Mutoscope-Progress-To": "_INBOX.beats", "Mutoscope-Heartbeat-Only": "1"}
+        reply = await shared_fleet.send(headers=headers, params={"seconds": 0.5})
+        await beats.next_msg(30)
+        assert beats.pending_msgs < reply["timings"]["total_s"]

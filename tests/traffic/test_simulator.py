@@ -36,9 +36,14 @@ def test_at_ninety_percent_it_serves_as_many_as_an_ideal_queue():
 
 def test_overload_stays_quick_and_spares_high_jobs():
     cut, uncut = (summary([1.5], 8, without=off, jobs=6000) for off in ("", "cut"))
-    assert cut.utilisation > 0.95 and cut.refusal_s.p90 < 0.1 * JOB_S
-    assert cut.latency_s.p50 < 1.5 * JOB_S < 2.5 * JOB_S < uncut.latency_s.p50
+    assert cut.utilisation > 0.99 and cut.refusal_s.p90 < 0.1 * JOB_S
+    assert cut.latency_s.p50 < 0.6 * uncut.latency_s.p50
     assert summary([1.5], 8, high=1 / 3, jobs=6000).priorities["high"].served >= 0.995
+
+
+@pytest.mark.parametrize("job_s", [10, 300])
+def test_overload_leaves_no_worker_of_a_small_fleet_idle(job_s):
+    assert summary([1.5], 4, [job_s], jobs=1500).utilisation > 0.98
 
 
 def test_a_mix_of_short_and_long_jobs_is_served():

@@ -13,6 +13,7 @@ from nats.aio.client import Client as Nats
 from nats.errors import Error as NatsError
 from nats.errors import SecureConnWantedError
 
+from mutoscope.bus.nats_client import NatsClient
 from mutoscope.errors import MutoscopeError
 
 log = logging.getLogger(__name__)
@@ -36,7 +37,7 @@ async def open_connection(
     url: str, name: str, inbox_prefix: str = "_INBOX", nats: Nats | None = None
 ) -> Nats:
     """`nats` is a new client to connect, for an owner that had to hand it out beforehand."""
-    server, nats, options = url.partition("?")[0], nats or Nats(), _file_options(url)
+    server, nats, options = url.partition("?")[0], nats or NatsClient(), _file_options(url)
     first_error: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()
     complained_of = None
 

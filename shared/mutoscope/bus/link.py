@@ -11,6 +11,7 @@ import secrets
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
 from contextlib import contextmanager, suppress
+from contextvars import Context
 from functools import cache
 from types import CoroutineType
 from typing import Any, cast
@@ -22,10 +23,12 @@ from nats.aio.subscription import Subscription
 from nats.errors import Error as NatsError
 from nats.errors import NoRespondersError
 from nats.errors import TimeoutError as NatsTimeout
+from opentelemetry import context
 
 from mutoscope.bus.connection import room_bytes
+from mutoscope.bus.nats_client import Inline
 from mutoscope.bus.tasks import end_task
-from mutoscope.bus.tracing import continue_trace, trace_headers
+from mutoscope.bus.tracing import continue_trace, trace_context, trace_headers
 from mutoscope.protocol.internal import ChunkRequest, Loan
 from mutoscope.protocol.subjects import (
     ALIVE,
@@ -82,7 +85,7 @@ class Link:
         """Handles each message in a task of its own, within the trace that it came with."""
 
         async def traced(message: Msg) -> None:
-            continue_trace(message.headers)
+            context.attach(trace_context(message.headers))
             await handle(message)
 
         async def on_message(message: Msg) -> None:
@@ -111,23 +114,27 @@ class Link:
         async def pull_and_answer(message: Msg) -> None:
             await answer(message, handle(await self._unpack(message, channel.sent)))
 
+        def begin(message: Msg) -> Any:
+            if message.headers:
+                continue_trace(message.headers)
+                if REST_HEADER in message.headers:
+                    return self.spawn(pull_and_answer(message))
+            if isinstance(result := handle(decode(message.data)), CoroutineType):
+                task = self.spawn(answer(message, result))
+                task.add_done_callback(lambda _: result.close())  # if it never began
+                return task
+            return result
+
         async def on_message(message: Msg) -> None:
-            if not _is_published(message):
-                return
             try:
-                if channel.is_traced:
-                    continue_trace(message.headers)
-                if message.headers and REST_HEADER in message.headers:
-                    self.spawn(pull_and_answer(message))
-                elif isinstance(result := handle(decode(message.data)), CoroutineType):
-                    # It is closed for the sake of a task that is cancelled before it begins.
-                    self.spawn(answer(message, result)).add_done_callback(lambda _: result.close())
-                elif message.reply:
-                    await answer(message, result)
+                if _is_published(message):
+                    result = Context().run(begin, message)
+                    if message.reply and not isinstance(result, asyncio.Task):
+                        await answer(message, result)
             except Exception as error:
                 _log_dropped(error)
 
-        return await self.nats.subscribe(channel.subject(address), queue, on_message)
+        return await self.nats.subscribe(channel.subject(address), queue, Inline(on_message))
 
     async def tell(self, channel: Channel[Sent, Any], address: str, message: Sent) -> None:
         """Sends what may be lost. While the bus is away it is dropped, as it would arrive stale."""
@@ -144,7 +151,7 @@ class Link:
         """
         if not self._inbox:
             self._inbox = self.nats.new_inbox()
-            await self.nats.subscribe(f"{self._inbox}.*", cb=self._on_reply)
+            await self.nats.subscribe(f"{self._inbox}.*", cb=Inline(self._on_reply))
         body, headers = self._pack(message, channel.is_traced)
         # It is random, or a process that has seen one could forge the answers to others.
         reply_to, loop = f"{self._inbox}.{os.urandom(8).hex()}", asyncio.get_running_loop()

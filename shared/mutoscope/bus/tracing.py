@@ -4,7 +4,6 @@ import logging
 import os
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
-from contextvars import ContextVar
 from functools import cache
 from importlib import import_module
 from random import getrandbits
@@ -14,17 +13,29 @@ from opentelemetry import context, propagate, trace
 from opentelemetry.context import Context
 from opentelemetry.trace import SpanKind
 
+from mutoscope.errors import MutoscopeError
+
 if TYPE_CHECKING:
     from opentelemetry.sdk.resources import Resource
 
+LOG_LEVEL, LOG_LEVELS = "MUTOSCOPE_LOG_LEVEL", ("info", "warning", "error")
 MAX_HEADER_CHARACTERS = 600
+PARENT = "traceparent"  # W3C's: version, trace id, span id and flags
 
-Fields = tuple[tuple[str, str], ...]
-# Remembering the headers that a task received brings a hop from 10 µs, with the propagator's own
-# extract and inject, down to 2.
-_RECEIVED = ContextVar[tuple[Context, Fields] | None]("received", default=None)
 _NO_NEW_SPAN = nullcontext()
-_SAMPLED = trace.TraceFlags(trace.TraceFlags.SAMPLED)  # as another process may export
+
+
+class _Relayed(trace.NonRecordingSpan):
+    """Stands for a trace in a process that exports none. Its headers pass on without parsing."""
+
+    def __init__(self, headers: dict[str, str]) -> None:
+        self.headers = headers
+
+    def __repr__(self) -> str:
+        return f"_Relayed({self.headers})"
+
+    def get_span_context(self) -> trace.SpanContext:
+        return trace.get_current_span(trace_context(self.headers)).get_span_context()
 
 
 class _Tracer:
@@ -47,7 +58,7 @@ class _Tracer:
         if self.exported:
             return self.exported.start_span(name, parent, kind, **options)
         span = trace.get_current_span(parent)
-        return span if span.get_span_context().is_valid else _new_trace()
+        return span if span is not trace.INVALID_SPAN else _new_trace()
 
     def start_as_current_span(
         self,
@@ -58,8 +69,9 @@ class _Tracer:
     ) -> AbstractContextManager[object]:
         if self.exported:
             return self.exported.start_as_current_span(name, parent, kind, **options)
-        span = self.start_span(name, parent)
-        return _NO_NEW_SPAN if span is trace.get_current_span() else within(span)
+        if parent is None and trace.get_current_span() is not trace.INVALID_SPAN:
+            return _NO_NEW_SPAN
+        return within(self.start_span(name, parent))
 
 
 tracer = _Tracer()
@@ -79,52 +91,52 @@ class within:
 
 
 def _new_trace() -> trace.Span:
-    ids = trace.SpanContext(getrandbits(128) or 1, getrandbits(64) or 1, False, _SAMPLED)
-    return trace.NonRecordingSpan(ids)
+    """It is marked as sampled, as another process may export."""
+    return _Relayed({PARENT: f"00-{getrandbits(128) or 1:032x}-{getrandbits(64) or 1:016x}-01"})
 
 
 def trace_headers() -> dict[str, str]:
-    current = context.get_current()
-    if not current:
-        return {}
-    if (received := _RECEIVED.get()) and received[0] == current:
-        return dict(received[1])
+    if isinstance(span := trace.get_current_span(), _Relayed):
+        return dict(span.headers)
     carrier: dict[str, str] = {}
-    propagate.inject(carrier)
-    return dict(_fields(carrier))
+    if context.get_current():
+        propagate.inject(carrier)
+    return _fields(carrier)
 
 
 def trace_context(headers: Mapping[str, str] | None) -> Context:
-    return _extract(_fields(headers)) if headers else Context()
+    fields = _fields(headers) if headers else None
+    return propagate.extract(fields, Context()) if fields else Context()
 
 
-def continue_trace(headers: Mapping[str, str] | None) -> None:
-    """From here on in this task. While no span is added, its messages repeat these headers."""
-    fields = _fields(headers) if headers else ()
-    context.attach(extracted := _extract(fields))
-    _RECEIVED.set((extracted, fields))
+def continue_trace(headers: Mapping[str, str]) -> None:
+    """From here on in this context, for headers that one of our own processes wrote."""
+    if tracer.exported or PARENT not in headers:
+        context.attach(trace_context(headers))
+    else:
+        context.attach(trace.set_span_in_context(_Relayed(_fields(headers)), Context()))
 
 
-def _fields(headers: Mapping[str, str]) -> Fields:
+def _fields(headers: Mapping[str, str]) -> dict[str, str]:
     # Callers choose the baggage and the trace state, and headers have only so much room.
-    return tuple(
-        (lower, value)
+    names = _field_names()
+    return {
+        lower: value
         for name, value in headers.items()
-        if (lower := name.lower()) in _field_names() and len(value) <= MAX_HEADER_CHARACTERS
-    )
+        if (lower := name.lower()) in names and len(value) <= MAX_HEADER_CHARACTERS
+    }
 
 
 @cache
 def _field_names() -> set[str]:
-    return {name.lower() for name in propagate.get_global_textmap().fields}
-
-
-def _extract(fields: Fields) -> Context:
-    return propagate.extract(dict(fields), Context())
+    return {PARENT, *(name.lower() for name in propagate.get_global_textmap().fields)}
 
 
 def trace_id() -> str:
-    return f"{trace.get_current_span().get_span_context().trace_id:032x}"
+    """All zeros outside a trace."""
+    if isinstance(span := trace.get_current_span(), _Relayed):
+        return span.headers.get(PARENT, "")[3:35]
+    return f"{span.get_span_context().trace_id:032x}"
 
 
 def resource(service: str) -> "Resource":
@@ -162,13 +174,14 @@ def start_tracing(service: str) -> None:
 
 def start_logging(service: str) -> None:
     def add_trace(record: logging.LogRecord) -> bool:
-        span = trace.get_current_span().get_span_context()
-        record.trace = f" trace_id={span.trace_id:032x}" if span.is_valid else ""
+        record.trace = f" trace_id={found}" if (found := trace_id()).strip("0") else ""
         return True
 
     # The format has none of these, and each costs every record something.
     logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
     logging._srcfile = None
+    if (level := (os.environ.get(LOG_LEVEL) or "info").strip().lower()) not in LOG_LEVELS:
+        raise MutoscopeError(f"{LOG_LEVEL} is one of {', '.join(LOG_LEVELS)}, and not {level!r}.")
     handler = logging.StreamHandler()
     handler.addFilter(add_trace)
     logging.basicConfig(
@@ -177,4 +190,4 @@ def start_logging(service: str) -> None:
         force=True,
     )
     for package in ("mutoscope", f"mutoscope_{service}"):
-        logging.getLogger(package).setLevel(logging.INFO)
+        logging.getLogger(package).setLevel(level.upper())

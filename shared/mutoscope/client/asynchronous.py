@@ -20,6 +20,7 @@ from opentelemetry.trace import SpanKind
 
 from mutoscope.bus.connection import default_url, fits_as_json, open_connection
 from mutoscope.bus.discovery import discover
+from mutoscope.bus.nats_client import Inline
 from mutoscope.bus.object_store import ObjectStore
 from mutoscope.bus.tracing import trace_headers, tracer
 from mutoscope.client.animation import Animation, Picture, is_web_address, picture_bytes
@@ -231,7 +232,7 @@ class Client:
         inbox = self._nats.new_inbox()
         reply_to, progress_to = f"{inbox}.reply", f"{inbox}.progress"
         messages: asyncio.Queue[Msg] = asyncio.Queue()
-        subscription = await self._nats.subscribe(f"{inbox}.*", cb=messages.put)
+        subscription = await self._nats.subscribe(f"{inbox}.*", cb=Inline(messages.put))
         timer = ResendTimer(request.timeout_s, time.monotonic())
         try:
             while True:
