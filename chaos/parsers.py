@@ -92,7 +92,7 @@ class _Fenced:
         if self._counts is None:
             raise damaged("The directory")
 
-    def addresses(self, group: int, shape: int, chunks: np.ndarray, afresh: bool) -> np.ndarray:
+    def addresses(self, group: int, shape: int, chunks: np.ndarray) -> np.ndarray:
         values = [self._values[group, chunk] for chunk in chunks.tolist()]
         addresses, sizes = np.array([[v.ctypes.data for v in values], list(map(len, values))])
         if not are_valid(addresses, sizes, self._counts[chunks], shape):

@@ -22,6 +22,7 @@ from mutoscope import MutoscopeError
 from mutoscope.join import JoinedDataset
 from mutoscope.join.sampler import Sampler
 from mutoscope.sequences import Store
+from mutoscope.sequences.remote.client import Remote
 
 
 @pytest.fixture(scope="module")
@@ -66,7 +67,7 @@ def test_a_row_never_sees_an_event_at_or_after_its_own_time(store, twin, seed, l
     dataset = JoinedDataset(
         store.table("joined"), rows, last=last, where=where, batch_size=8, shuffle=True, seed=seed,
         time=None if by == "at" else "time", position=None if by == "time" else "at",
-        connector=None if connector else False, prefetch=seed % 3,
+        connector=connector and isinstance(store._source, Remote), prefetch=seed % 3,
     )  # fmt: skip
     seen = {}
     for batch in dataset:

@@ -13,6 +13,7 @@ from histories import CROWD, Twin, at, make_events
 from hosted import OnBus
 from mutoscope.join import JoinedDataset
 from mutoscope.sequences import Store, compact, forget
+from mutoscope.sequences.remote.client import Remote
 
 USERS = np.random.default_rng(0).choice([*CROWD[:8], "nobody"], 90).tolist()
 ROWS = pa.table({
@@ -48,10 +49,12 @@ def without(batches, *users):
     return [[row for row in batch if USERS[row[0]] not in users] for batch in batches]
 
 
-@pytest.mark.parametrize("connector", [None, False])
+@pytest.mark.parametrize("connector", [True, False])
 def test_each_rank_keeps_its_batches_less_the_forgotten_rows(store, new_twin, tmp_path, connector):
     (twin := new_twin()).load(make_events(0, 400, CROWD))
     pq.write_table(ROWS, file := tmp_path / "rows.parquet")
+
+    connector = connector and isinstance(store._source, Remote)
 
     def make(rows, rank):
         options = {"horizon": timedelta(minutes=5), "connector": connector, "world_size": 3}

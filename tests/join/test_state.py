@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 
 from histories import CROWD, Twin, at, make_events
 from mutoscope import MutoscopeError
-from mutoscope.join import JoinedDataset
+from mutoscope.join import JoinedDataset, shuffles
 from mutoscope.join.sampler import START, Progress, Sampler
 from mutoscope.sequences import Store, compact, forget
 
@@ -130,10 +130,12 @@ def test_a_state_of_format_1_finishes_its_epoch_in_the_order_that_it_began(table
     assert seen == users[Sampler(len(users), 999, 1, True, 0).batch(3, 0, 0)[8:]].tolist()
 
 
-@pytest.mark.parametrize("shuffle", [False, True])
+@pytest.mark.parametrize("shuffle", [False, True, "blocks"])
 @pytest.mark.parametrize("split", SPLITS)
 @pytest.mark.filterwarnings("error:.*rows have gone")
-def test_a_split_resumes_exactly_after_a_forget_and_a_load(tmp_path, split, shuffle):
+def test_a_split_resumes_exactly_after_a_forget_and_a_load(tmp_path, split, shuffle, monkeypatch):
+    monkeypatch.setattr(shuffles, "BLOCK_ROWS", 4)
+    monkeypatch.setattr(shuffles, "WINDOW_ROWS", 16)
     (twin := Twin(tmp_path)).load(make_events(0, 1500, MANY))
 
     def make():

@@ -1,7 +1,6 @@
 """Light rows in, batches with point-in-time histories out."""
 
 import contextvars
-import os
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -13,18 +12,20 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 import torch
-import torch.distributed
 from torch.utils.data import IterableDataset
 
 from mutoscope.bus.tracing import tracer
 from mutoscope.errors import MutoscopeError
 from mutoscope.join.batch import Batch
 from mutoscope.join.joiner import FEATURES, HISTORY, OTHER, Joiner, Plan
-from mutoscope.join.rows import RowFile, Wanted, is_query, read_rows
-from mutoscope.join.sampler import START, Progress, Sampler
+from mutoscope.join.ranks import agreed_token, place_in_world
+from mutoscope.join.read_ahead import ReadAhead
+from mutoscope.join.row_file import RowFile
+from mutoscope.join.rows import Wanted, is_query, read_rows
+from mutoscope.join.sampler import START, Progress, Sampler, Shuffle
 from mutoscope.join.splits import ByTime, LeaveOneOut, Split, Window
 from mutoscope.join.state import EpochPosition, Order
-from mutoscope.join.tables import Selection, Span, has_connector, micros
+from mutoscope.join.tables import Selection, Span, micros
 from mutoscope.sequences import Table, arguments
 from mutoscope.sequences.operations.erasure import NOTICE_S
 from mutoscope.sequences.remote.client import Remote
@@ -72,7 +73,7 @@ class JoinedDataset(IterableDataset[Batch]):
         static: bool = False,
         batch_size: int = 256,
         drop_last: bool = False,
-        shuffle: bool = False,
+        shuffle: Shuffle = False,
         seed: int = 0,
         rank: int | None = None,
         world_size: int | None = None,
@@ -80,7 +81,7 @@ class JoinedDataset(IterableDataset[Batch]):
         connector: bool | None = None,
         read_options: Mapping[str, Any] | None = None,
     ) -> None:
-        self._rank, world_size = _place_in_world(rank, world_size)
+        self._rank, world_size = place_in_world(rank, world_size)
         for name, value, least in (
             ("batch_size", batch_size, 1),
             ("seed", seed, 0),
@@ -88,6 +89,8 @@ class JoinedDataset(IterableDataset[Batch]):
         ):
             if not isinstance(value, int | np.integer) or value < least:
                 raise MutoscopeError(f"`{name}` is a whole number from {least}, and got {value!r}.")
+        if (in_blocks := isinstance(shuffle, str)) and shuffle != "blocks":
+            raise MutoscopeError(f'`shuffle` is True, False or "blocks", and got {shuffle!r}.')
         selections = {HISTORY: Selection(table, columns, last, where, lookback)}
         for name, each in (histories or {}).items():
             selections[OTHER + name] = Selection.given(
@@ -103,30 +106,29 @@ class JoinedDataset(IterableDataset[Batch]):
                 )
         if connector and not isinstance(table._source, Remote):
             raise MutoscopeError("A connector needs a table from Store.connect.")
-        by_connector = {
-            name
-            for name, each in selections.items()
-            if (has_connector(each.table) if connector is None else connector)
-        }
         held_out, targets = rows if isinstance(rows, LeaveOneOut) else None, None
         if held_out or horizon is not None:
             names = columns if target_columns is None else target_columns
             targets = Selection(table, names, None, target_where)
         # A table that is joined twice is pinned once.
-        tokens = {each: each.token for each in {each.table for each in selections.values()}}
+        tables = dict.fromkeys(each.table for each in selections.values())
+        tokens = {each: agreed_token(each, world_size) for each in tables}
         self._tokens = {name: tokens[each.table] for name, each in selections.items()}
-        plan = Plan(selections, targets, micros(horizon, "horizon"), held_out, by_connector).pinned(
+        plan = Plan(selections, targets, micros(horizon, "horizon"), held_out, connector).pinned(
             self._tokens
         )
 
-        self._wanted = Wanted(user, time, position, token, group_by, query, read_options or {})
+        self._wanted = Wanted(
+            user, time, position, token, group_by, query, read_options or {}, in_blocks
+        )
         self._split = rows if isinstance(rows, Split) else None
         recipe = (
             self._split.recipe if self._split else (query or "ledger") if is_query(rows) else None
         )
         self._order_of = partial(
             Order, group_by=group_by, recipe=recipe, batch_size=int(batch_size),
-            world_size=int(world_size), shuffle=bool(shuffle), seed=int(seed), drop_last=drop_last,
+            world_size=int(world_size), shuffle=shuffle if in_blocks else bool(shuffle),
+            seed=int(seed), drop_last=drop_last,
         )  # fmt: skip
         self._joiner = Joiner(plan, self._read(rows, plan))
         self._order = self._order_of(self._joiner.rows)
@@ -223,10 +225,21 @@ class JoinedDataset(IterableDataset[Batch]):
     ) -> Iterator[Batch]:
         size, ahead = self._joiner.bundle_size(sampler.batch_size), deque[Future[_Bundle]]()
         bundles = (steps[first : first + size] for first in range(0, len(steps), size))
-        join = partial(self._join, sampler, epoch, start)
+        joiner, adviser = self._joiner, ThreadPoolExecutor(1, "read-ahead")
         # Waiting for the network needs more threads than joining does.
         threads = self._prefetch if isinstance(self.table._source, Remote) else 1
         pool = ThreadPoolExecutor(max(threads, 1), "prefetch")
+
+        def advise(some: range) -> int:
+            chosen = [sampler.batch(epoch, step, self._rank, start) for step in some]
+            return joiner.read_ahead(np.concatenate(chosen))
+
+        read_ahead = ReadAhead(steps, partial(sampler.window, start=start), advise, adviser)
+
+        def join(bundle: range) -> _Bundle:
+            if self._prefetch and threads == 1:
+                read_ahead.reach(bundle)
+            return self._join(sampler, epoch, start, bundle)
 
         def prefetched() -> Iterator[_Bundle]:
             for bundle in bundles:
@@ -242,7 +255,8 @@ class JoinedDataset(IterableDataset[Batch]):
                 self._position.done += steps.step
                 yield batch
         finally:
-            pool.shutdown(wait=False, cancel_futures=True)
+            for each in (pool, adviser):
+                each.shutdown(wait=False, cancel_futures=True)
 
     def _join(self, sampler: Sampler, epoch: int, start: Progress, steps: range) -> _Bundle:
         with tracer.start_as_current_span("batch", attributes={"epoch": epoch, "step": steps[0]}):
@@ -265,18 +279,3 @@ class JoinedDataset(IterableDataset[Batch]):
                 yield batch._only(torch.from_numpy(~is_gone)) if is_gone.any() else batch
             else:
                 yield batch
-
-
-def _place_in_world(rank: int | None, world_size: int | None) -> tuple[int, int]:
-    """As given, or as torch.distributed has it, or as torchrun's variables do."""
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        found = torch.distributed.get_rank(), torch.distributed.get_world_size()
-    else:
-        found = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-    rank, world_size = (
-        found[0] if rank is None else rank,
-        found[1] if world_size is None else world_size,
-    )
-    if not 0 <= rank < world_size:
-        raise MutoscopeError(f"There is no rank {rank} in a world of {world_size}.")
-    return rank, world_size

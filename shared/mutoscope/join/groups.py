@@ -33,9 +33,8 @@ class Groups:
     def __len__(self) -> int:
         return len(self._offsets) - 1
 
-    @property
-    def first_rows(self) -> Ints:
-        return self._starts[self._offsets[:-1]]
+    def first_of(self, groups: Ints | slice) -> Ints:
+        return self._starts[self._offsets[:-1][groups]]
 
     def rows_of(self, groups: Ints) -> tuple[Ints, Ints]:
         """Their rows, a group after another, and the offsets at which each group's lie."""

@@ -12,11 +12,12 @@ from msgspec.structs import replace
 from mutoscope.errors import MutoscopeError
 from mutoscope.join.batch import Tensors
 from mutoscope.join.features import Features
-from mutoscope.join.rows import RowFile
+from mutoscope.join.row_file import RowFile
 from mutoscope.join.splits import LeaveOneOut
 from mutoscope.join.tables import Events, Scanned, Selection, answer, forgotten_among, pinned
-from mutoscope.protocol.sequences import Column
+from mutoscope.protocol.sequences import Column, Scan
 from mutoscope.sequences.history import FORGOTTEN, Arrays
+from mutoscope.sequences.scan.reader import FolderReader
 from mutoscope.sequences.values import NOTHING, Ints, Values, distinct, offsets_of
 
 BUNDLE_VALUES, BUNDLE_BATCHES = 2**20, 8
@@ -25,13 +26,13 @@ HISTORY, OTHER, FEATURES = "history", "histories/", "features/"  # how a Plan na
 
 @dataclass(frozen=True)
 class Plan:
-    """What each row is joined to. `by_connector` names the tables that a connector scans."""
+    """What each row is joined to, and whether by a `connector`. None leaves that to the reader."""
 
     selections: dict[str, Selection]
     targets: Selection | None
     horizon_us: int | None
     held_out: LeaveOneOut | None
-    by_connector: set[str]
+    connector: bool | None
 
     def pinned(self, tokens: dict[str, str]) -> "Plan":
         selections = {
@@ -118,6 +119,19 @@ class Joiner:
         users = distinct(users)
         return np.concatenate([forgotten_among(table, users) for table in self._user_tables])
 
+    def read_ahead(self, chosen: Ints) -> int:
+        """Has the disk begin on these rows' scans of tables in folders, and returns their size."""
+        groups = self.rows.groups
+        users, values, limits = self.rows.take(
+            chosen if groups is None else groups.first_of(chosen)
+        )
+        return sum(
+            source.read_ahead(scan)
+            for name, scans in self._scans(users, values, limits, slice(None)).items()
+            if isinstance(source := self._parts[name].table._source, FolderReader)
+            for scan in scans.values()
+        )
+
     def join(self, chosen: list[Ints]) -> Joined:
         """`chosen` has each step's rows, or its groups. A group is scanned for its first row."""
         indices, edges = np.concatenate(chosen), [0, *accumulate(map(len, chosen))]
@@ -129,7 +143,9 @@ class Joiner:
         users, values, limits = self.rows.take(indices)
         row_times = np.asarray(values[0]) if self.rows.has_time else None
         times = None if row_times is None else row_times[firsts]
-        answers = self._answers(users[firsts], times, self._limited(values, limits, firsts))
+        answers: dict[str, Arrays] = {}
+        for name, scans in self._scans(users, values, limits, firsts).items():
+            answers |= answer(self._parts[name].table, scans, self.plan.connector)
         parts = self._events(answers, times)
         if self._needs_times and times is not None:
             parts = {name: _no_later_than(times, part) for name, part in parts.items()}
@@ -164,9 +180,12 @@ class Joiner:
             fields["tokens"] = limits[firsts].tobytes()
         return fields
 
-    def _answers(
-        self, users: Ints, times: Ints | None, limited: dict[str, bytes]
-    ) -> dict[str, Arrays]:
+    def _scans(
+        self, users: Ints, values: list[Values], limits: Ints | None, firsts: Ints | slice
+    ) -> dict[str, dict[str, Scan]]:
+        """For each table, the scans of each part that comes from it."""
+        users, limited = users[firsts], self._limited(values, limits, firsts)
+        times = np.asarray(values[0])[firsts] if self.rows.has_time else None
         if self.plan.held_out:
             own = {HISTORY: self._window.between(users, None, None)}
         else:
@@ -175,11 +194,8 @@ class Joiner:
             own["targets"] = self._parts["targets"].between(
                 users, times, times + self.plan.horizon_us
             )
-        answers = answer(self.table, own, HISTORY in self.plan.by_connector)
-        for name in self.plan.named(OTHER):
-            other = {HISTORY: (part := self._parts[name]).before(users, times)}
-            answers[name] = answer(part.table, other, name in self.plan.by_connector)[HISTORY]
-        return answers
+        others = {name: self._parts[name].before(users, times) for name in self.plan.named(OTHER)}
+        return {HISTORY: own} | {name: {name: scan} for name, scan in others.items()}
 
     def _events(self, answers: dict[str, Arrays], times: Ints | None) -> dict[str, Events]:
         if not self.plan.held_out:

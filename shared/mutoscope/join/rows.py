@@ -1,12 +1,9 @@
-"""Training rows: read once into a temporary file, from which each batch is taken."""
+"""Reads training rows, from files, a table in memory or a query, into a RowFile."""
 
-import os
-import shutil
 import tempfile
-import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from functools import cached_property, partial
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,6 +16,7 @@ from xxhash import xxh3_64
 from mutoscope.errors import MutoscopeError
 from mutoscope.join import postgres
 from mutoscope.join.groups import Groups
+from mutoscope.join.row_file import RowFile
 from mutoscope.ledger.rows import FOR_TRAINING
 from mutoscope.protocol.events import Labels
 from mutoscope.protocol.ids import folded
@@ -31,80 +29,15 @@ from mutoscope.sequences.sources.cells import plain
 from mutoscope.sequences.sources.paths import Paths, open_sources
 from mutoscope.sequences.sources.reader import Reader, Rows
 from mutoscope.sequences.sources.source import ReadOptions, Source
-from mutoscope.sequences.values import MISSING, NOTHING, Ints, Lists, Values, ranges, streams
+from mutoscope.sequences.values import (
+    MISSING,
+    Ints,
+    Values,
+    streams,
+)
 
 TOKEN = "token"
 UNSET = Token(-1, -1)
-
-
-class RowFile:
-    """A row is its user, each column and perhaps its token's two limits, as int64.
-
-    A list is its length and its start.
-    """
-
-    def __init__(self) -> None:
-        self.folder = Path(tempfile.mkdtemp(prefix="mutoscope-rows-"))
-        self.count = 0
-        self.columns: list[Column] = []
-        self.user, self.has_time, self.has_tokens = "", False, False
-        self.position: int | None = None  # the index of that column
-        self.groups: Groups | None = None
-        self.fingerprint = ""
-        weakref.finalize(self, _remove, self.folder, os.getpid())
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_mapped"}
-
-    def fill(self, batches: Iterable[tuple[Ints, list[Values]]]) -> None:
-        with (self.folder / "rows").open("wb") as rows, (self.folder / "items").open("wb") as items:
-            items.write(bytes(8))  # an empty file cannot be mapped
-            for users, columns in batches:
-                cells = [users]
-                for values in columns:
-                    if isinstance(values, Lists):
-                        cells += [values.lengths, items.tell() // 8 + values.offsets[:-1]]
-                        items.write(np.ascontiguousarray(values.values).data)
-                    else:
-                        cells.append(values)
-                rows.write(np.stack(cells, axis=1).ravel().data)
-                self.count += len(users)
-
-    @property
-    def users(self) -> Ints:
-        return self._mapped[0][:, 0] if self.count else NOTHING
-
-    def column(self, index: int) -> Ints:
-        """A view of the file, for a column of single values."""
-        if not self.count or self.columns[index].kind == "empty":
-            return np.broadcast_to(np.int64(MISSING), self.count)
-        before = sum(1 + each.is_list for each in self.columns[:index] if each.kind != "empty")
-        return self._mapped[0][:, 1 + before]
-
-    def find(self, name: str) -> int:
-        return find_name([column.name for column in self.columns], name, "The rows' file")
-
-    def take(self, indices: Ints) -> tuple[Ints, list[Values], Ints | None]:
-        rows, items = self._mapped
-        cells = iter(rows[indices].T.copy())
-        users, columns = next(cells), []
-        for column in self.columns:
-            values: Values = np.full(len(users), MISSING) if column.kind == "empty" else next(cells)
-            if column.is_list and column.kind != "empty":
-                lengths = np.asarray(values)
-                values = Lists(lengths, items[ranges(next(cells), lengths.clip(min=0))])
-            columns.append(values)
-        return users, columns, np.stack(list(cells), axis=1) if self.has_tokens else None
-
-    @cached_property
-    def _mapped(self) -> tuple[Ints, Ints]:
-        rows, items = (np.memmap(self.folder / name, np.int64, "r") for name in ("rows", "items"))
-        return np.asarray(rows).reshape(self.count, -1), np.asarray(items)
-
-
-def _remove(folder: Path, owner: int) -> None:
-    if os.getpid() == owner:  # and not a forked worker
-        shutil.rmtree(folder, ignore_errors=True)
 
 
 class Wanted(NamedTuple):
@@ -117,6 +50,7 @@ class Wanted(NamedTuple):
     group_by: str | None
     query: str | None
     read_options: Mapping[str, Any]
+    in_blocks: bool
 
 
 def is_query(rows: object) -> bool:
@@ -169,6 +103,8 @@ def read_rows(rows: Paths | pa.Table, wanted: Wanted, table: Table, *others: Tab
         file.has_time, file.has_tokens = time is not None, token is not None
         if wanted.position:
             file.position = _find_position(file, wanted.position)
+        if wanted.in_blocks and file.count:
+            file.sort()
         if wanted.group_by:
             file.groups = _groups(file, wanted.group_by, token, reader)
     return file

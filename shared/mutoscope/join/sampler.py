@@ -4,14 +4,14 @@ With `group_by`, what is called a row here is a group.
 """
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
-from mutoscope.sequences.jit import kernel
-from mutoscope.sequences.values import NOTHING, Ints, mixed
+from mutoscope.join import shuffles
+from mutoscope.sequences.values import NOTHING, Ints
 
-ROUNDS = 8
+Shuffle = bool | Literal["blocks"]
 
 
 class Progress(NamedTuple):
@@ -34,10 +34,12 @@ class Sampler:
     rows: int
     batch_size: int
     world_size: int
-    shuffle: bool
+    shuffle: Shuffle
     seed: int
     drop_last: bool = False
+    blocks: shuffles.Blocks | None = None
     ids: Ints | None = None
+    users: Ints = field(default_factory=NOTHING.copy)  # of the rows that have ids
     _order: tuple[int | None, Ints] = field(default=(None, NOTHING), init=False)  # of one epoch
 
     @property
@@ -68,29 +70,15 @@ class Sampler:
         """The rows at these places of the epoch's order."""
         if not self.shuffle:
             return places
-        keys = np.random.SeedSequence([self.seed, epoch]).generate_state(ROUNDS).astype(np.int64)
+        keys = shuffles.epoch_keys(self.seed, epoch)
+        if self.ids is None and self.blocks:
+            return shuffles.in_blocks(places, self.rows, keys, *self.blocks)
         if self.ids is None:
-            half_bits = max((self.rows - 1).bit_length() + 1 >> 1, 3)
-            return _permuted(places, self.rows, half_bits, keys)
+            return shuffles.at_random(places, self.rows, keys)
         if (order := self._order)[0] != epoch:
-            hashes = mixed(mixed(self.ids, keys[:1]), keys[1:2])
-            order = self._order = epoch, hashes.argsort()
+            order = self._order = epoch, shuffles.by_ids(self.ids, self.users, self.blocks, keys)
         return order[1][places]
 
-
-@kernel
-def _permuted(places: Ints, count: int, half_bits: int, keys: Ints) -> Ints:
-    """A Feistel network shuffles all rows in no memory. A miss goes round again."""
-    mask, out = (1 << half_bits) - 1, np.empty_like(places)
-    for i, place in enumerate(places):
-        while True:
-            left, right = place >> half_bits, place & mask
-            for key in keys:
-                mixed = (right + key) * 0x2545F4914F6CDD1D
-                mixed = (mixed ^ mixed >> 29) * 0x1B873593CC9E2D51
-                left, right = right, left ^ (mixed >> 32 & mask)
-            place = left << half_bits | right
-            if place < count:
-                break
-        out[i] = place
-    return out
+    def window(self, step: int, start: Progress = START) -> int:
+        """The steps of one window share many chunks. Without blocks, the epoch is one."""
+        return self.taken(step, start) // self.blocks.window_rows if self.blocks else 0

@@ -11,8 +11,9 @@ from torch.utils.data import get_worker_info
 from xxhash import xxh3_64_hexdigest
 
 from mutoscope.errors import MutoscopeError
-from mutoscope.join.rows import RowFile
+from mutoscope.join.row_file import RowFile
 from mutoscope.join.sampler import START, Progress, Sampler
+from mutoscope.join.shuffles import Blocks
 from mutoscope.protocol.ids import folded
 from mutoscope.sequences.values import Ints, mixed
 
@@ -81,18 +82,19 @@ class Order:
         self, rows: RowFile, group_by: str | None, recipe: str | None, **options: Any
     ) -> None:
         count = rows.count if rows.groups is None else len(rows.groups)
-        self._by_index = self._sampler = Sampler(count, **options)
+        blocks = Blocks.of(count, rows.user_count) if options["shuffle"] == "blocks" else None
+        self._sampler = Sampler(count, blocks=blocks, **options)
         self._fingerprint = rows.fingerprint
         self._group_by = group_by and folded(group_by)
         self._recipe = recipe and xxh3_64_hexdigest(recipe.encode())
         if recipe:
-            firsts = slice(None) if rows.groups is None else rows.groups.first_rows
-            self._users = np.array(rows.users[firsts])
-            times = rows.column(0)[firsts] if rows.has_time else np.zeros_like(self._users)
-            self._sampler = dataclasses.replace(self._sampler, ids=_ids(self._users, times))
+            firsts = slice(None) if rows.groups is None else rows.groups.first_of(slice(None))
+            users = np.array(rows.users[firsts])
+            times = rows.column(0)[firsts] if rows.has_time else np.zeros_like(users)
+            self._sampler = dataclasses.replace(self._sampler, ids=_ids(users, times), users=users)
 
     def sampler(self, by_index: bool = False) -> Sampler:
-        return self._by_index if by_index else self._sampler
+        return dataclasses.replace(self._sampler, ids=None) if by_index else self._sampler
 
     def state(self, epoch: int, progress: Progress, by_index: bool) -> dict[str, Any]:
         sampler = self._sampler
@@ -105,6 +107,7 @@ class Order:
                 name: getattr(sampler, name)
                 for name in ("rows", "batch_size", "world_size", "shuffle", "seed")
             },
+            **({"blocks": list(sampler.blocks)} if sampler.blocks else {}),
             "group_by": self._group_by,
             "fingerprint": self._fingerprint,
             "recipe": self._recipe,
@@ -133,6 +136,8 @@ class Order:
     def find(self, state: Mapping[str, Any]) -> tuple[Progress, bool]:
         """Where the state resumes among these rows, and whether its epoch is shuffled by index."""
         step, by_index, rows = state["step"], state.get("anchors") is None, self._sampler.rows
+        if "blocks" in state:  # fewer rows might be cut into other blocks
+            self._sampler = dataclasses.replace(self._sampler, blocks=Blocks(*state["blocks"]))
         if state["format"] == 1:
             then = Sampler(state["rows"], state["batch_size"], state["world_size"], False, 0)
             state = {**state, "taken": then.taken(step), "recipe": self._recipe}
@@ -161,7 +166,7 @@ class Order:
         reach = ANCHORS
         while True:
             rows = self._sampler.at(epoch, np.arange(max(taken - reach, 0), taken))[::-1]
-            _, lasts = np.unique(self._users[rows], return_index=True)
+            _, lasts = np.unique(self._sampler.users[rows], return_index=True)
             if len(lasts) >= ANCHORS or reach >= taken:
                 ids = np.asarray(self._sampler.ids)[rows[np.sort(lasts)[:ANCHORS]]]
                 return [f"{each:x}" for each in ids.tolist()]

@@ -96,10 +96,6 @@ def pinned(table: Table, token: str | None = None) -> Table:
     return Table(table._source, table.name, token=token or table.token)
 
 
-def has_connector(table: Table) -> bool:
-    return isinstance(table._source, Remote) and table._source.has_connector()
-
-
 def answer(table: Table, scans: dict[str, Scan], connector: bool | None) -> dict[str, Arrays]:
     source, join = table._source, Join(scans)
     is_away = isinstance(source, Remote) and (

@@ -53,7 +53,7 @@ class MemorySegment:
         self._addresses = self._packed.address + starts.reshape(len(self.meta.groups), -1)
         self.meta.size_bytes = self._packed.size
 
-    def addresses(self, group: int, shape: int, chunks: Ints, afresh: bool) -> Ints:
+    def addresses(self, group: int, shape: int, chunks: Ints) -> Ints:
         return self._addresses[self.meta.groups.index(group), chunks]
 
     def words(self, name: str) -> list[pa.RecordBatch]:

@@ -91,28 +91,37 @@ class FolderReader:
                 if state.manifest is (state := self.state(request.table)).manifest:
                     raise
 
+    def read_ahead(self, scan: asks.Scan) -> int:
+        """Has the disk begin on a scan that will come soon, and returns the bytes that it needs."""
+        try:
+            state = self.state(scan.table)
+            snapshot = self._snapshot(state, scan, _token_of(state, scan))
+            found, *_ = state.columns(scan.version).to_read([*scan.columns, *scan.where], None)
+            return _scanner(snapshot, scan, _asked(scan), slice(None)).read_ahead(
+                _last(scan), found
+            )
+        except MutoscopeError:
+            return 0  # the scan will say what is wrong, in its turn
+
+    def _snapshot(self, state: TableState, request: asks.Pinned, token: Token) -> Snapshot:
+        if isinstance(request, asks.Scan) and request.tokens is not None:
+            return _snapshot_of_each(state, request.tokens)
+        if request.serial is None:
+            return state.snapshot(token)
+        return self._caches[request.table].pinned(state, token)
+
     def _answer(self, state: TableState, request: asks.Describe | asks.Pinned) -> Arrays:
-        manifest = state.manifest
-        if manifest.dropped:
+        if state.manifest.dropped:
             raise NoTable(self.path, request.table)
         if isinstance(request, asks.Describe):
             return wrap(_describe(state, request.version))
-        if manifest.identity != request.identity:
-            kind = Behind if manifest.identity < request.identity else Expired
-            raise kind(f"The table {request.table} was restored, or deleted and made anew.")
-        _check_version(manifest, request.version, Behind)
-        token = Token(request.version, state.reach(request.serial))
+        token = _token_of(state, request)
         columns = state.columns(request.version)
-        if isinstance(request, asks.Scan) and request.tokens is not None:
-            snapshot = _snapshot_of_each(state, request.tokens)
-        elif isinstance(request, asks.Words):
+        if isinstance(request, asks.Words):
             return wrap(_words(state, request))
-        elif isinstance(request, asks.Tally):
+        if isinstance(request, asks.Tally):
             return _tally(state, request, token)
-        elif request.serial is None:
-            snapshot = state.snapshot(token)
-        else:
-            snapshot = self._caches[request.table].pinned(state, token)
+        snapshot = self._snapshot(state, request, token)
         match request:
             case asks.Scan():
                 return self._scan(snapshot, columns, request, token.serial)
@@ -135,8 +144,7 @@ class FolderReader:
             raise MutoscopeError("A scan needs as many times, positions and tokens as users.")
         if self._max_values:
             scan.check_size()
-        asked = ints_of(scan.users + scan.after + scan.before).reshape(3, -1)
-        asked[0] = user_keys(asked[0])
+        asked = _asked(scan)
         groups = columns.to_read(
             [*scan.columns, *scan.where], snapshot.limits if scan.tokens else None
         )
@@ -186,12 +194,33 @@ class FolderReader:
         rows: Ints | slice,
     ) -> Scanner:
         """`found` are the scan's columns, and then those of its filters."""
-        scanner = Scanner(snapshot, asked, self._max_values or EVERYTHING)
-        if scan.position:
-            scanner.stop_at(ints_of(scan.position)[rows])
+        scanner = _scanner(snapshot, scan, asked, rows, self._max_values or EVERYTHING)
         filters = zip(found[len(scan.columns) :], scan.where.values(), strict=True)
         scanner.choose(_last(scan), dict(filters), len(scan.columns))
         return scanner
+
+
+def _token_of(state: TableState, request: asks.Pinned) -> Token:
+    if state.manifest.identity != request.identity:
+        kind = Behind if state.manifest.identity < request.identity else Expired
+        raise kind(f"The table {request.table} was restored, or deleted and made anew.")
+    _check_version(state.manifest, request.version, Behind)
+    return Token(request.version, state.reach(request.serial))
+
+
+def _asked(scan: asks.Scan) -> Ints:
+    asked = ints_of(scan.users + scan.after + scan.before).reshape(3, -1)
+    asked[0] = user_keys(asked[0])
+    return asked
+
+
+def _scanner(
+    snapshot: Snapshot, scan: asks.Scan, asked: Ints, rows: Ints | slice, room: int = EVERYTHING
+) -> Scanner:
+    scanner = Scanner(snapshot, asked, room)
+    if scan.position:
+        scanner.stop_at(ints_of(scan.position)[rows])
+    return scanner
 
 
 def _last(scan: asks.Scan) -> int:

@@ -1,6 +1,6 @@
 """Runs any batch of scans over a snapshot: with filters, positions, tokens or lists."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,6 +9,7 @@ from mutoscope.errors import MutoscopeError
 from mutoscope.protocol.sequences import Column, Range
 from mutoscope.sequences.columns import (
     ARRIVAL,
+    ARRIVAL_GROUP,
     HIDDEN,
     NUMBERS,
     REVIVAL,
@@ -92,6 +93,15 @@ class Scanner:
         self.offsets = offsets_of(_lengths(runs, len(scans)))
         self._reserve(self.offsets[-1] // MARK)
         self._pieces = kernels.pieces_of(runs)
+
+    def read_ahead(self, last: int, columns: Sequence[Column]) -> int:
+        """Has the disk begin on what `choose` and `read` would need, and returns its size."""
+        segment_set, (_, chunks) = self._segment_set, kernels.plan(self._bounds, last, False)
+        stored = (column.name for column in columns if column.kind != "empty")
+        groups = {TIME_GROUP, *segment_set.tie_groups}
+        groups |= {segment_set.manifest.places[name][0] for name in stored}
+        groups |= set() if self._snapshot.limits is None else {ARRIVAL_GROUP}
+        return sum(segment_set.chunks.read_ahead(group, chunks) for group in sorted(groups))
 
     def read(self, column: Column) -> Values:
         self._reserve(self.offsets[-1])

@@ -13,20 +13,18 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
-from resource import RUSAGE_SELF, getrusage
 from typing import NamedTuple
 
 import numpy as np
-from numba import carray
 
 from mutoscope.errors import Behind, MutoscopeError
 from mutoscope.protocol.sequences import Column
 from mutoscope.protocol.tokens import Token
 from mutoscope.sequences.columns import ARRIVAL_GROUP, ORIGIN, SERIAL_STEP
 from mutoscope.sequences.files import Stamp, stamp_of
-from mutoscope.sequences.jit import kernel, pointer
 from mutoscope.sequences.log.memtable import MemorySegment, Memtable
 from mutoscope.sequences.manifest import MANIFEST, Manifest, VersionColumns, read_manifest
+from mutoscope.sequences.scan.chunks import Chunks
 from mutoscope.sequences.segment.format import CHUNK, LIST_BLOCKS, SegmentMeta
 from mutoscope.sequences.segment.reader import Readable, Segment, locate, open_segment
 from mutoscope.sequences.tombstones import TOMBSTONES, hidden_keys, read_tombstones
@@ -44,62 +42,6 @@ from mutoscope.sequences.values import (
 PAGE_VALUES = 4_000_000
 PINNED_SNAPSHOTS, PINNED_IDLE_S = 16, 60.0
 AUDIT_SHARE = 0.01  # of the time, at most, goes on looking at segments' files
-
-
-class Chunks:
-    """Where the chunks of a SegmentSet lie in memory.
-
-    RocksDB fetches and checks a chunk on its first read. Later reads find it in place, in the
-    mapped SST file. That does the job of a block cache with no copy, in pages that readers share.
-
-    `firsts` has the number of each segment's first chunk, and then the total.
-
-    `shapes` has the number of blocks in each group's values.
-    """
-
-    def __init__(self, segments: list[Readable], firsts: Ints, shapes: dict[int, int]) -> None:
-        self._shapes = shapes
-        self._segments = segments
-        self._firsts = firsts
-        self._known: dict[int, Ints] = {}
-
-    def addresses(self, group: int, wanted: Ints) -> Ints:
-        """The address of every chunk's value, of which at least the `wanted` are filled in.
-
-        Those of a segment that is older than the group stay 0.
-        """
-        if (known := self._known.get(group)) is None:
-            known = self._known[group] = np.zeros(self._firsts[-1], np.int64)
-        faults = getrusage(RUSAGE_SELF).ru_majflt
-        lacking, _ = _touch(known, wanted)
-        if getrusage(RUSAGE_SELF).ru_majflt == faults:
-            return self._fetch(group, lacking, known, afresh=False)
-        # Once chunks have left memory, RocksDB reads them in parallel, and checks them again.
-        known = self._known[group] = np.zeros(self._firsts[-1], np.int64)
-        return self._fetch(group, wanted, known, afresh=True)
-
-    def _fetch(self, group: int, chunks: Ints, known: Ints, afresh: bool) -> Ints:
-        if len(chunks):
-            chunks, shape = distinct(chunks), self._shapes[group]
-            edges = chunks.searchsorted(self._firsts).tolist()
-            for i, segment in enumerate(self._segments):
-                some = chunks[edges[i] : edges[i + 1]]
-                if len(some) and group in segment.meta.groups:
-                    known[some] = segment.addresses(group, shape, some - self._firsts[i], afresh)
-        return known
-
-
-@kernel
-def _touch(known: Ints, wanted: Ints) -> tuple[Ints, int]:
-    """Reads a byte of each known chunk, and returns the others. The sum keeps the reads alive."""
-    lacking, count, total = np.empty(len(wanted), np.int64), 0, 0
-    for chunk in wanted:
-        if known[chunk]:
-            total += carray(pointer(known[chunk]), 1, np.uint8)[0]
-        else:
-            lacking[count] = chunk
-            count += 1
-    return lacking[:count], total
 
 
 class SegmentSet:
@@ -138,7 +80,9 @@ class SegmentSet:
         self.has_revived = any(segment.meta.revived for segment in ordered)
         # Only a drop parts the events of one load, and it always leaves a segment with an `until`.
         has_dropped = any(segment.meta.until for segment in ordered)
-        self._has_parted_loads = self.is_tangled and has_dropped and ORIGIN in manifest.places
+        self.tie_groups = [ARRIVAL_GROUP] if self.is_tangled else []
+        if self.is_tangled and has_dropped and ORIGIN in manifest.places:
+            self.tie_groups.append(manifest.places[ORIGIN][0])
 
     @property
     def pages(self) -> int:
@@ -162,12 +106,9 @@ class SegmentSet:
 
     def ties(self, chunks: Ints) -> tuple[Ints, Ints]:
         """The addresses of the arrivals and of the origins, if they can decide a tie of times."""
-        if not self.is_tangled:
-            return NOTHING, NOTHING
-        arrivals = self.chunks.addresses(ARRIVAL_GROUP, chunks)
-        if not self._has_parted_loads:
-            return arrivals, NOTHING
-        return arrivals, self.chunks.addresses(self.manifest.places[ORIGIN][0], chunks)
+        found = [self.chunks.addresses(group, chunks) for group in self.tie_groups]
+        arrivals, origins, *_ = *found, NOTHING, NOTHING
+        return arrivals, origins
 
     def locate(self, asked: Ints) -> Ints:
         return locate(self._directory, asked)

@@ -15,16 +15,13 @@ import errno
 import os
 import resource
 import tempfile
-import time
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache
-from itertools import chain
 from pathlib import Path
 from typing import Protocol
 
 import numpy as np
 import pyarrow as pa
 from numba import carray
+from numpy.typing import NDArray
 from rocksdict import AccessType, Rdict
 from xxhash import xxh3_64_hexdigest
 
@@ -43,18 +40,13 @@ from mutoscope.sequences.segment.format import (
     SegmentMeta,
     rocks_options,
 )
+from mutoscope.sequences.segment.page_cache import advise, disk_reads, map_file
 from mutoscope.sequences.values import MISSING, Ints, distinct, offsets_of
 
-COLD_READ_S = 40e-6  # a read from the page cache takes a tenth of this, and one from disk far more
-COLD_THREADS = 8
+GAP_BYTES = 32 * 1024  # reading so much that is not wanted costs less than another read does
+KEY_BYTES = 64  # more than RocksDB puts before a value
 DESCRIPTOR_SHARE = 0.5  # of the process's limit. The rest is for sockets, and for writing.
 LOW, SURE, HIGH, OLDEST, NEWEST = range(5)
-
-
-@cache
-def _pool(pid: int) -> ThreadPoolExecutor:
-    """Threads do not survive a fork, so each process has its own."""
-    return ThreadPoolExecutor(COLD_THREADS, "cold-read")
 
 
 class Readable(Protocol):
@@ -65,7 +57,7 @@ class Readable(Protocol):
     spans: Ints
     marks: Ints
 
-    def addresses(self, group: int, shape: int, chunks: Ints, afresh: bool) -> Ints: ...
+    def addresses(self, group: int, shape: int, chunks: Ints) -> Ints: ...
 
     def words(self, name: str) -> list[pa.RecordBatch]: ...
 
@@ -77,7 +69,7 @@ class Segment:
         self.part_starts = offsets_of(np.array(meta.parts))
         mapped = [n for n in meta.checksums if not n.startswith(DATABASE) or n in meta.files]
         self._stamps = {path: stamp_of(path) for path in (f"{self.folder}/{n}" for n in mapped)}
-        self._files = {n: pa.memory_map(str(self.folder / n)).read_buffer() for n in mapped}
+        self._files = {n: map_file(self.folder / n) for n in mapped}
         self._words: dict[str, list[pa.RecordBatch]] = {}
         try:
             self.keys, spans, self.marks, starts = (
@@ -95,18 +87,28 @@ class Segment:
                 raise damaged(self.folder / name)
         self._parts = [self._files[name] if name else pa.py_buffer(b"") for name in meta.files]
         self._bases = np.array([part.address for part in self._parts])
+        self._sizes = np.array([part.size for part in self._parts])
         self._database = self._open_database()
         self._is_checked = np.zeros(len(self._parts), bool)
-        self._is_cold = True
         self._known: dict[int, Ints] = {}
 
-    def addresses(self, group: int, shape: int, chunks: Ints, afresh: bool) -> Ints:
+    def addresses(self, group: int, shape: int, chunks: Ints) -> Ints:
         """Of ascending chunks. Every snapshot of the segment shares what one has fetched."""
-        if afresh or (known := self._known.get(group)) is None:
-            known = self._known[group] = np.zeros(self.part_starts[-1], np.int64)
-        if len(lacking := chunks[known[chunks] == 0]):
-            known[lacking] = self.fetch(group, shape, lacking)
-        return known[chunks]
+        found = (known := self._known_in(group))[chunks]
+        if len(lacking := chunks[found == 0]):
+            known[lacking] = found[found == 0] = self.fetch(group, shape, lacking)
+        return found
+
+    def read_ahead(self, group: int, chunks: Ints, afresh: bool) -> tuple[int, NDArray[np.bool_]]:
+        """Starts to read ascending chunks. Returns their bytes, and which need no fetch."""
+        known, (starts, ends) = self._known_in(group), self._extents(group, chunks)
+        is_known = known[chunks] != 0
+        advise(starts[~is_known], ends[~is_known], GAP_BYTES)
+        before = disk_reads()
+        advise(starts[is_known], ends[is_known], 0)
+        if afresh or disk_reads() > before:  # what comes from the disk again is checked again
+            known[chunks] = is_known[:] = 0
+        return int((ends - starts).sum()), is_known
 
     def fetch(self, group: int, shape: int, chunks: Ints) -> Ints:
         """Checks ascending chunks, and gives the addresses of their mapped bytes."""
@@ -148,31 +150,35 @@ class Segment:
         for part in distinct(parts[~self._is_checked[parts]]).tolist():
             self._checked(self.meta.files[part] or "")
             self._is_checked[part] = True
-        room = np.array([len(self._parts[part]) for part in parts.tolist()]) - starts
+        room = self._sizes[parts] - starts
         if (starts < 0).any() or (room <= 0).any():
             raise damaged(self.folder, "a chunk is not where the directory says")
         return room
 
     def _multi_get(self, keys: list[bytes]) -> list[bytes]:
-        """One call or, while reads are slow, several at once."""
-        if self._is_cold and len(keys) > 1:
-            share = -(-len(keys) // COLD_THREADS)
-            shares = [keys[at : at + share] for at in range(0, len(keys), share)]
-            results = list(_pool(os.getpid()).map(self._get, shares))
-        else:
-            results = [self._get(keys)]
-        self._is_cold = sum(waited_s for _, waited_s in results) > COLD_READ_S * len(keys)
-        return list(chain.from_iterable(values for values, _ in results))
-
-    def _get(self, keys: list[bytes]) -> tuple[list[bytes], float]:
-        start_s = time.perf_counter()
         try:
             values = self._database.get(keys)  # type: ignore[arg-type, union-attr]
         except Exception as error:  # rocksdict raises nothing more specific
             raise _unreadable(self.folder, error) from error
         if values is None or not all(values):
             raise damaged(self.folder, "a chunk is missing")
-        return values, time.perf_counter() - start_s
+        return values
+
+    def _known_in(self, group: int) -> Ints:
+        if group not in self._known:
+            self._known[group] = np.zeros(self.part_starts[-1], np.int64)
+        return self._known[group]
+
+    def _extents(self, group: int, chunks: Ints) -> tuple[Ints, Ints]:
+        """The addresses between which RocksDB reads each chunk: from its key to the next value."""
+        parts = self.part_starts.searchsorted(chunks, "right") - 1
+        at, sizes = self.meta.groups.index(group), self._sizes[parts]
+        is_last = chunks + 1 == self.part_starts[parts + 1]
+        has_next_group = at + 1 < len(self.meta.groups)
+        after_last = self._starts[self.part_starts[parts], at + 1] if has_next_group else sizes
+        ends = np.where(is_last, after_last, self._starts[chunks + ~is_last, at])
+        starts = self._starts[chunks, at] - KEY_BYTES
+        return self._bases[parts] + starts.clip(0, sizes), self._bases[parts] + ends.clip(0, sizes)
 
     def _checked(self, name: str) -> pa.Buffer:
         if xxh3_64_hexdigest(self._files[name]) != self.meta.checksums[name]:
