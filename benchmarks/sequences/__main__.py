@@ -1,4 +1,4 @@
-"""`make bench-sequences`. It needs Linux, and about 20 GB of disk."""
+"""`make bench-sequences`. It needs Linux, and about 30 GB of disk."""
 
 import argparse
 import subprocess
@@ -7,9 +7,22 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.report import draw_bars
-from benchmarks.sequences import data, groups, live, loads, scans, service
+from benchmarks.sequences import cold, data, groups, live, loads, scans, service
 
-PARTS = ("peers", "ladder", "groups", "service", "live", "shards", "disk", "load", "daily", "scale")
+PARTS = (
+    "peers",
+    "cold",
+    "memory",
+    "ladder",
+    "groups",
+    "service",
+    "live",
+    "shards",
+    "disk",
+    "load",
+    "daily",
+    "scale",
+)
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
@@ -25,7 +38,8 @@ with tempfile.TemporaryDirectory(prefix="bench-", dir=".") as temporary:  # /tmp
     folder.mkdir(exist_ok=True)
     if not (folder / "rows.parquet").exists():
         data.prepare(folder, given.events)
-    loads.load_once(folder)
+    if not (folder / "store" / "once").exists():
+        loads.load_once(folder)
     print(f"{given.events:,} events, in batches of {data.BATCH}. Median (quartiles) of the rounds.")
     if "peers" in given.only:
         speeds = scans.peers(folder, given.peers)
@@ -35,6 +49,8 @@ with tempfile.TemporaryDirectory(prefix="bench-", dir=".") as temporary:  # /tmp
                 bars, [], "thousand rows a second: last 2,000 events, warm, one core", given.chart
             )
     for part, measure in {
+        "cold": lambda: cold.from_disk(folder, given.peers),
+        "memory": lambda: cold.past_memory(folder, given.peers, given.events),
         "ladder": lambda: scans.ladder(folder),
         "groups": lambda: groups.measure(folder),
         "service": lambda: service.measure(folder),

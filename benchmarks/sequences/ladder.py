@@ -1,9 +1,10 @@
 """From the plain design to ours, all on RocksDB."""
 
 from collections.abc import Iterable, Iterator
-from functools import cached_property
-from itertools import pairwise
+from functools import cached_property, partial
+from itertools import chain, islice, pairwise, repeat
 from pathlib import Path
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -11,7 +12,8 @@ from rocksdict import AccessType, Rdict, SstFileWriter
 
 from benchmarks.sequences import data
 from benchmarks.sequences.systems import Batch, Chunked, System
-from mutoscope.join import JoinedDataset
+from mutoscope import join
+from mutoscope.join import JoinedDataset, joiner
 from mutoscope.sequences import Store
 from mutoscope.sequences.segment.format import rocks_options
 from mutoscope.sequences.segment.reader import Segment
@@ -103,6 +105,8 @@ class Chunks(OnRocks, Chunked):
 class Ours(System):
     """All of JoinedDataset, to tensors. `setting` is a table's name."""
 
+    order: ClassVar[dict[str, object]] = {"prefetch": 0}
+
     def file_name(self) -> str:
         return f"store/{self.setting}"
 
@@ -111,8 +115,42 @@ class Ours(System):
         torch.set_num_threads(1)
         self.store = Store.open(folder / "store")
         table = self.store.table(setting)
-        options = {"columns": data.READ, "last": last, "batch_size": data.BATCH, "prefetch": 0}
-        self.dataset = JoinedDataset(table, folder / "rows.parquet", **options)
+        options = {"columns": data.READ, "last": last, "batch_size": data.BATCH}
+        self.joined = partial(JoinedDataset, table, folder / "rows.parquet", **options)
+        self.dataset = self.joined(**self.order)
+
+    def sample(self) -> Iterator[Batch]:
+        return map(arrays_of, islice(self.joined(prefetch=0), 3))
+
+    def evict(self) -> None:
+        self.store.close()  # the kernel keeps pages that are mapped
+        super().evict()
+        self.dataset.table.scan([])  # opening is no part of any system's time
+
+    def batches(self, first: int) -> Iterator[Batch]:
+        epoch, step = divmod(first, len(self.dataset))
+        place = {"epoch": epoch, "step": step, "taken": step * data.BATCH}
+        self.dataset.load_state_dict(self.dataset.state_dict() | place)
+        return map(arrays_of, chain.from_iterable(repeat(self.dataset)))
+
+
+class Shuffled(Ours):
+    order: ClassVar = {"shuffle": True}
+
+
+class InBlocks(Ours):
+    order: ClassVar = {"shuffle": "blocks"}
+
+
+def arrays_of(batch: join.Batch) -> Batch:
+    return batch.offsets, batch.history["time"], batch.history["item"]
+
+
+class FirstReads(Ours):
+    """Ours, if every batch were the first to read its chunks."""
+
+    def __init__(self, folder: Path, last: int, setting: str) -> None:
+        super().__init__(folder, last, setting)
         real = Segment._multi_get
 
         def counted(segment: Segment, keys: list[bytes]) -> list[bytes]:
@@ -121,24 +159,7 @@ class Ours(System):
             self.fetched_bytes += sum(map(len, values))
             return values
 
-        Segment._multi_get = counted
-
-    def evict(self) -> None:
-        self.store.close()  # the kernel keeps pages that are mapped
-        super().evict()
-        self.dataset.table.scan([])  # opening is no part of any system's time
-
-    def batches(self, first: int) -> Iterator[Batch]:
-        self.dataset.load_state_dict(
-            self.dataset.state_dict() | {"step": first % len(self.dataset)}
-        )
-        while True:
-            for batch in self.dataset:
-                yield batch.offsets, batch.history["time"], batch.history["item"]
-
-
-class FirstReads(Ours):
-    """Ours, if every batch were the first to read its chunks."""
+        Segment._multi_get, joiner.BUNDLE_BATCHES = counted, 1
 
     def batches(self, first: int) -> Iterator[Batch]:
         for batch in super().batches(first):

@@ -2,6 +2,7 @@
 
 import sys
 import time
+from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
@@ -19,7 +20,7 @@ LANCE = (
     "128+2.1+file", "512+2.1+file", "2048+2.1+file", "512+2.0+file", "2048+2.0+file",
     "512+2.1+dataset",
 )  # fmt: skip
-ROUNDS, BATCHES, COLD_BATCHES = 9, 40, 4
+ROUNDS, BATCHES = 9, 80
 LADDER = {
     "plain: a value a user, serial reads": ("ladder:Plain", "serial"),
     "+ one sorted multi-get, no repeats": ("ladder:Plain", "multi"),
@@ -30,13 +31,15 @@ LADDER = {
 }
 
 
-def in_turns(runners: dict[str, Runner], state: str = "warm", batches: int = BATCHES) -> Results:
+def in_turns(
+    runners: dict[str, Runner], state: str = "warm", batches: int = BATCHES, rounds: int = ROUNDS
+) -> Results:
     if len({runner.digest for runner in runners.values()}) != 1:
         sys.exit(f"The systems disagree: { {name: r.digest for name, r in runners.items()} }")
     results: Results = {name: [] for name in runners}
     for runner in runners.values() if state == "warm" else []:
-        runner.run(state, 0, ROUNDS * batches)
-    for number in range(ROUNDS):
+        runner.run(state, 0, rounds * batches)
+    for number in range(rounds):
         for name, runner in runners.items():
             results[name].append(runner.run(state, number * batches, batches))
     return results
@@ -47,13 +50,19 @@ def ratios(results: Results, top: str, bottom: str, key: str = "rows_per_s") -> 
 
 
 def at_its_best(
-    python: str, folder: Path, system: str, last: int, settings: tuple[str, ...]
+    python: str,
+    folder: Path,
+    system: str,
+    last: int,
+    settings: Sequence[str],
+    state: str = "warm",
+    batches: int = 10,
 ) -> tuple[str, str, str]:
     with ExitStack() as stack:
         runners = {
             s: stack.enter_context(Runner(python, folder, system, last, s)) for s in settings
         }
-        results = in_turns(runners, batches=10)
+        results = in_turns(runners, state, batches, 5)
     speeds = {name: median(r["rows_per_s"] for r in each) for name, each in results.items()}
     print(f"{system}, rows a second:", ", ".join(f"{k} {v:,.0f}" for k, v in speeds.items()))
     return python, system, max(speeds, key=speeds.__getitem__)
@@ -64,7 +73,9 @@ def peers(folder: Path, python: str) -> dict[str, float]:
         entrants = {
             "ours": (sys.executable, "ladder:Ours", "once"),
             "limit": (sys.executable, "systems:Limit", ""),
-            "Parquet": at_its_best(python, folder, "systems:Parquet", last, PARQUET),
+            "Parquet": at_its_best(
+                python, folder, "systems:Parquet", last, [f"{each}+map+40" for each in PARQUET]
+            ),
             "Lance": at_its_best(python, folder, "systems:Lance", last, LANCE),
         }
         with ExitStack() as stack:
@@ -72,18 +83,16 @@ def peers(folder: Path, python: str) -> dict[str, float]:
                 name: stack.enter_context(Runner(program, folder, system, last, setting))
                 for name, (program, system, setting) in entrants.items()
             }
-            warm, cold = in_turns(runners), in_turns(runners, "cold", COLD_BATCHES)
+            warm = in_turns(runners)
         print(f"\nThe last {last:,} events, on one core")
         print_table(
-            ["", "warm rows/s", "GB/s", "ours / it", "cold rows/s", "ours / it"],
+            ["", "warm rows/s", "GB/s", "ours / it"],
             [
                 [
                     name,
                     spread([r["rows_per_s"] for r in warm[name]], ",.0f"),
                     f"{median(r['bytes_per_s'] for r in warm[name]) / 1e9:.2f}",
                     spread(ratios(warm, "ours", name), ".2f"),
-                    spread([r["rows_per_s"] for r in cold[name]], ",.0f"),
-                    spread(ratios(cold, "ours", name), ".2f"),
                 ]
                 for name in runners
             ],

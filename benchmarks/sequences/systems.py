@@ -3,7 +3,8 @@
 import mmap
 import os
 from collections.abc import Iterator
-from itertools import cycle
+from concurrent.futures import ThreadPoolExecutor
+from itertools import cycle, islice
 from pathlib import Path
 
 import numba
@@ -14,7 +15,7 @@ import pyarrow.parquet as pq
 from benchmarks.sequences import data
 
 Batch = tuple[np.ndarray, np.ndarray, np.ndarray]
-INLINE_BATCHES = 40
+AHEAD_BYTES, ADVICE_BYTES = 32 * 2**20, 2**17
 
 
 class System:
@@ -41,6 +42,10 @@ class System:
 
     def batches(self, first: int) -> Iterator[Batch]:
         raise NotImplementedError
+
+    def sample(self) -> Iterator[Batch]:
+        """The batches by which systems are checked against each other."""
+        return islice(self.batches(0), 3)
 
     def rows_from(self, first: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         first %= len(self.rows)
@@ -111,21 +116,41 @@ def write_inline(folder: Path, rows: pa.Table, last: int, path: Path, setting: s
 
 
 class Parquet(System):
-    """Histories inline, shuffled beforehand, with a row group for each batch."""
+    """Histories inline, shuffled beforehand, with a row group for each batch.
+
+    `setting` is a compression, an encoding, a reader and the number of batches in the file. The
+    reader `ahead` has a thread keep the disk busy, as ours does.
+    """
+
+    def __init__(self, folder: Path, last: int, setting: str) -> None:
+        form, self.reader, count = setting.rsplit("+", 2)
+        self.count = int(count)
+        super().__init__(folder, last, form)
 
     def file_name(self) -> str:
-        return f"{super().file_name()}-{self.last}"
+        return f"{super().file_name()}-{self.last}-{self.count}"
 
     def build(self) -> None:
-        rows = pq.read_table(self.folder / "rows.parquet")[: INLINE_BATCHES * data.BATCH]
+        rows = pq.read_table(self.folder / "rows.parquet")[: self.count * data.BATCH]
         write_inline(self.folder, rows, self.last, self.path, self.setting)
 
     def batches(self, first: int) -> Iterator[Batch]:
-        file = pq.ParquetFile(self.path, memory_map=True, pre_buffer=False)
-        for group in range(first, 2**62):
-            table = file.read_row_group(group % INLINE_BATCHES, use_threads=False)
-            times, items = (column.chunk(0) for column in table.columns)
-            yield times.offsets.to_numpy(), times.values.to_numpy(), items.values.to_numpy()
+        file = pq.ParquetFile(self.path, memory_map=self.reader != "read", pre_buffer=False)
+        advised, size = 0, self.path.stat().st_size
+        with self.path.open("rb") as raw, ThreadPoolExecutor(1) as thread:
+
+            def advise(start: int) -> None:
+                for at in range(start, start + AHEAD_BYTES // 4, ADVICE_BYTES):
+                    os.posix_fadvise(raw.fileno(), at, ADVICE_BYTES, os.POSIX_FADV_WILLNEED)
+
+            for group in range(first, 2**62):
+                at = size * (group % self.count) // self.count
+                while self.reader == "ahead" and advised < at + AHEAD_BYTES:
+                    thread.submit(advise, start := max(advised, at))
+                    advised = start + AHEAD_BYTES // 4
+                table = file.read_row_group(group % self.count, use_threads=False)
+                times, items = (column.chunk(0) for column in table.columns)
+                yield times.offsets.to_numpy(), times.values.to_numpy(), items.values.to_numpy()
 
 
 class Chunked(System):

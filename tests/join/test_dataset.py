@@ -91,7 +91,9 @@ def test_a_row_never_sees_an_event_at_or_after_its_own_time(store, twin, seed, l
 def test_ranks_get_equally_many_batches_and_each_row_once(rows, batch_size, world_size, shuffle):
     order = Sampler(rows, batch_size, world_size, shuffle, seed=1)
     batches = [
-        order.batch(0, step, rank) for step in range(order.steps) for rank in range(world_size)
+        order.batches(0, [step], rank)[0]
+        for step in range(order.steps)
+        for rank in range(world_size)
     ]
     assert sorted(row for batch in batches for row in batch) == list(range(rows))
     assert all(len(batch) <= batch_size for batch in batches)
@@ -100,7 +102,7 @@ def test_ranks_get_equally_many_batches_and_each_row_once(rows, batch_size, worl
 
 def test_the_shuffle_mixes_the_whole_file_and_follows_seed_and_epoch():
     def shuffled(seed, epoch):
-        return Sampler(10_000, 10_000, 1, True, seed).batch(epoch, 0, 0)
+        return Sampler(10_000, 10_000, 1, True, seed).batches(epoch, [0], 0)[0]
 
     orders = np.corrcoef(
         [

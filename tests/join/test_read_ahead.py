@@ -6,6 +6,7 @@ import os
 import resource
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -42,10 +43,11 @@ def folder(tmp_path_factory):
     return path
 
 
-def evict(folder, store=None):
-    for segment in store._source.state("t").opened.values() if store else []:
-        for part in segment._parts:
-            address, size = ctypes.c_void_p(part.address), ctypes.c_size_t(part.size)
+def evict(folder):
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        if str(folder) in line and line.endswith(".sst"):
+            start, end = (int(each, 16) for each in line.split()[0].split("-"))
+            address, size = ctypes.c_void_p(start), ctypes.c_size_t(end - start)
             assert not ctypes.CDLL(None).madvise(address, size, mmap.MADV_DONTNEED)
     for path in folder.rglob("*.sst"):
         with path.open("rb") as file:
@@ -76,37 +78,38 @@ def test_a_scan_of_a_table_that_was_just_opened_reads_little_else(folder):
 
 @pytest.mark.parametrize("users", [1, USERS])
 def test_a_chunk_is_checked_once_and_again_after_it_has_left_memory(folder, fetched, users):
-    table = (store := Store.open(folder)).table("t")
+    table = Store.open(folder).table("t")
     first = table.scan(range(users), columns=["item"])["item"]
     once = len(fetched)
     table.scan(range(users), columns=["item"])
     assert len(fetched) == once > 0
-    evict(folder, store)
+    evict(folder)
     for _ in range(3):
         assert (table.scan(range(users), columns=["item"])["item"] == first).all()
     assert len(fetched) == 2 * once
 
 
 def test_a_scan_that_was_read_ahead_finds_all_in_memory(folder):
-    table = (store := Store.open(folder)).table("t")
+    table = Store.open(folder).table("t")
     joiner = JoinedDataset(table, ROWS, last=1500)._joiner
-    joiner.join([np.arange(10)])
-    evict(folder, store)
-    assert read_bytes(lambda: joiner.read_ahead(np.arange(10, 40))) > 30 * 8000
-    assert read_bytes(lambda: joiner.join([np.arange(10, 40)])) == 0
+    joiner.join(np.arange(10), [0, 10])
+    evict(folder)
+    ahead = read_bytes(lambda: joiner.read_ahead(np.arange(10, 110)))
+    index = read_bytes(lambda: joiner.join(np.arange(10, 110), [0, 100]))  # RocksDB's own
+    assert ahead > 100 * 8000 and index < ahead / 20
 
 
 @pytest.mark.parametrize("shuffle", [False, True, "blocks"])
 def test_a_cold_epoch_is_read_ahead_and_a_warm_one_is_not(folder, shuffle, monkeypatch):
-    table = (store := Store.open(folder)).table("t")
-    dataset = JoinedDataset(table, ROWS, last=2000, batch_size=100, shuffle=shuffle)
+    table = Store.open(folder).table("t")
+    dataset = JoinedDataset(table, ROWS, last=2000, batch_size=20, shuffle=shuffle)
     real, advised = dataset._joiner.read_ahead, []
     monkeypatch.setattr(dataset._joiner, "read_ahead", lambda r: advised.extend(r) or real(r))
     list(dataset)
     advised.clear()
     warm = [batch.history["item"] for batch in dataset]
     assert not advised
-    evict(folder, store)
+    evict(folder)
     assert all(a.equal(b.history["item"]) for a, b in zip(warm, dataset, strict=True))
     assert len(advised) == len(set(advised)) >= 800
 

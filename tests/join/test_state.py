@@ -51,7 +51,7 @@ def test_each_row_comes_once_however_often_the_ranks_change(rows, runs, drop_las
         sampler = Sampler(rows, batch_size, ranks, True, 0, drop_last)
         end = min(start.step + steps, sampler.end(start))
         for step in range(start.step, end):
-            batches = [sampler.batch(0, step, rank, start) for rank in range(ranks)]
+            batches = [sampler.batches(0, [step], rank, start)[0] for rank in range(ranks)]
             assert all(len(b) == batch_size if drop_last else len(b) <= batch_size for b in batches)
             seen += np.concatenate(batches).tolist()
         start = Progress(end, sampler.taken(end, start))
@@ -127,7 +127,7 @@ def test_a_state_of_format_1_finishes_its_epoch_in_the_order_that_it_began(table
         dataset.load_state_dict(state)
         seen += column(islice(dataset, steps), "user")
         state = saved(dataset)
-    assert seen == users[Sampler(len(users), 999, 1, True, 0).batch(3, 0, 0)[8:]].tolist()
+    assert seen == users[Sampler(len(users), 999, 1, True, 0).batches(3, [0], 0)[0][8:]].tolist()
 
 
 @pytest.mark.parametrize("shuffle", [False, True, "blocks"])

@@ -231,8 +231,7 @@ class JoinedDataset(IterableDataset[Batch]):
         pool = ThreadPoolExecutor(max(threads, 1), "prefetch")
 
         def advise(some: range) -> int:
-            chosen = [sampler.batch(epoch, step, self._rank, start) for step in some]
-            return joiner.read_ahead(np.concatenate(chosen))
+            return joiner.read_ahead(sampler.batches(epoch, some, self._rank, start)[0])
 
         read_ahead = ReadAhead(steps, partial(sampler.window, start=start), advise, adviser)
 
@@ -260,8 +259,8 @@ class JoinedDataset(IterableDataset[Batch]):
 
     def _join(self, sampler: Sampler, epoch: int, start: Progress, steps: range) -> _Bundle:
         with tracer.start_as_current_span("batch", attributes={"epoch": epoch, "step": steps[0]}):
-            chosen = [sampler.batch(epoch, step, self._rank, start) for step in steps]
-            asked_s, joined = monotonic(), self._joiner.join(chosen)
+            chosen = sampler.batches(epoch, steps, self._rank, start)
+            asked_s, joined = monotonic(), self._joiner.join(*chosen)
             batches = [
                 Batch(**fields, epoch=epoch, step=step, _taken=sampler.taken(step + 1, start))
                 for step, fields in zip(steps, joined.batches, strict=True)

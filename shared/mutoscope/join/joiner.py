@@ -2,7 +2,7 @@
 
 import dataclasses
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,7 +20,7 @@ from mutoscope.sequences.history import FORGOTTEN, Arrays
 from mutoscope.sequences.scan.reader import FolderReader
 from mutoscope.sequences.values import NOTHING, Ints, Values, distinct, offsets_of
 
-BUNDLE_VALUES, BUNDLE_BATCHES = 2**20, 8
+BUNDLE_VALUES, BUNDLE_BATCHES = 2**22, 16
 HISTORY, OTHER, FEATURES = "history", "histories/", "features/"  # how a Plan names its tables
 
 
@@ -132,9 +132,8 @@ class Joiner:
             for scan in scans.values()
         )
 
-    def join(self, chosen: list[Ints]) -> Joined:
-        """`chosen` has each step's rows, or its groups. A group is scanned for its first row."""
-        indices, edges = np.concatenate(chosen), [0, *accumulate(map(len, chosen))]
+    def join(self, indices: Ints, edges: list[int]) -> Joined:
+        """A step's rows, or its groups, lie between two `edges`. A group is scanned once."""
         firsts: Ints | slice = slice(None)
         row_edges = edges
         if self.rows.groups is not None:
@@ -155,7 +154,7 @@ class Joiner:
         for features in self._features:
             parts |= features.added_to(parts)
 
-        batches: list[dict[str, Any]] = [{"targets": None, "histories": {}} for _ in chosen]
+        batches: list[dict[str, Any]] = [{"targets": None, "histories": {}} for _ in edges[1:]]
         for name, part in parts.items():
             split = Tensors._split(*part[:3], row_edges if name == "rows" else edges)
             for batch, tensors in zip(batches, split, strict=True):

@@ -4,12 +4,13 @@ With `group_by`, what is called a row here is a group.
 """
 
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Literal, NamedTuple
 
 import numpy as np
 
 from mutoscope.join import shuffles
-from mutoscope.sequences.values import NOTHING, Ints
+from mutoscope.sequences.values import NOTHING, Ints, ranges
 
 Shuffle = bool | Literal["blocks"]
 
@@ -60,11 +61,16 @@ class Sampler:
             return (taken - a_step + self.rows) // 2
         return min(taken, self.rows)
 
-    def batch(self, epoch: int, step: int, rank: int, start: Progress = START) -> Ints:
-        first = self.taken(step, start)
-        count = self.taken(step + 1, start) - first
-        edges = (first + count * each // self.world_size for each in (rank, rank + 1))
-        return self.at(epoch, np.arange(*edges))
+    def batches(
+        self, epoch: int, steps: range, rank: int, start: Progress = START
+    ) -> tuple[Ints, list[int]]:
+        """A rank's rows for these steps, and the edges between which each step's lie."""
+        firsts, sizes = [], []
+        for step in steps:
+            count = self.taken(step + 1, start) - (first := self.taken(step, start))
+            firsts.append(first + count * rank // self.world_size)
+            sizes.append(first + count * (rank + 1) // self.world_size - firsts[-1])
+        return self.at(epoch, ranges(np.array(firsts), np.array(sizes))), [0, *accumulate(sizes)]
 
     def at(self, epoch: int, places: Ints) -> Ints:
         """The rows at these places of the epoch's order."""

@@ -15,6 +15,7 @@ import errno
 import os
 import resource
 import tempfile
+from itertools import chain
 from pathlib import Path
 from typing import Protocol
 
@@ -45,6 +46,7 @@ from mutoscope.sequences.values import MISSING, Ints, distinct, offsets_of
 
 GAP_BYTES = 32 * 1024  # reading so much that is not wanted costs less than another read does
 KEY_BYTES = 64  # more than RocksDB puts before a value
+KEYS_A_GET = 16
 DESCRIPTOR_SHARE = 0.5  # of the process's limit. The rest is for sockets, and for writing.
 LOW, SURE, HIGH, OLDEST, NEWEST = range(5)
 
@@ -87,6 +89,7 @@ class Segment:
                 raise damaged(self.folder / name)
         self._parts = [self._files[name] if name else pa.py_buffer(b"") for name in meta.files]
         self._bases = np.array([part.address for part in self._parts])
+        self._views = [memoryview(part) for part in self._parts]
         self._sizes = np.array([part.size for part in self._parts])
         self._database = self._open_database()
         self._is_checked = np.zeros(len(self._parts), bool)
@@ -135,15 +138,16 @@ class Segment:
 
     def _check_values(self, numbers: Ints, parts: Ints, starts: Ints) -> Ints:
         """Gets the chunks of these keys from RocksDB, and returns their sizes."""
-        values = self._multi_get(numbers.astype(">u8").view("V8").tolist())
+        keys, sizes = numbers.astype(">u8").view("V8").tolist(), []
+        # A few at a time, so that the copies stay in the processor's cache and reuse their memory.
+        few = (keys[at : at + KEYS_A_GET] for at in range(0, len(keys), KEYS_A_GET))
+        values = chain.from_iterable(map(self._multi_get, few))
         for value, part, start in zip(values, parts.tolist(), starts.tolist(), strict=True):
-            file = self._parts[part]
-            if not (
-                0 <= start <= len(file) - len(value)
-                and value.startswith(file[start : start + len(value)])
-            ):
+            mapped = self._views[part][start : start + len(value)]
+            if start < 0 or len(mapped) < len(value) or not value.startswith(mapped):
                 raise damaged(self.folder, "a chunk is not where the directory says")
-        return np.array(list(map(len, values)))
+            sizes.append(len(value))
+        return np.array(sizes)
 
     def _check_files(self, parts: Ints, starts: Ints) -> Ints:
         """Returns the room that each chunk has before its file ends."""
@@ -198,7 +202,8 @@ class Segment:
             for name in self.meta.checksums:
                 if name.startswith(DATABASE):
                     Path(links, Path(name).name).symlink_to((self.folder / name).absolute())
-            return Rdict(links, rocks_options(), access_type=AccessType.read_only(False))
+            (options := rocks_options()).set_allow_mmap_reads(True)
+            return Rdict(links, options, access_type=AccessType.read_only(False))
 
 
 def open_segment(table: Path, meta: SegmentMeta) -> Segment:
