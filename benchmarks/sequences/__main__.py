@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.report import draw_bars
-from benchmarks.sequences import cold, data, groups, live, loads, scans, service
+from benchmarks.sequences import cold, data, groups, hedging, live, loads, scans, service
 
 PARTS = (
     "peers",
@@ -54,6 +54,7 @@ with tempfile.TemporaryDirectory(prefix="bench-", dir=".") as temporary:  # /tmp
         "ladder": lambda: scans.ladder(folder),
         "groups": lambda: groups.measure(folder),
         "service": lambda: service.measure(folder),
+        "hedging": lambda: hedging.measure(folder),
         "live": lambda: live.measure(folder),
         "shards": lambda: subprocess.check_call(
             [sys.executable, "-m", f"{__package__}.shards", folder]
