@@ -4,7 +4,7 @@ import contextvars
 import os
 import threading
 import time
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from typing import Any
 
 from opentelemetry import trace
@@ -20,6 +20,7 @@ from mutoscope.sequences.remote.connection import Connection, Lost, Untrusted
 
 RETRY_S = 0.05
 STORE, CONNECTOR = "store", "connector"
+ONLY_SHARD = shard_name(0, 1)
 
 
 class _Resharded(Exception):
@@ -87,26 +88,29 @@ class Remote:
         if isinstance(request, Scan):
             request.check_size()
         connection = self._connection()  # once, so that a call in flight never undoes `close`
+        if isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider):
+            return self._answer(connection, request)
         service = CONNECTOR if isinstance(request, Join) else STORE
-        is_traced = not isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider)
-        span = is_traced and tracer.start_as_current_span(f"call {service}", kind=SpanKind.CLIENT)
-        with span or nullcontext():
-            if isinstance(request, Join):
-                return self._call(connection, CONNECTOR, request)
-            while True:
-                try:
-                    count = self._shards or self._count_shards(connection, patient=True)
-                    if count == 1:
-                        return self._call(connection, shard_name(0, 1), request)
-                    return shards.answer(request, count, _Fan(self, connection, count))
-                except _Resharded:
-                    pass
+        with tracer.start_as_current_span(f"call {service}", kind=SpanKind.CLIENT):
+            return self._answer(connection, request)
+
+    def _answer(self, connection: Connection, request: Read | Join) -> Arrays:
+        if isinstance(request, Join):
+            return self._call(connection, CONNECTOR, request)
+        while True:
+            try:
+                count = self._shards or self._count_shards(connection, patient=True)
+                if count == 1:
+                    return self._call(connection, ONLY_SHARD, request)
+                return shards.answer(request, count, _Fan(self, connection, count))
+            except _Resharded:
+                pass
 
     def _call(
         self, connection: Connection, name: str, request: Read | Join, patient: bool = True
     ) -> Arrays:
-        service, count = name.partition("-")[0], self._shards
-        until_s = time.monotonic() + self._patience_s * (patient and service in self._known)
+        service, count = CONNECTOR if name == CONNECTOR else STORE, self._shards
+        start_s = time.monotonic()
         while True:
             try:
                 arrays = connection.call(name, request)
@@ -116,7 +120,8 @@ class Remote:
                 connection.chosen.pop(name, None)
                 if service == STORE and self._count_shards(connection, patient=False) != count:
                     raise _Resharded from None
-                if time.monotonic() >= until_s:
+                patience_s = self._patience_s if patient and service in self._known else 0
+                if time.monotonic() - start_s >= patience_s:
                     raise error if isinstance(error, Behind) else _absent(service) from None
                 time.sleep(RETRY_S)
 

@@ -8,7 +8,6 @@ import time
 from collections import deque
 from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
 from typing import Any
 
 import msgspec
@@ -90,7 +89,7 @@ class BulkService(Service):
         self._threads = ThreadPoolExecutor(THREADS, self.name)
         self._flight: _FlightServer | None = None
         self._retiring: list[_FlightServer] = []
-        self._unrecorded: deque[tuple[str, float, int | None]] = deque()
+        self._unrecorded: deque[tuple[type, float, int | None]] = deque()
         self._files = self.certificate_files() if settings.flight_host else None
 
     @property
@@ -168,22 +167,25 @@ class BulkService(Service):
 
     def _handle(self, call: Call) -> Arrays:
         """A read has a span only if its caller has, as one costs a serving read dearly."""
-        name, start_s, size_bytes = type(call.request).__name__.lower(), time.monotonic(), None
-        span = call.trace and tracer.start_as_current_span(
-            name, trace_context(call.trace), SpanKind.SERVER
-        )
-        with span or nullcontext():
-            try:
-                arrays = self.respond(call.request)
-                size_bytes = sum([array.nbytes for array in arrays.values()])
-                return arrays
-            except MutoscopeError:
-                raise
-            except Exception as error:
-                log.exception("A call failed.")
-                raise MutoscopeError(f"The {self.name} failed: {error!r}") from error
-            finally:
-                self._unrecorded.append((name, time.monotonic() - start_s, size_bytes))
+        if not call.trace:
+            return self._timed(call.request)
+        name = type(call.request).__name__.lower()
+        with tracer.start_as_current_span(name, trace_context(call.trace), SpanKind.SERVER):
+            return self._timed(call.request)
+
+    def _timed(self, request: Read | Join) -> Arrays:
+        start_s, size_bytes = time.monotonic(), None
+        try:
+            arrays = self.respond(request)
+            size_bytes = sum([array.nbytes for array in arrays.values()])
+            return arrays
+        except MutoscopeError:
+            raise
+        except Exception as error:
+            log.exception("A call failed.")
+            raise MutoscopeError(f"The {self.name} failed: {error!r}") from error
+        finally:
+            self._unrecorded.append((type(request), time.monotonic() - start_s, size_bytes))
 
     async def _keep_recording(self) -> None:
         """Recording each call as it ends would take a fifth of the work for a serving read."""
@@ -194,8 +196,8 @@ class BulkService(Service):
     def _record(self, count: int) -> None:
         sent_bytes = 0
         for _ in range(count):
-            call, took_s, size_bytes = self._unrecorded.popleft()
-            result = "failed" if size_bytes is None else "answered"
+            kind, took_s, size_bytes = self._unrecorded.popleft()
+            call, result = kind.__name__.lower(), "failed" if size_bytes is None else "answered"
             CALLS.record(took_s, {"service": self.name, "call": call, "result": result})
             sent_bytes += size_bytes or 0
         if sent_bytes:
