@@ -37,10 +37,10 @@ def command(*arguments, **extra):
 
 
 def wait_for(condition, timeout_s=60):
-    until_s = time.monotonic() + timeout_s
+    began_s = time.monotonic()
     while not (found := condition()):
-        assert time.monotonic() < until_s, "waited in vain"
-        time.sleep(0.02)
+        assert (waited_s := time.monotonic() - began_s) < timeout_s, "waited in vain"
+        time.sleep(min(0.02 + waited_s / 20, 0.1))  # asking often costs a service's time too
     return found
 
 
