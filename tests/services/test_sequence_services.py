@@ -3,6 +3,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 import time
 from contextlib import ExitStack
 from functools import partial
@@ -29,6 +30,7 @@ from mutoscope.traffic import liveness
 from mutoscope_store.store import StoreService
 
 ROWS = pa.table({"user": ["ann"] * 60, "time": [at(50 * n) for n in range(60)]})
+OVER_FLIGHT = {"flight_host": "127.0.0.1", "tls_cert": None, "tls_key": None}
 TRAINER = """
 import sys, pyarrow as pa
 from mutoscope.bus.tracing import start_tracing
@@ -144,7 +146,7 @@ def test_an_epoch_outlives_its_connector_and_its_store(fleet, twin, uses_flight)
 
 def test_a_read_that_a_frozen_replica_holds_is_answered_by_another(fleet, twin, monkeypatch):
     monkeypatch.setattr(liveness, "SILENCE_S", 3600)  # so that only a hedge can answer
-    for name in ("TIMEOUT_S", "TICKET_S", "GREETING_S"):
+    for name in ("DOUBT_S", "TICKET_S", "GREETING_S"):
         monkeypatch.setattr(remote_connection, name, 3600)
     (first,) = fleet.start(f"store --store {twin.store}")
     with ExitStack() as stack:
@@ -171,16 +173,44 @@ def test_a_slow_read_is_not_sent_twice(fleet, twin, monkeypatch):
         return respond(self, request)
 
     scans, respond = [], StoreService.respond
-    over_flight = {"flight_host": "127.0.0.1", "tls_cert": None, "tls_key": None}
     for replica in range(2):
         shutil.copytree(twin.store, fleet.folder / f"0-of-1.{replica}")
-    with OnBus(fleet, replicas=2, **over_flight) as bus:
+    with OnBus(fleet, replicas=2, **OVER_FLIGHT) as bus:
         table = bus.store.table("t")
         table.scan(["ann"] * 100)  # as the compiler would keep this process's stores from answering
         monkeypatch.setattr(StoreService, "respond", slowly)
-        for users, last in [(1, 1), (100, 2)]:
-            assert table.scan(["ann"] * users, last=last).offsets[-1] == users * last
+        assert table.scan(["ann"], last=1).offsets[-1] == 1
+        monkeypatch.setattr(remote_connection, "DOUBT_S", 0)  # as if it took minutes
+        assert table.scan(["ann"] * 100, last=2).offsets[-1] == 200
     assert scans == [1, 2]
+
+
+def test_a_read_takes_nats_once_flight_no_longer_gets_through(fleet, twin, monkeypatch):
+    shutil.copytree(twin.store, fleet.folder / "0-of-1.0")
+    with OnBus(fleet, **OVER_FLIGHT) as bus:
+        table, mended = bus.store.table("t"), threading.Event()
+        expected = table.scan(["ann"] * 100, last=5).events()
+        bus.services[0, 0]._flight._handle = lambda _: mended.wait()
+        for name in ("DOUBT_S", "TICKET_S", "GREETING_S"):
+            monkeypatch.setattr(remote_connection, name, 0.5)
+        try:
+            assert table.scan(["ann"] * 100, last=5).events() == expected
+        finally:
+            mended.set()
+
+
+def test_a_dataset_takes_a_connector_only_if_flight_leads_nowhere_else(served, new_twin, fleet):
+    def takes_connector(url, **options):
+        with Store.connect(url, **options) as store:
+            assert lengths(JoinedDataset(store.table(twin.table), ROWS)) == whole_lengths(twin)
+            return "connector" in store._source._connection().chosen
+
+    (twin := new_twin()).load(make_events(0, 500))
+    assert not takes_connector(served.url)
+    shutil.copytree(served.store / twin.table, fleet.folder / "store" / twin.table)
+    fleet.start(f"store --store {fleet.folder / 'store'} --no-flight", "connector")
+    assert takes_connector(fleet.url)
+    assert not takes_connector(fleet.url, flight=False)
 
 
 def test_a_small_read_may_have_an_answer_of_several_messages(served):

@@ -48,14 +48,6 @@ class Remote:
         if connection := self._connections.pop(os.getpid(), None):
             connection.close()
 
-    def has_connector(self) -> bool:
-        try:
-            self._connection().find(CONNECTOR)
-        except Lost:
-            return False
-        self._known.add(CONNECTOR)
-        return True
-
     def prefers_connector(self) -> bool:
         """Its hop pays only for a process that Flight takes to a connector, and not to the stores.
 

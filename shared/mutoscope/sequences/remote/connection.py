@@ -41,7 +41,7 @@ T = TypeVar("T")
 
 FIND_TIMEOUT_S, FIND_AGAIN_S = 2.0, 0.02
 HEDGE_S = 0.2  # for an answer, and then as long again for a sign of life
-TIMEOUT_S = 20.0  # at first, for a call that may have been lost on its way
+DOUBT_S = 20.0  # after so long, a call to a process that lives may have been lost on its way
 GREETING_S, TICKET_S = 2.0, 5.0
 FAN_OUT_THREADS = 32
 _flight_pid: int | None = None  # gRPC does not survive a fork of a process that has used it
@@ -65,7 +65,6 @@ class Peer:
     tls_name: str | None = None
     ticket: str = field(default="", repr=False)
     renew_at_s: float = 0.0
-    timeout_s: float = field(default_factory=lambda: TIMEOUT_S)
     lock: threading.Lock = field(default_factory=threading.Lock)
 
 
@@ -78,7 +77,7 @@ class Connection:
     def __init__(self, url: str, wants_flight: bool) -> None:
         self.threads = ThreadPoolExecutor(FAN_OUT_THREADS, "shards")
         self.chosen: dict[str, Peer] = {}  # by the name that it was found under
-        self.prefers_connector: bool | None = None  # until the first join
+        self.prefers_connector = None if wants_flight else False  # None until the first join
         self._wants_flight = wants_flight
         self._files = files_of(url)
         self._should_warn = wants_flight and not demands_tls(url)
@@ -151,12 +150,17 @@ class Connection:
 
         begin(overdue or attempt, first)
         wait_s, liveness = 0 if overdue else HEDGE_S, Liveness(time.monotonic())
+        doubt_at_s = time.monotonic() + DOUBT_S
         try:
             while True:
                 try:
                     address, outcome = ended.get(timeout=wait_s)
                 except Empty:
                     if any(map(self._is_alive, asked.values())) or not ended.empty():
+                        if time.monotonic() >= doubt_at_s:
+                            if all(map(self._is_cut_off, asked.values())):
+                                raise Lost from None
+                            doubt_at_s = time.monotonic() + DOUBT_S
                         liveness.hear(time.monotonic())
                         wait_s = HEDGE_S
                     elif other := self._find(name, asked, HEDGE_S):
@@ -180,7 +184,7 @@ class Connection:
 
     def _overdue(self, mailbox: Mailbox, reconnects: int, _: Peer, is_wanted: Wanted) -> Arrays:
         """A busy store may also have dropped the call."""
-        until_s = time.monotonic() + TIMEOUT_S
+        until_s = time.monotonic() + DOUBT_S
         while is_wanted() and reconnects == self._reconnects and time.monotonic() < until_s:
             with suppress(Empty):
                 return _arrays_of(mailbox.get(timeout=HEDGE_S))
@@ -193,6 +197,14 @@ class Connection:
             )
         return False
 
+    def _is_cut_off(self, peer: Peer) -> bool:
+        """Whether Flight has stopped reaching it. If so, the next call tries that way afresh."""
+        client = peer.flight
+        if not client or _over_flight(client, Call(Tables(), {}, self._ticket(peer)), TICKET_S):
+            return False
+        peer.tried_url = None
+        return True
+
     def _find(self, name: str, but: Collection[str], timeout_s: float) -> Peer | None:
         found = self._loop.run(_find(self.link, name, but, timeout_s))
         return self._peers.setdefault(found.address, Peer(found)) if found else None
@@ -200,13 +212,10 @@ class Connection:
     def _call(self, request: Read | Join, peer: Peer, is_wanted: Wanted) -> Arrays:
         is_bulk = isinstance(request, Join) or (isinstance(request, Scan) and not request.is_small)
         if is_bulk and (found := self._flight(peer)):
-            (client, ticket), timeout_s, start_s = found, peer.timeout_s, time.monotonic()
-            arrays = _over_flight(client, Call(request, trace_headers(), ticket), timeout_s)
-            if arrays is not None:
+            client, ticket = found
+            call = Call(request, trace_headers(), ticket)
+            if (arrays := _over_flight(client, call, LONGEST_CALL_S)) is not None:
                 return arrays
-            if time.monotonic() - start_s >= timeout_s:
-                # The way there is cut, which the next greeting shows, or else reads take so long.
-                peer.tried_url, peer.timeout_s = None, 4 * timeout_s
         reply = self._loop.run(self._over_nats(peer, Call(request, trace_headers()), is_wanted))
         if is_bulk and self._should_warn and (peer.endpoint.flight_url or "").startswith(TLS):
             self._should_warn = False
