@@ -4,6 +4,7 @@ import json
 import shlex
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import pyarrow as pa
 import pytest
@@ -12,9 +13,18 @@ from hypothesis import strategies as st
 
 from fleet import command
 from histories import at, files_with
-from hosted import InFolder
+from hosted import InFolder, OnBus
 from mutoscope import MutoscopeError
-from mutoscope.sequences import Store, backup, compact, create_table, forget, load_events, restore
+from mutoscope.sequences import (
+    Store,
+    backup,
+    compact,
+    create_table,
+    drop,
+    forget,
+    load_events,
+    restore,
+)
 from mutoscope.sequences.manifest import read_manifest, write_manifest
 from mutoscope.sequences.operations.people import plain_meaning
 from mutoscope.sequences.operations.reshard import reshard
@@ -152,6 +162,22 @@ def test_a_restore_heeds_the_store_that_it_comes_to(folder, tmp_path):
     restore(folder, "either", tmp_path / "either", keyed_by="item")
     restore(folder, "either", tmp_path / "either", replace=True)
     assert held(folder) == {"clicks": [2], "either": [1, 2], "items": [1, 2]}
+
+
+@pytest.mark.parametrize("is_served", [False, True])
+def test_a_forget_reaches_the_backups_of_dropped_tables_of_people(request, tmp_path, is_served):
+    with ExitStack() as stack:
+        store = tmp_path / "store"
+        if is_served:
+            store = stack.enter_context(OnBus(request.getfixturevalue("fleet"))).writable
+        for name, key in {"clicks": "person", "items": "item"}.items():
+            load(store, name, keyed_by=key)
+            backup(store, name, tmp_path / name)
+            drop(store, name)
+        forget(store, None, [1])
+    for name in ("clicks", "items"):
+        restore(tmp_path / "new", name, tmp_path / name)
+    assert held(tmp_path / "new") == {"clicks": [2], "items": [1, 2]}
 
 
 def test_a_damaged_table_keeps_no_other_from_forgetting(folder):

@@ -86,7 +86,7 @@ def forget_in_tables(store: Address, table: str | None, users: Iterable[int | st
             _forget_in(target, reader, table, done, whatever_its_key=True)
         else:
             # First, so that a table which is committed after the listing inherits their tombstones.
-            add_store_tombstones(target, Tombstones(ids.tobytes()))
+            done.warnings += tell_backups(add_store_tombstones(target, Tombstones(ids.tobytes())))
             for name in listed(target.tables()):
                 try:
                     _forget_in(target, reader, name, done, whatever_its_key=False)

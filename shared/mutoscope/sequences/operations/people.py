@@ -1,6 +1,7 @@
 """Which tables hold people, and the store-wide tombstones that each of those inherits."""
 
 import re
+from contextlib import suppress
 
 from mutoscope.errors import MutoscopeError
 from mutoscope.protocol.sequences import Key
@@ -49,12 +50,20 @@ def store_tombstones(target: Target) -> Tombstones:
     return Tombstones(target.tombstones(FORGOTTEN_USERS).forgotten)
 
 
-def add_store_tombstones(target: Target, users: Tombstones) -> None:
+def add_store_tombstones(target: Target, added: Tombstones) -> Tombstones:
     if FORGOTTEN_USERS not in target.tables():
         with target.transaction(FORGOTTEN_USERS) as transaction:
             if not transaction.exists:
                 begin_empty(transaction, FORGOTTEN_USERS, keyed_by="person")
-    target.add_tombstones(FORGOTTEN_USERS, users)
+    return target.add_tombstones(FORGOTTEN_USERS, added)
+
+
+def hand_over_backups(target: Target, table: str) -> None:
+    """Before a table of people is dropped, so that a later forget still reaches its backups."""
+    with suppress(MutoscopeError):  # it may be dropped because it is damaged
+        is_of_people = keyed_by(target.manifests(table)[0]) == "person"
+        if is_of_people and (backups := target.tombstones(table).backups):
+            add_store_tombstones(target, Tombstones(backups=backups))
 
 
 def inherit_tombstones(target: Target, table: str) -> None:

@@ -11,6 +11,7 @@ from mutoscope.s3 import Address
 from mutoscope.sequences.ingest.partitions import files_named
 from mutoscope.sequences.manifest import Change, Manifest, Version, now_us
 from mutoscope.sequences.names import find_name
+from mutoscope.sequences.operations.people import hand_over_backups
 from mutoscope.sequences.operations.targets import StoreLookup, changing, open_target
 from mutoscope.sequences.progress import Progress, quietly
 from mutoscope.sequences.tombstones import FORGOTTEN_USERS
@@ -57,6 +58,7 @@ def drop(
         if not transaction.exists or table == FORGOTTEN_USERS:
             raise target.no_table(table)
         if is_whole:
+            hand_over_backups(target, table)
             begin_empty(transaction, table, dropped=True)
             return Dropped(table, None)
         manifest, version = transaction.manifests[0], Version(now_us(), transaction.serial)
