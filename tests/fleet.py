@@ -39,7 +39,8 @@ def command(*arguments, **extra):
 def wait_for(condition, timeout_s=60):
     began_s = time.monotonic()
     while not (found := condition()):
-        assert (waited_s := time.monotonic() - began_s) < timeout_s, "waited in vain"
+        waited_s = time.monotonic() - began_s
+        assert waited_s < timeout_s, "waited in vain"
         time.sleep(min(0.02 + waited_s / 20, 0.1))  # asking often costs a service's time too
     return found
 
