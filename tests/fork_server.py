@@ -1,8 +1,8 @@
-"""Starts `mutoscope` by forking a process that has imported the libraries already.
+"""Starts `mutoscope` by forking a process that has imported it already.
 
-Most of what a service or a command costs a test is the import of other people's code. A fork is a
-process like any other, with its own pid, variables and files, and it imports Mutoscope afresh. But
-it shows the server's parent, command line and memory, so a test of those uses `subprocess.Popen`.
+Most of what a service or a command costs a test is its imports. A fork is a process like any other,
+with its own pid, variables and files. But it shows the server's parent, command line and memory, so
+a test of those uses `subprocess.Popen`.
 """
 
 import atexit
@@ -22,11 +22,12 @@ from contextlib import suppress
 from types import SimpleNamespace
 
 MUTOSCOPE = [sys.executable, "-m", "mutoscope"]
-LIBRARIES = """
-    aiohttp.web aiohttp_cors av boto3 cryptography.x509 cv2 duckdb jsonschema msgspec nats numba
-    numpy.random opentelemetry.exporter.prometheus opentelemetry.sdk.metrics
-    opentelemetry.sdk.trace pandas PIL.Image prometheus_client psycopg pyarrow.compute pyarrow.csv
-    pyarrow.dataset pyarrow.flight pyarrow.parquet rich.progress rich.table rocksdict typer uvloop
+MODULES = """
+    boto3 duckdb mutoscope.cli.animate mutoscope.cli.events mutoscope.cli.jobs mutoscope.cli.keys
+    mutoscope.cli.run mutoscope.cli.status mutoscope.cli.up mutoscope.stack.launcher
+    mutoscope_aggregator mutoscope_connector mutoscope_gateway mutoscope_router mutoscope_store
+    mutoscope_worker numpy.random opentelemetry.exporter.prometheus opentelemetry.sdk.metrics
+    opentelemetry.sdk.trace pandas pyarrow.dataset pyarrow.parquet rich.progress
 """
 # Python and the libraries have read these by the time of a fork.
 READ_AT_START = ("ARROW_", "LANG", "LC_", "NUMBA_", "PYTHON", "SSL_", "TMPDIR", "TZ")
@@ -105,7 +106,7 @@ def _running():
                 listener.listen()
                 process = subprocess.Popen(
                     [sys.executable, "-P", __file__, str(listener.fileno())],
-                    env=VARIABLES | {"PYTHONPATH": ""},
+                    env=VARIABLES,
                     stdin=subprocess.PIPE,
                     stdout=subprocess.DEVNULL,
                     pass_fds=[listener.fileno()],
@@ -156,15 +157,16 @@ def _become(caller):
     os.environ.update(env)
     sys.argv[1:], sys.orig_argv = arguments, [*MUTOSCOPE, *arguments]
     sys.path[:0] = [folder, *filter(None, env.get("PYTHONPATH", "").split(os.pathsep))]
-    if arguments[:1] == ["up"]:  # whose services are forks too
-        children = importlib.import_module("mutoscope.stack.children")
-        children.subprocess = SimpleNamespace(**vars(subprocess) | {"Popen": spawn})
 
 
 if __name__ == "__main__":
     gc.disable()
-    for library in LIBRARIES.split():
-        importlib.import_module(library)
+    for module in MODULES.split():
+        importlib.import_module(module)
+    # A stack's services are forks too.
+    sys.modules["mutoscope.stack.children"].subprocess = SimpleNamespace(
+        **vars(subprocess) | {"Popen": spawn}
+    )
     sys.modules["numba"].njit(lambda: 0)()  # it imports the rest of itself for the first kernel
     gc.freeze()
     gc.enable()
