@@ -65,7 +65,7 @@ class Peer:
     tls_name: str | None = None
     ticket: str = field(default="", repr=False)
     renew_at_s: float = 0.0
-    lock: threading.Lock = field(default_factory=threading.Lock)
+    lock: threading.RLock = field(default_factory=threading.RLock)
 
 
 Wanted = Callable[[], bool]
@@ -245,12 +245,12 @@ class Connection:
         may = self._wants_flight and _flight_pid in (None, os.getpid())
         if not (may and peer.endpoint.flight_url) or (peer.tried_url and not peer.flight):
             return None
-        ticket = self._ticket(peer)
+        self._ticket(peer)  # which says where Flight listens now
         with peer.lock:
             if (url := peer.tls_url or peer.endpoint.flight_url) != peer.tried_url:
                 _flight_pid = os.getpid()
                 peer.flight, peer.tried_url = self._greet(peer, url), url
-            return peer.flight and (peer.flight, ticket)
+            return peer.flight and (peer.flight, self._ticket(peer))
 
     def _greet(self, peer: Peer, url: str) -> Any:
         from pyarrow import flight
@@ -268,7 +268,7 @@ class Connection:
             generic_options=[("grpc.enable_http_proxy", 0)],
         )
         try:
-            greeting = Call(Tables(), trace_headers(), peer.ticket)
+            greeting = Call(Tables(), trace_headers(), self._ticket(peer))
             if _over_flight(client, greeting, GREETING_S):
                 return client
         except Untrusted:
