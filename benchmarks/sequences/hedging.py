@@ -29,7 +29,7 @@ from mutoscope.sequences import Store, Table
 from mutoscope.sequences.remote.connection import HEDGE_S
 from mutoscope.stack.stores import store_folder
 
-FREEZES, ROUNDS, READS, READERS = 6, 15, 40, 16
+FREEZES, ROUNDS, READS, READERS = 5, 11, 30, 16
 LARGE, UNDER_WAY_BYTES = 2048, 2_000_000  # users, and what has come when the replica freezes
 SHARD = shard_name(0, 1)
 Freeze = Callable[[ServiceStatus], AbstractContextManager[object]]
@@ -43,10 +43,10 @@ def scan_of(table: Table, users: np.ndarray, last: int = 2000) -> Scan:
     return scan
 
 
-def timed(read: Callable[[], object]) -> float:
-    start_s = time.perf_counter()
+def timed(read: Callable[[], object], clock: Callable[[], float] = time.perf_counter) -> float:
+    start_s = clock()
     read()
-    return time.perf_counter() - start_s
+    return clock() - start_s
 
 
 @contextmanager
@@ -85,11 +85,18 @@ def cost(store: Store, users: np.ndarray) -> None:
     connection, scan = store._source._connection(), scan_of(store.table("once"), users[:256])
     hedged = partial(connection.call, SHARD, scan)
     plain = partial(connection._call, scan, connection.find(SHARD), lambda: True)
-    rounds = [[(timed(hedged), timed(plain)) for _ in range(READS)] for _ in range(ROUNDS)]
-    ours, bare = ([1000 * median(pair[n] for pair in each) for each in rounds] for n in (0, 1))
-    ratios = [a / b for a, b in zip(ours, bare, strict=True)]
-    print(f"With nothing frozen, a batch over Flight takes {spread(ours, '.2f')} ms,", end=" ")
-    print(f"which is {spread(ratios, '.2f')} times as long as with no hedging.")
+    print("With nothing frozen, a batch over Flight takes, against one with no hedging:")
+    for name, clock in (
+        ("by the clock", time.perf_counter),
+        ("of the reader's CPU", time.process_time),
+    ):
+        ours_ms, ratios = [], []
+        for _ in range(ROUNDS):
+            pairs = [(timed(hedged, clock), timed(plain, clock)) for _ in range(READS)]
+            ours_s, plain_s = map(median, zip(*pairs, strict=True))
+            ours_ms.append(1000 * ours_s)
+            ratios.append(ours_s / plain_s)
+        print(f"  {spread(ours_ms, '.2f')} ms {name}, or {spread(ratios, '.2f')} times as much")
 
 
 def stalls(url: str, store: Store, users: np.ndarray, replicas: list[ServiceStatus]) -> None:
