@@ -1,7 +1,7 @@
 """Small calls over NATS, for threads that block.
 
 `Link.ask` makes a future and a timer, and its answer takes two more turns of the event loop to
-reach another thread. Here a reply goes from the subscription straight to the thread that waits for
+reach another thread. Here a reply goes from the connection straight to the thread that waits for
 it, and that thread keeps the time. Only a service may publish to a reader's inbox, so the subjects
 can simply be counted.
 """
@@ -16,6 +16,7 @@ from nats.errors import Error as NatsError
 from nats.errors import NoRespondersError
 
 from mutoscope.bus.link import REST_HEADER, Link
+from mutoscope.bus.nats_client import Inline
 from mutoscope.errors import MutoscopeError
 from mutoscope.protocol import subjects
 from mutoscope.protocol.internal import Loan
@@ -34,7 +35,7 @@ class Inbox:
         self._waiting: dict[str, Mailbox] = {}
 
     async def open(self) -> None:
-        await self._link.nats.subscribe(f"{self._prefix}.*", cb=self._on_reply)
+        await self._link.nats.subscribe(f"{self._prefix}.*", cb=Inline(self._on_reply))
 
     def send(self, address: str, call: Call, mailbox: Mailbox) -> str:
         """Returns the subject of the reply, for the caller to `discard` once it waits no more."""
