@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
 
 SESSION = "SET enable_progress_bar = false; SET TimeZone = 'UTC'"
+SMALL_BYTES = 8_000_000  # a larger file has its own DuckDB, which keeps its buffers until it ends
 
 
 def connect_duckdb(scratch: Path) -> "DuckDBPyConnection":
@@ -58,7 +59,8 @@ class Copy(NamedTuple):
         """Errors name the user's file, by its label."""
         import duckdb
 
-        with self.database.cursor() as cursor:
+        is_small = self.path.stat().st_size <= SMALL_BYTES
+        with self.database.cursor() if is_small else connect_duckdb(self.path.parent) as cursor:
             try:
                 yield cursor
             except (duckdb.Error, OSError) as error:
