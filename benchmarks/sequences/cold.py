@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import cache
 from itertools import product
 from pathlib import Path
 from statistics import median
@@ -25,6 +26,7 @@ COPIES, MEMORY_SHARE = 11, 4
 ORDERS = {"ours, in blocks": "ladder:InBlocks", "ours, at random": "ladder:Shuffled"}
 
 
+@cache
 def best_parquet(folder: Path, python: str, last: int) -> tuple[str, str, str]:
     """It is chosen on 20 million events, and then written for the whole epoch."""
     count = min(20_000_000 // (data.BATCH * last), EPOCH)
