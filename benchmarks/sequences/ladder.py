@@ -165,5 +165,7 @@ class FirstReads(Ours):
         for batch in super().batches(first):
             yield batch
             for snapshot, _ in self.dataset.table._source._caches[self.setting]._pinned.values():
-                for reader in (snapshot.segment_set.chunks, *snapshot.segment_set.segments):
-                    reader._known.clear()
+                for _, is_checked in snapshot.segment_set.chunks._known.values():
+                    is_checked[:] = False
+                for segment in snapshot.segment_set.segments:
+                    segment._known.clear()

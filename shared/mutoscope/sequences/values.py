@@ -25,6 +25,7 @@ MISSING = -(2**63)
 EARLIEST, LATEST = MISSING + 1, 2**63 - 1
 LEAST_HASH = 2**32  # one text in two billion has a smaller id
 NOTHING = np.empty(0, np.int64)
+SIGNED_SCRAMBLE = np.array(SCRAMBLE, np.uint64).view(np.int64)  # a product wraps to the same bits
 
 
 class Lists(NamedTuple):
@@ -163,7 +164,7 @@ def user_ids(names: pa.Array) -> Ints:
 
 def user_keys(ids: Ints) -> Ints:
     """Spreads ids evenly, so that equal ranges of keys hold about equally many users."""
-    return (ids.view(np.uint64) * np.uint64(SCRAMBLE)).view(np.int64)
+    return ids * SIGNED_SCRAMBLE
 
 
 def shards_of(keys: Ints, shards: int) -> Ints:

@@ -29,6 +29,7 @@ class Chunks:
         self._segments, self._firsts, self._shapes = segments, firsts, shapes
         # Another thread's kernel may be using an address, so a chunk loses only its check.
         self._known: dict[int, tuple[Ints, NDArray[np.bool_]]] = {}
+        self._columns: dict[tuple[tuple[int, int], ...], Ints] = {}
         self._is_cold = False
 
     def addresses(self, group: int, wanted: Ints) -> Ints:
@@ -60,6 +61,13 @@ class Chunks:
                 is_checked[some[~is_in_place]] = False
                 total_bytes += size_bytes
         return total_bytes
+
+    def columns(self, places: tuple[tuple[int, int], ...]) -> Ints:
+        """[columns, 2]: the address of each one's `addresses`, and its block in their values."""
+        if (found := self._columns.get(places)) is None:
+            rows = [(self._of(group)[0].ctypes.data, block) for group, block in places]
+            found = self._columns[places] = np.array(rows, np.int64).reshape(-1, 2)
+        return found
 
     def _of(self, group: int) -> tuple[Ints, NDArray[np.bool_]]:
         return self._known.get(group) or self._known.setdefault(

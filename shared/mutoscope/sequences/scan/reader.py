@@ -78,8 +78,14 @@ class FolderReader:
         self._caches.setdefault(table, cache)
         return state
 
-    @naming_shortages()
     def answer(self, request: asks.Read) -> Arrays:
+        try:
+            return self._answer_from_latest(request)
+        except Exception:
+            with naming_shortages():  # only now, as entering it would cost a serving read dearly
+                raise
+
+    def _answer_from_latest(self, request: asks.Read) -> Arrays:
         if isinstance(request, asks.Tables):
             return wrap(listed(table_names(self.path)))
         state = self.state(request.table, isinstance(request, asks.Scan) and request.serial is None)
@@ -137,7 +143,7 @@ class FolderReader:
     def _scan(
         self, snapshot: Snapshot, columns: VersionColumns, scan: asks.Scan, serial: int
     ) -> Arrays:
-        sizes = {len(each) for each in (scan.after, scan.before, scan.position or scan.users)}
+        sizes = {len(scan.after), len(scan.before), len(scan.position or scan.users)}
         if scan.tokens is not None:
             sizes.add(len(scan.tokens) // 2)
         if sizes != {len(scan.users)} or len(scan.users) % 8:
@@ -162,8 +168,10 @@ class FolderReader:
         if is_plain and (scan.is_small or not self._max_values):
             places = snapshot.segment_set.plain_places(wanted)
             if places is not None and (plain := scan_plainly(snapshot, asked, _last(scan), places)):
-                arrays["offsets"] = plain[0]
-                return arrays | {str(i): values for i, values in enumerate(plain[1])}
+                arrays["offsets"], values = plain
+                for i in range(len(values)):  # numpy ends an iteration with an exception
+                    arrays[str(i)] = values[i]
+                return arrays
         scanner = self._chosen(snapshot, found, scan, asked, slice(None))
         read = scanner.read_packed if self._max_values else scanner.read
         return arrays | _as_arrays(scanner.offsets, map(read, wanted))
@@ -309,14 +317,11 @@ def scan_plainly(
     """
     segment_set, bounds = snapshot.segment_set, snapshot.locate(asked)
     floors, chunks = kernels.plan(bounds, last, False)
-    known = {TIME_GROUP: segment_set.chunks.addresses(TIME_GROUP, chunks)}
-    for group, _ in places:
-        if group not in known:
-            known[group] = segment_set.chunks.addresses(group, chunks)
-    times, ties = known[TIME_GROUP], segment_set.ties(chunks)
+    times, ties = segment_set.chunks.addresses(TIME_GROUP, chunks), segment_set.ties(chunks)
+    for group in {group for group, _ in places if group != TIME_GROUP}:
+        segment_set.chunks.addresses(group, chunks)
     size = len(places) * (room := most_events(bounds, last))
     out = np.empty(size, np.int64) if size < OWN_VALUES else reusable(size)
-    columns = np.array([(known[group].ctypes.data, block) for group, block in places], np.int64)
-    out, columns = out.reshape(len(places), room), columns.reshape(-1, 2)
+    out, columns = out.reshape(len(places), room), segment_set.chunks.columns(tuple(places))
     offsets = select_and_gather(bounds, floors, asked, last, times, *ties, columns, out)
     return (offsets, out[:, : offsets[-1]]) if len(offsets) else None

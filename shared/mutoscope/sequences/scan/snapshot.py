@@ -5,6 +5,7 @@ the tombstones at one moment. A state gives a Snapshot for any token: a SegmentS
 that came later and the forgotten users.
 """
 
+import os
 import threading
 import time
 from collections import OrderedDict
@@ -229,7 +230,9 @@ class TableCache:
             self._audit()
         if latest := self._latest:
             files, stamps, state = latest
-            now = list(map(stamp_of, files))
+            # Half of the files are seldom there, which `access` tells with no exception.
+            pairs = zip(files, stamps, strict=True)
+            now = [stamp_of(f) if was or os.access(f, os.F_OK) else None for f, was in pairs]
             if now == stamps or (hurried and self._reading.locked() and now[:2] == stamps[:2]):
                 return state
         with self._reading:
