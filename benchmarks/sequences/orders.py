@@ -2,9 +2,9 @@
 
     python -m benchmarks.sequences.orders ml-latest-small/ratings.csv
 
-There is a row for each rating, so a user has many rows with overlapping histories, which is the
-case that blocks could harm. So small a file would fit in a few windows, so they are cut to a
-sixteenth of their size, and hold about 130 users each.
+The example has one row for each user. Here there is one for every eighth rating, so a user has many
+rows with overlapping histories, which is the case that blocks could harm. So small a file would fit
+in one window, so blocks and windows are cut to a sixteenth, and a window has about 100 users.
 """
 
 import argparse
@@ -15,59 +15,57 @@ from statistics import mean, stdev
 import numpy as np
 import pyarrow as pa
 import torch
-from examples.next_item import RATE, TOP, SASRec, open_store
+from examples.next_item import BATCH, RATE, TOP, SASRec, open_store
 from torch import Tensor
 
 from mutoscope.join import JoinedDataset, Tensors, shuffles
 from mutoscope.sequences import Table
 
-BATCH, LENGTH, HELD_OUT, SMALLER = 256, 10, 5, 16
-ORDERS = {"at random": True, "in blocks": "blocks", "not shuffled": False}
+LENGTH, STRIDE, SMALLER = 50, 8, 16
+ORDERS = {"at random": True, "in blocks": "blocks", "user by user": False}
 
 
-def rows_of(table: Table) -> tuple[pa.Table, pa.Table]:
-    """For training and for the test, which has each user's last ratings."""
+def rows_of(table: Table) -> pa.Table:
+    """None of them sees its user's last rating, which is the test."""
     users = table.users()
-    events = table.scan(users, columns=["movieId"])
-    lengths = np.diff(events.offsets)
-    seen = np.arange(events.offsets[-1]) - events.offsets[:-1].repeat(lengths)
-    rows = pa.table({"userId": np.repeat(users, lengths), "seen": seen, "next": events["movieId"]})
-    is_late = seen >= (lengths - HELD_OUT).repeat(lengths)
-    return rows.filter(~is_late & (seen > 0)), rows.filter(is_late)
+    lengths = np.diff(table.scan(users, columns=[]).offsets)
+    seen = [np.arange(length - 1, 1, -STRIDE)[::-1] for length in lengths]
+    return pa.table(
+        {"userId": np.repeat(users, list(map(len, seen))), "seen": np.concatenate(seen)}
+    )
 
 
 def score(table: Table, shuffle: bool | str, seed: int, epochs: int) -> tuple[float, float]:
-    """HR and NDCG, among all items."""
+    """HR and NDCG, among all the items that the user has not seen."""
     torch.manual_seed(seed)
-    movies, (training, test) = table.vocabulary("movieId"), rows_of(table)
-    options = {"position": "seen", "columns": ["movieId"], "last": LENGTH, "batch_size": BATCH}
-    dataset = JoinedDataset(table, training, shuffle=shuffle, seed=seed, **options)
+    movies = table.vocabulary("movieId")
+    dataset = JoinedDataset(
+        table, rows_of(table), position="seen", columns=["movieId"], last=LENGTH + 1,
+        batch_size=BATCH, shuffle=shuffle, seed=seed,
+    )  # fmt: skip
     model = SASRec(len(movies), LENGTH)
     optimizer = torch.optim.AdamW(model.parameters(), RATE, (0.9, 0.98), weight_decay=0.1)
     schedule = torch.optim.lr_scheduler.OneCycleLR(
         optimizer, RATE, epochs * len(dataset), cycle_momentum=False, pct_start=0.05
     )
 
-    def indices(history: Tensors, rows: Tensors) -> tuple[Tensor, Tensor]:
-        seen = history.padded(movies.indices(history["movieId"]) + 1, LENGTH, "right")
-        return seen, movies.indices(rows["next"])[:, None] + 1
+    def indices(events: Tensors, most: int | None = None) -> Tensor:
+        return events.padded(movies.indices(events["movieId"]) + 1, most, "right")
 
     for epoch in range(epochs):
         dataset.set_epoch(epoch)
         for batch in dataset:
-            seen, wanted = indices(batch.history, batch.rows)
-            targets = torch.zeros_like(seen).scatter(1, batch.history.lengths[:, None] - 1, wanted)
+            window = indices(batch.history, LENGTH + 1)
             optimizer.zero_grad()
-            model.loss(seen, targets).backward()
+            model.loss(window[:, :-1], window[:, 1:]).backward()
             optimizer.step()
             schedule.step()
     ranks = []
-    with torch.no_grad():
-        for batch in JoinedDataset(table, test, **options):
-            seen, wanted = indices(batch.history, batch.rows)
-            scores = model.eval().scores(seen)
-            ranks.append((scores >= scores.gather(1, wanted))[:, 1:].sum(1))
-    hits = ((rank := torch.cat(ranks)) <= TOP).float()
+    for batch in JoinedDataset.leave_one_out(table, split="test", columns=["movieId"]):
+        scores = model.eval().scores(indices(batch.history, LENGTH)).detach()
+        better = scores >= scores.gather(1, indices(batch.targets))
+        ranks.append(better.scatter(1, indices(batch.history), False)[:, 1:].sum(1))
+    hits = ((rank := torch.cat(ranks).clamp(min=1)) <= TOP).float()
     return hits.mean().item(), (hits / (rank + 1).log2()).mean().item()
 
 
