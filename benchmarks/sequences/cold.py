@@ -128,6 +128,8 @@ def limited(number: int, limit_bytes: int) -> Iterator[Path]:
 
 
 def show(title: str, results: Results) -> None:
+    if any(each["disk_bytes"] < 500 for rounds in results.values() for each in rounds):
+        sys.exit("A run that should have been cold found its files in memory.")
     print(f"\n{title}")
     print_table(
         ["", "rows/s", "it / Parquet", "rows/CPU-second", "kB from disk a row"],

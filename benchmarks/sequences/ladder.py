@@ -1,5 +1,7 @@
 """From the plain design to ours, all on RocksDB."""
 
+import gc
+import threading
 from collections.abc import Iterable, Iterator
 from functools import cached_property, partial
 from itertools import chain, islice, pairwise, repeat
@@ -122,8 +124,15 @@ class Ours(System):
     def sample(self) -> Iterator[Batch]:
         return map(arrays_of, islice(self.joined(prefetch=0), 3))
 
+    def unmap(self) -> None:
+        for thread in threading.enumerate():
+            if thread.name.startswith(("prefetch", "read-ahead")):
+                thread.join()
+        self.store.close()
+        gc.collect()
+
     def evict(self) -> None:
-        self.store.close()  # the kernel keeps pages that are mapped
+        self.unmap()
         super().evict()
         self.dataset.table.scan([])  # opening is no part of any system's time
 

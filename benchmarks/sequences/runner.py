@@ -49,7 +49,9 @@ def main(folder: str, name: str, last: str, setting: str) -> None:
     os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
     system = pkgutil.resolve_name(f"benchmarks.sequences.{name}")(Path(folder), int(last), setting)
     parts = (np.asarray(part) for batch in system.sample() for part in batch)
-    print(zlib.crc32(b"".join(part.astype(np.int64).tobytes() for part in parts)), flush=True)
+    digest = zlib.crc32(b"".join(part.astype(np.int64).tobytes() for part in parts))
+    system.unmap()
+    print(digest, flush=True)
     for line in sys.stdin:
         state, first, count = line.split()
         if state == "cold":
@@ -69,6 +71,8 @@ def main(folder: str, name: str, last: str, setting: str) -> None:
             "reads": system.reads / rows,
             "fetched_bytes": system.fetched_bytes / rows,
         }
+        if state == "cold":
+            system.unmap()
         print(json.dumps(result), flush=True)
 
 

@@ -51,6 +51,9 @@ class System:
         first %= len(self.rows)
         return cycle(self.rows[first:] + self.rows[:first])
 
+    def unmap(self) -> None:
+        """The kernel keeps pages that any process has mapped, and systems may share files."""
+
     def evict(self) -> None:
         """Drops its files from the page cache."""
         for path in [self.path] if self.path.is_file() else self.path.rglob("*"):
@@ -91,10 +94,6 @@ class Limit(System):
             yield gather(
                 times, items, self.starts[at], self.starts[at + 1], befores, self.last, self.out
             )
-
-    def evict(self) -> None:
-        self.map.madvise(mmap.MADV_DONTNEED)
-        super().evict()
 
 
 def write_inline(folder: Path, rows: pa.Table, last: int, path: Path, setting: str) -> None:

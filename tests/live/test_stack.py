@@ -150,20 +150,22 @@ def test_the_example_learns_from_the_ledgers_rows(stack):
 
 def test_after_forget_and_compact_no_file_under_the_data_folder_holds_the_user(stack, client):
     client.animate(TINY, "a secret wish", user="zelda")
-    client.send_events("jobs", [{"user": "zelda", "time": at(0), "prompt": "a secret event"}])
     client.animate(TINY, "an open wish", user="yann")
     wait_for(lambda: stack.sql("SELECT count(*) FROM rows WHERE prompt LIKE '%wish'") == [(2,)], 5)
     wait_for(lambda: stack.sql("SELECT count(*) FROM jobs WHERE prompt LIKE '%wish'") == [(2,)], 5)
     stack.sql("ANALYZE")
     stack.sql("CHECKPOINT")
     table = stack.store.table("jobs")
+    wait_for(lambda: all(table.scan(["zelda", "yann"]).events()))
+    # It comes last, as every other record may soon be purged from the stream.
+    client.send_events("jobs", [{"user": "zelda", "time": at(0), "prompt": "a secret event"}])
 
     def holders():
         folders = (stack.folder, (stack.folder / "postgres").resolve())
         return {path for each in folders for path in files_with(each, "a secret ", "zelda")}
 
-    places = {part for path in holders() for part in path.parts}
-    assert places >= {"jetstream", "store", "shards-1", "pg_wal", "base"}
+    places = {"jetstream", "store", "shards-1", "pg_wal", "base"}
+    wait_for(lambda: places <= {part for path in holders() for part in path.parts})
     assert stack.command("events", "forget", "zelda").returncode == 0
     assert table.scan(["zelda"]).events() == [[]]
     done = stack.command("events", "compact", "--table", "jobs")

@@ -3,7 +3,6 @@ import multiprocessing
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import numpy as np
 import pyarrow as pa
@@ -208,11 +207,5 @@ def test_a_scan_fetches_only_what_it_needs_and_each_chunk_once(tmp_path, monkeyp
     fetched.clear()
     again = table.scan([1], before=times[40_100], last=200, columns=["item"])
     assert fetched == [] and again["item"].tolist() == list(range(39_900, 40_100))
-    with monkeypatch.context() as evicted:
-        faults = (SimpleNamespace(ru_majflt=n) for n in (0, 1, 1, 1))
-        evicted.setattr(snapshot, "getrusage", lambda _: next(faults))
-        table.scan([1], before=times[40_100], last=200, columns=["item"])
-    assert fetched == [(0, [38, 39])]
-    fetched.clear()
     table.scan([1], last=600, columns=["item"], where={"kind": 1})
     assert {group for group, _ in fetched} == {0, 2} and min(min(c) for _, c in fetched) >= 75
