@@ -16,6 +16,7 @@ PARTS = (
     "ladder",
     "groups",
     "service",
+    "hedging",
     "live",
     "shards",
     "disk",
