@@ -7,6 +7,7 @@ before it is summed.
 import ctypes
 import json
 import mmap
+import shutil
 import tempfile
 from collections.abc import Callable
 from contextlib import suppress
@@ -15,6 +16,7 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+from rocksdict import Rdict
 
 from mutoscope import MutoscopeError
 from mutoscope.live.validation import check_events, parse_events
@@ -26,7 +28,9 @@ from mutoscope.sequences.manifest import MANIFEST, Manifest, read_manifest
 from mutoscope.sequences.scan.scanner import Scanner
 from mutoscope.sequences.scan.snapshot import SegmentSet, Snapshot
 from mutoscope.sequences.segment import blocks
+from mutoscope.sequences.segment.format import DATABASE, rocks_options
 from mutoscope.sequences.segment.reader import Segment, are_valid, chunk_counts
+from mutoscope.sequences.segment.sst import SstFiles
 from mutoscope.traffic.config import parse_config
 
 EVENTS, USERS = 1500, 5
@@ -70,11 +74,12 @@ def edited(parts: list[bytes], edits: bytes) -> list[np.ndarray]:
 def _valid_segment() -> tuple[Segment, dict[tuple[int, int], bytes]]:
     folder, sound = original()
     segment = Segment(Path(folder.name, "t"), sound.segments[0])
-    places = [
-        (group, chunk) for group in segment.meta.groups for chunk in range(sum(segment.meta.parts))
-    ]
-    values = segment._multi_get([(group << 32 | chunk).to_bytes(8) for group, chunk in places])
-    return segment, dict(zip(places, values, strict=True))
+    with (
+        tempfile.TemporaryDirectory() as copy,
+        Rdict(shutil.copytree(segment.folder / DATABASE, f"{copy}/db"), rocks_options()) as rocks,
+    ):
+        values = {divmod(int.from_bytes(key), 2**32): value for key, value in rocks.items()}
+    return segment, values
 
 
 class _Fenced:
@@ -118,6 +123,19 @@ def chunks(data: bytes) -> None:
 
 def keys(data: bytes) -> None:
     _scan(_Fenced(data[:40], b""))
+
+
+def ssts(data: bytes) -> None:
+    """The edits fall on the file's end, which has its index, and which no checksum guards."""
+    segment, values = _valid_segment()
+    whole = (segment.folder / segment.meta.files[0]).read_bytes()
+    (end,) = edited([whole[-1500:][::-1]], data[:40])
+    files = SstFiles([pa.py_buffer(fenced(whole[:-1500] + end[::-1].tobytes()))])
+    keys = np.array([group << 32 | chunk for group, chunk in values])
+    sizes = files.sizes_of(np.zeros_like(keys), keys, segment._starts.T.ravel())
+    assert all(size in (0, len(value)) for size, value in zip(sizes, values.values(), strict=True))
+    if not sizes.all():
+        raise damaged("The file")
 
 
 def manifests(data: bytes) -> None:
@@ -169,6 +187,7 @@ def batches(data: bytes) -> None:
 PARSERS: dict[str, tuple[Callable[[bytes], None], bytes]] = {
     "chunks": (chunks, b""),
     "keys": (keys, b""),
+    "ssts": (ssts, b""),
     "manifests": (manifests, b""),
     "frames": (frames, framed(Frame(0, 1, 0))),
     "tokens": (tokens, b"mt1" + b"0" * 30),

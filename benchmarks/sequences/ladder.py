@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property, partial
 from itertools import chain, islice, pairwise, repeat
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -18,7 +18,7 @@ from mutoscope import join
 from mutoscope.join import JoinedDataset, joiner
 from mutoscope.sequences import Store
 from mutoscope.sequences.segment.format import rocks_options
-from mutoscope.sequences.segment.reader import Segment
+from mutoscope.sequences.segment.sst import SstFiles
 
 
 def key(column: int, number: int) -> bytes:
@@ -39,7 +39,8 @@ class OnRocks(System):
     @cached_property
     def database(self) -> Rdict:
         options = rocks_options()
-        options.set_allow_mmap_reads(True)  # the fastest setting, while files are in memory
+        options.set_allow_mmap_reads(True)  # the fastest settings, while files are in memory
+        options.set_max_open_files(-1)
         return Rdict(str(self.path), options, access_type=AccessType.read_only(False))
 
     def get(self, keys: list[bytes]) -> list[bytes]:
@@ -160,15 +161,15 @@ class FirstReads(Ours):
 
     def __init__(self, folder: Path, last: int, setting: str) -> None:
         super().__init__(folder, last, setting)
-        real = Segment._multi_get
+        real = SstFiles.sizes_of
 
-        def counted(segment: Segment, keys: list[bytes]) -> list[bytes]:
-            values = real(segment, keys)
-            self.reads += len(values)
-            self.fetched_bytes += sum(map(len, values))
-            return values
+        def counted(*given: Any) -> np.ndarray:
+            sizes = real(*given)
+            self.reads += len(sizes)
+            self.fetched_bytes += int(sizes.sum())
+            return sizes
 
-        Segment._multi_get, joiner.BUNDLE_BATCHES = counted, 1
+        SstFiles.sizes_of, joiner.BUNDLE_BATCHES = counted, 1
 
     def batches(self, first: int) -> Iterator[Batch]:
         for batch in super().batches(first):

@@ -26,8 +26,8 @@ LADDER = {
     "+ one sorted multi-get, no repeats": ("ladder:Plain", "multi"),
     "+ a value for each column": ("ladder:Plain", "columns"),
     "+ chunks, planned and cut by kernels": ("ladder:Chunks", ""),
-    "+ packed column groups": ("ladder:FirstReads", "once"),
-    "+ later reads in place (ours)": ("ladder:Ours", "once"),
+    "+ packed groups, checked in place": ("ladder:FirstReads", "once"),
+    "+ checked only once (ours)": ("ladder:Ours", "once"),
 }
 
 

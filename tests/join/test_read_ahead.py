@@ -95,7 +95,7 @@ def test_a_scan_that_was_read_ahead_finds_all_in_memory(folder):
     joiner.join(np.arange(10), [0, 10])
     evict(folder)
     ahead = read_bytes(lambda: joiner.read_ahead(np.arange(10, 110)))
-    index = read_bytes(lambda: joiner.join(np.arange(10, 110), [0, 100]))  # RocksDB's own
+    index = read_bytes(lambda: joiner.join(np.arange(10, 110), [0, 100]))  # the SST file's
     assert ahead > 100 * 8000 and index < ahead / 20
 
 

@@ -1,8 +1,7 @@
 """Where the chunks of several segments lie in memory.
 
-RocksDB fetches and checks a chunk on its first read, and again if it has left the page cache. Other
-reads find it in place, in the mapped SST file. That does the job of a block cache with no copy, in
-pages that readers share.
+A chunk is read in place, in its mapped SST file. That does the job of a block cache with no copy,
+in pages that readers share. It is checked on its first read, and again if it has left memory.
 """
 
 from collections.abc import Iterator

@@ -9,7 +9,7 @@ All are little-endian. With a palette, a value is palette[code]. Otherwise it is
 code, but if `gaps` is set the largest code stands for MISSING. With a width of 4 and a scale of 0,
 each code is a float32, the value is the bits of the same number as a float64, and NaN is MISSING.
 
-The kernels take blocks by address, so that RocksDB's answers need not be copied into one array.
+The kernels take blocks by address, so that mapped files need not be copied into one array.
 Whoever passes an address keeps its bytes alive.
 """
 

@@ -249,13 +249,11 @@ def ingest(files: dict[Path, str], database: Path) -> None:
             raise damaged(path)
     moving = IngestExternalFileOptions()
     moving.set_move_files(True)
-    (options := rocks_options()).set_max_open_files(20)  # RocksDB's least: nothing is read here
-    options.set_table_cache_num_shard_bits(0)
     try:
-        with Rdict(str(database), options) as opened:
+        with Rdict(str(database), rocks_options()) as opened:
             opened.ingest_external_file(list(map(str, files)), moving)
     except Exception as error:
         raise MutoscopeError(f"Cannot write {database}: {error}") from error
-    # The logs hold no event, and even a read-only handle writes the configuration anew.
+    # The logs hold no event, and any handle writes the configuration anew.
     for path in (*database.glob("LOG*"), *database.glob("*.log"), *database.glob("*.json")):
         path.unlink()

@@ -57,14 +57,16 @@ def words_name(place: tuple[int, int]) -> str:
 def rocks_options() -> Options:
     blocks = BlockBasedOptions()
     blocks.set_block_size(512)  # so that a value is a block, and a read fetches nothing else
-    blocks.disable_cache()  # the page cache does this job, once for all readers
+    blocks.disable_cache()
+    blocks.set_format_version(6)  # sst.py reads what these write
     blocks.set_checksum_type(ChecksumType.xxh3())
     blocks.set_index_block_restart_interval(1)
     options = Options(raw_mode=True)  # outside raw mode, rocksdict pickles
     options.set_block_based_table_factory(blocks)
     options.set_compression_type(DBCompressionType.none())
     options.set_disable_auto_compactions(True)
-    options.set_max_open_files(-1)  # an open segment stays readable after compaction removes it
+    options.set_max_open_files(20)  # the least, as the database is opened only to ingest
+    options.set_table_cache_num_shard_bits(0)
     options.set_max_file_opening_threads(1)
     options.set_stats_dump_period_sec(0)
     options.set_stats_persist_period_sec(0)

@@ -1,8 +1,5 @@
 """Reads one segment: finds users in its directory, and fetches and validates its chunks.
 
-RocksDB keeps a file descriptor for each SST file, and a memory map needs none. So a segment that
-would take too many is read through its maps alone, and each file is checked whole on its first use.
-
 Checksums find damage. The validation here also holds for bytes that were wrong before they were
 summed, so that no kernel can read outside them.
 
@@ -13,9 +10,6 @@ through the segments, oldest segment first.
 
 import errno
 import os
-import resource
-import tempfile
-from itertools import chain
 from pathlib import Path
 from typing import Protocol
 
@@ -23,7 +17,6 @@ import numpy as np
 import pyarrow as pa
 from numba import carray
 from numpy.typing import NDArray
-from rocksdict import AccessType, Rdict
 from xxhash import xxh3_64_hexdigest
 
 from mutoscope.errors import MutoscopeError, shortage_in
@@ -39,15 +32,13 @@ from mutoscope.sequences.segment.format import (
     LIST_BLOCKS,
     MARK,
     SegmentMeta,
-    rocks_options,
 )
 from mutoscope.sequences.segment.page_cache import advise, disk_reads, map_file
+from mutoscope.sequences.segment.sst import SstFiles
 from mutoscope.sequences.values import MISSING, Ints, distinct, offsets_of
 
 GAP_BYTES = 32 * 1024  # reading so much that is not wanted costs less than another read does
 KEY_BYTES = 64  # more than RocksDB puts before a value
-KEYS_A_GET = 16
-DESCRIPTOR_SHARE = 0.5  # of the process's limit. The rest is for sockets, and for writing.
 LOW, SURE, HIGH, OLDEST, NEWEST = range(5)
 
 
@@ -84,15 +75,10 @@ class Segment:
         if (counts := chunk_counts(self.spans, self.marks, len(self.keys), meta.parts)) is None:
             raise damaged(self.folder, "its directory points outside it")
         self._counts = counts
-        for name in meta.checksums.keys() - mapped:  # RocksDB reads on past a damaged manifest
+        for name in meta.checksums.keys() - mapped:
             if xxh3_64_hexdigest((self.folder / name).read_bytes()) != meta.checksums[name]:
                 raise damaged(self.folder / name)
-        self._parts = [self._files[name] if name else pa.py_buffer(b"") for name in meta.files]
-        self._bases = np.array([part.address for part in self._parts])
-        self._views = [memoryview(part) for part in self._parts]
-        self._sizes = np.array([part.size for part in self._parts])
-        self._database = self._open_database()
-        self._is_checked = np.zeros(len(self._parts), bool)
+        self._ssts = SstFiles([self._files[n] if n else pa.py_buffer(b"") for n in meta.files])
         self._known: dict[int, Ints] = {}
 
     def addresses(self, group: int, shape: int, chunks: Ints) -> Ints:
@@ -104,7 +90,11 @@ class Segment:
 
     def read_ahead(self, group: int, chunks: Ints, afresh: bool) -> tuple[int, NDArray[np.bool_]]:
         """Starts to read ascending chunks. Returns their bytes, and which need no fetch."""
-        known, (starts, ends) = self._known_in(group), self._extents(group, chunks)
+        parts = self.part_starts.searchsorted(chunks, "right") - 1
+        if len(unread := distinct(parts[self._ssts.are_unread(parts)])):
+            last_values = self._starts[self.part_starts[unread + 1] - 1, -1]  # an index follows
+            advise(*self._within(unread, last_values, self._ssts.sizes[unread]), 0)
+        known, (starts, ends) = self._known_in(group), self._extents(group, chunks, parts)
         is_known = known[chunks] != 0
         advise(starts[~is_known], ends[~is_known], GAP_BYTES)
         before = disk_reads()
@@ -117,12 +107,11 @@ class Segment:
         """Checks ascending chunks, and gives the addresses of their mapped bytes."""
         parts = self.part_starts.searchsorted(chunks, "right") - 1
         starts = self._starts[chunks, self.meta.groups.index(group)]
-        if self._database is None:
-            sizes = self._check_files(parts, starts)
-        else:
-            numbers = parts << 48 | group << 32 | chunks - self.part_starts[parts]
-            sizes = self._check_values(numbers, parts, starts)
-        addresses = self._bases[parts] + starts
+        keys = parts << 48 | group << 32 | chunks - self.part_starts[parts]
+        sizes = self._ssts.sizes_of(parts, keys, starts)
+        for part in parts[sizes == 0][:1]:
+            raise damaged(self.folder / (self.meta.files[part] or ""))
+        addresses = self._ssts.addresses[parts] + starts
         if not are_valid(addresses, sizes, self._counts[chunks], shape):
             raise damaged(self.folder, "a chunk breaks the format")
         return addresses
@@ -136,74 +125,28 @@ class Segment:
             self._words[name] = pa.ipc.open_file(self._checked(name)).read_all().to_batches()
         return self._words.get(name, [])
 
-    def _check_values(self, numbers: Ints, parts: Ints, starts: Ints) -> Ints:
-        """Gets the chunks of these keys from RocksDB, and returns their sizes."""
-        keys, sizes = numbers.astype(">u8").view("V8").tolist(), []
-        # A few at a time, so that the copies stay in the processor's cache and reuse their memory.
-        few = (keys[at : at + KEYS_A_GET] for at in range(0, len(keys), KEYS_A_GET))
-        values = chain.from_iterable(map(self._multi_get, few))
-        for value, part, start in zip(values, parts.tolist(), starts.tolist(), strict=True):
-            mapped = self._views[part][start : start + len(value)]
-            if start < 0 or len(mapped) < len(value) or not value.startswith(mapped):
-                raise damaged(self.folder, "a chunk is not where the directory says")
-            sizes.append(len(value))
-        return np.array(sizes)
-
-    def _check_files(self, parts: Ints, starts: Ints) -> Ints:
-        """Returns the room that each chunk has before its file ends."""
-        for part in distinct(parts[~self._is_checked[parts]]).tolist():
-            self._checked(self.meta.files[part] or "")
-            self._is_checked[part] = True
-        room = self._sizes[parts] - starts
-        if (starts < 0).any() or (room <= 0).any():
-            raise damaged(self.folder, "a chunk is not where the directory says")
-        return room
-
-    def _multi_get(self, keys: list[bytes]) -> list[bytes]:
-        try:
-            values = self._database.get(keys)  # type: ignore[arg-type, union-attr]
-        except Exception as error:  # rocksdict raises nothing more specific
-            raise _unreadable(self.folder, error) from error
-        if values is None or not all(values):
-            raise damaged(self.folder, "a chunk is missing")
-        return values
-
     def _known_in(self, group: int) -> Ints:
         if group not in self._known:
             self._known[group] = np.zeros(self.part_starts[-1], np.int64)
         return self._known[group]
 
-    def _extents(self, group: int, chunks: Ints) -> tuple[Ints, Ints]:
-        """The addresses between which RocksDB reads each chunk: from its key to the next value."""
-        parts = self.part_starts.searchsorted(chunks, "right") - 1
-        at, sizes = self.meta.groups.index(group), self._sizes[parts]
+    def _extents(self, group: int, chunks: Ints, parts: Ints) -> tuple[Ints, Ints]:
+        """The addresses between which each chunk is read: from its key to the next value."""
+        at, sizes = self.meta.groups.index(group), self._ssts.sizes[parts]
         is_last = chunks + 1 == self.part_starts[parts + 1]
         has_next_group = at + 1 < len(self.meta.groups)
         after_last = self._starts[self.part_starts[parts], at + 1] if has_next_group else sizes
         ends = np.where(is_last, after_last, self._starts[chunks + ~is_last, at])
-        starts = self._starts[chunks, at] - KEY_BYTES
-        return self._bases[parts] + starts.clip(0, sizes), self._bases[parts] + ends.clip(0, sizes)
+        return self._within(parts, self._starts[chunks, at] - KEY_BYTES, ends)
+
+    def _within(self, parts: Ints, starts: Ints, ends: Ints) -> tuple[Ints, Ints]:
+        addresses, sizes = self._ssts.addresses[parts], self._ssts.sizes[parts]
+        return addresses + starts.clip(0, sizes), addresses + ends.clip(0, sizes)
 
     def _checked(self, name: str) -> pa.Buffer:
         if xxh3_64_hexdigest(self._files[name]) != self.meta.checksums[name]:
             raise damaged(self.folder / name)
         return self._files[name]
-
-    def _open_database(self) -> Rdict | None:
-        try:
-            return self._open_links() if _can_spare(len(self._parts)) else None
-        except Exception:  # the checksums tell whether the cause was in a file, or in the machine
-            return None
-
-    def _open_links(self) -> Rdict:
-        # Even a read-only handle writes a file beside the database, and readers would race on it.
-        # So each opens links in a folder of its own, and the store can be mounted read-only.
-        with tempfile.TemporaryDirectory(prefix="mutoscope-") as links:
-            for name in self.meta.checksums:
-                if name.startswith(DATABASE):
-                    Path(links, Path(name).name).symlink_to((self.folder / name).absolute())
-            (options := rocks_options()).set_allow_mmap_reads(True)
-            return Rdict(links, options, access_type=AccessType.read_only(False))
 
 
 def open_segment(table: Path, meta: SegmentMeta) -> Segment:
@@ -213,16 +156,10 @@ def open_segment(table: Path, meta: SegmentMeta) -> Segment:
         raise _unreadable(table / meta.name, error) from error
 
 
-def _can_spare(descriptors: int) -> bool:
-    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-    in_use = len(os.listdir("/dev/fd"))  # noqa: PTH208
-    return limit == resource.RLIM_INFINITY or in_use + descriptors <= limit * DESCRIPTOR_SHARE
-
-
-def _unreadable(folder: Path, error: Exception) -> MutoscopeError:
+def _unreadable(folder: Path, error: OSError) -> MutoscopeError:
     """Only a file that is gone, wrong or on a failing disk is damage, which a copy would mend."""
     is_gone = isinstance(error, FileNotFoundError | NotADirectoryError | IsADirectoryError)
-    if is_gone or str(error).startswith("Corruption") or os.strerror(errno.EIO) in str(error):
+    if is_gone or os.strerror(errno.EIO) in str(error):
         return damaged(folder, error)
     return shortage_in(error) or MutoscopeError(f"Cannot read {folder}: {error}.")
 
