@@ -89,6 +89,13 @@ def test_a_chunk_is_checked_once_and_again_after_it_has_left_memory(folder, fetc
     assert len(fetched) == 2 * once
 
 
+def test_a_chunk_that_has_left_memory_is_read_again_without_its_neighbours(folder):
+    table = Store.open(folder).table("t")
+    table.scan([7], columns=["item"], last=100)
+    evict(folder)
+    assert 0 < read_bytes(lambda: table.scan([7], columns=["item"], last=100)) < 64 * 1024
+
+
 def test_a_scan_that_was_read_ahead_finds_all_in_memory(folder):
     table = Store.open(folder).table("t")
     joiner = JoinedDataset(table, ROWS, last=1500)._joiner

@@ -4,6 +4,7 @@ A page fault reads one place, and waits. Advice returns at once, so the disk has
 together, and neighbours come in one read.
 """
 
+import ctypes
 import mmap
 import resource
 from pathlib import Path
@@ -18,6 +19,7 @@ ADVICE_BYTES = 128 * 1024  # of longer advice, Linux may drop the rest
 PAGE_BYTES, WILL_NEED = mmap.PAGESIZE, mmap.MADV_WILLNEED
 THIS_THREAD = getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)  # macOS has only the latter
 
+_LIBC = ctypes.CDLL(None)
 _madvise = types.ExternalFunction("madvise", types.intc(types.intp, types.intp, types.intc))
 
 
@@ -26,6 +28,13 @@ def map_file(path: Path) -> pa.Buffer:
     with pa.memory_map(str(path)) as file:
         first = file.read_buffer(1)
         return pa.foreign_buffer(first.address, file.size(), first)
+
+
+def read_only_as_advised(file: pa.Buffer) -> None:
+    """A fault would also read the megabyte or so around it. When memory is short, that evicts pages
+    that were read ahead, each of which then costs a fault of its own.
+    """
+    _LIBC.madvise(ctypes.c_void_p(file.address), ctypes.c_size_t(file.size), mmap.MADV_RANDOM)
 
 
 def disk_reads() -> int:

@@ -33,7 +33,7 @@ from mutoscope.sequences.segment.format import (
     MARK,
     SegmentMeta,
 )
-from mutoscope.sequences.segment.page_cache import advise, disk_reads, map_file
+from mutoscope.sequences.segment.page_cache import advise, disk_reads, map_file, read_only_as_advised
 from mutoscope.sequences.segment.sst import SstFiles
 from mutoscope.sequences.values import MISSING, Ints, distinct, offsets_of
 
@@ -78,6 +78,8 @@ class Segment:
         for name in meta.checksums.keys() - mapped:
             if xxh3_64_hexdigest((self.folder / name).read_bytes()) != meta.checksums[name]:
                 raise damaged(self.folder / name)
+        for name in filter(None, meta.files):
+            read_only_as_advised(self._files[name])
         self._ssts = SstFiles([self._files[n] if n else pa.py_buffer(b"") for n in meta.files])
         self._known: dict[int, Ints] = {}
 
