@@ -1,4 +1,4 @@
-"""Scans on one core: against the limit and the peers, up the ladder, and after daily loads."""
+"""Scans on one core: against a memory map and the peers, up the ladder, and after daily loads."""
 
 import sys
 import time
@@ -72,7 +72,7 @@ def peers(folder: Path, python: str) -> dict[str, float]:
     for last in (200, 2000):
         entrants = {
             "ours": (sys.executable, "ladder:Ours", "once"),
-            "limit": (sys.executable, "systems:Limit", ""),
+            "memory map": (sys.executable, "systems:Limit", ""),
             "Parquet": at_its_best(
                 python, folder, "systems:Parquet", last, [f"{each}+map+40" for each in PARQUET]
             ),

@@ -33,7 +33,12 @@ from mutoscope.sequences.segment.format import (
     MARK,
     SegmentMeta,
 )
-from mutoscope.sequences.segment.page_cache import advise, disk_reads, map_file, read_only_as_advised
+from mutoscope.sequences.segment.page_cache import (
+    advise,
+    disk_reads,
+    map_file,
+    read_only_as_advised,
+)
 from mutoscope.sequences.segment.sst import SstFiles
 from mutoscope.sequences.values import MISSING, Ints, distinct, offsets_of
 
