@@ -6,20 +6,16 @@ import subprocess
 import sys
 import tempfile
 from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
 
 import atheris
 
+SOURCE = Path(find_spec("mutoscope").origin).parent
 KERNELS = [  # numba cannot compile what has been instrumented
-    f"mutoscope.sequences.{name}"
-    for name in (
-        "jit",
-        "events",
-        "segment.blocks",
-        "segment.reader",
-        "scan.kernels",
-        "scan.snapshot",
-    )
+    ".".join(path.relative_to(SOURCE.parent).with_suffix("").parts)
+    for path in SOURCE.rglob("*.py")
+    if re.search(r"^@(kernel|intrinsic)", path.read_text(), re.MULTILINE)
 ]
 
 with atheris.instrument_imports(include=["mutoscope", "tomllib"], exclude=KERNELS):

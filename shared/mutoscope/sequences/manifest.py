@@ -328,6 +328,7 @@ def _is_valid(manifest: Manifest) -> bool:
             )
             and 0 <= meta.values <= 2**31 * meta.events <= 2**41 * sum(meta.parts)
             and (meta.until or 0) <= manifest.version
+            and (not meta.revived or REVIVAL in manifest.places)
             and {*DIRECTORY, *filter(None, meta.files)} <= meta.checksums.keys()
             for meta in manifest.segments
         )

@@ -10,6 +10,7 @@ from histories import Twin, make_events
 from mutoscope import MutoscopeError
 from mutoscope.errors import Damaged
 from mutoscope.sequences import Store
+from mutoscope.sequences.manifest import read_manifest, write_manifest
 
 
 @pytest.mark.parametrize("name", PARSERS)
@@ -24,6 +25,14 @@ def test_a_parser_takes_its_input_or_refuses_it_and_stays_within_its_bytes(name)
         except MutoscopeError:
             outcomes["refused"] += 1
     assert outcomes["refused"] and (outcomes["taken"] or name == "tokens")
+
+
+def test_a_manifest_with_revived_events_and_no_rollback_is_damage(tmp_path):
+    Twin(tmp_path).load(make_events(0, 40))
+    (manifest := read_manifest(tmp_path / "t")).segments[0].revived = 7
+    write_manifest(tmp_path / "t", manifest)
+    with pytest.raises(Damaged, match="contradicts itself"):
+        Store.open(tmp_path).table("t")
 
 
 def test_a_flipped_bit_in_a_segment_is_called_damage_or_changes_nothing(tmp_path):
