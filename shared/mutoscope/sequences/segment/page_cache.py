@@ -4,7 +4,6 @@ A page fault reads one place, and waits. Advice returns at once, so the disk has
 together, and neighbours come in one read.
 """
 
-import ctypes
 import mmap
 import resource
 from pathlib import Path
@@ -16,10 +15,9 @@ from mutoscope.sequences.jit import kernel
 from mutoscope.sequences.values import Ints
 
 ADVICE_BYTES = 128 * 1024  # of longer advice, Linux may drop the rest
-PAGE_BYTES, WILL_NEED = mmap.PAGESIZE, mmap.MADV_WILLNEED
+PAGE_BYTES, WILL_NEED, RANDOM = mmap.PAGESIZE, mmap.MADV_WILLNEED, mmap.MADV_RANDOM
 THIS_THREAD = getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)  # macOS has only the latter
 
-_LIBC = ctypes.CDLL(None)
 _madvise = types.ExternalFunction("madvise", types.intc(types.intp, types.intp, types.intc))
 
 
@@ -30,11 +28,12 @@ def map_file(path: Path) -> pa.Buffer:
         return pa.foreign_buffer(first.address, file.size(), first)
 
 
-def read_only_as_advised(file: pa.Buffer) -> None:
+@kernel
+def read_only_as_advised(address: int, size_bytes: int) -> None:
     """A fault would also read the megabyte or so around it. When memory is short, that evicts pages
     that were read ahead, each of which then costs a fault of its own.
     """
-    _LIBC.madvise(ctypes.c_void_p(file.address), ctypes.c_size_t(file.size), mmap.MADV_RANDOM)
+    _madvise(address, size_bytes, RANDOM)
 
 
 def disk_reads() -> int:

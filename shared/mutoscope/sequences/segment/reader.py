@@ -43,7 +43,7 @@ from mutoscope.sequences.segment.sst import SstFiles
 from mutoscope.sequences.values import MISSING, Ints, distinct, offsets_of
 
 GAP_BYTES = 32 * 1024  # reading so much that is not wanted costs less than another read does
-KEY_BYTES = 64  # more than RocksDB puts before a value
+LEAD_BYTES = 64  # more than RocksDB puts before a value
 LOW, SURE, HIGH, OLDEST, NEWEST = range(5)
 
 
@@ -80,11 +80,11 @@ class Segment:
         if (counts := chunk_counts(self.spans, self.marks, len(self.keys), meta.parts)) is None:
             raise damaged(self.folder, "its directory points outside it")
         self._counts = counts
-        for name in meta.checksums.keys() - mapped:
+        for name in meta.checksums.keys() - mapped:  # without these, RocksDB could not open it
             if xxh3_64_hexdigest((self.folder / name).read_bytes()) != meta.checksums[name]:
                 raise damaged(self.folder / name)
         for name in filter(None, meta.files):
-            read_only_as_advised(self._files[name])
+            read_only_as_advised(self._files[name].address, self._files[name].size)
         self._ssts = SstFiles([self._files[n] if n else pa.py_buffer(b"") for n in meta.files])
         self._known: dict[int, Ints] = {}
 
@@ -144,7 +144,7 @@ class Segment:
         has_next_group = at + 1 < len(self.meta.groups)
         after_last = self._starts[self.part_starts[parts], at + 1] if has_next_group else sizes
         ends = np.where(is_last, after_last, self._starts[chunks + ~is_last, at])
-        return self._within(parts, self._starts[chunks, at] - KEY_BYTES, ends)
+        return self._within(parts, self._starts[chunks, at] - LEAD_BYTES, ends)
 
     def _within(self, parts: Ints, starts: Ints, ends: Ints) -> tuple[Ints, Ints]:
         addresses, sizes = self._ssts.addresses[parts], self._ssts.sizes[parts]
@@ -157,18 +157,15 @@ class Segment:
 
 
 def open_segment(table: Path, meta: SegmentMeta) -> Segment:
+    """Only a file that is gone, wrong or on a failing disk is damage, which a copy would mend."""
     try:
         return Segment(table, meta)
     except OSError as error:
-        raise _unreadable(table / meta.name, error) from error
-
-
-def _unreadable(folder: Path, error: OSError) -> MutoscopeError:
-    """Only a file that is gone, wrong or on a failing disk is damage, which a copy would mend."""
-    is_gone = isinstance(error, FileNotFoundError | NotADirectoryError | IsADirectoryError)
-    if is_gone or os.strerror(errno.EIO) in str(error):
-        return damaged(folder, error)
-    return shortage_in(error) or MutoscopeError(f"Cannot read {folder}: {error}.")
+        folder = table / meta.name
+        is_gone = isinstance(error, FileNotFoundError | NotADirectoryError | IsADirectoryError)
+        if is_gone or os.strerror(errno.EIO) in str(error):
+            raise damaged(folder, error) from error
+        raise shortage_in(error) or MutoscopeError(f"Cannot read {folder}: {error}.") from error
 
 
 def chunk_counts(spans: Ints, marks: Ints, users: int, parts: list[int]) -> Ints | None:
